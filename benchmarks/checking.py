@@ -1,0 +1,97 @@
+"""Each contender's outputs and gradients against a reference, before anything is timed."""
+
+import math
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import tritongrad
+from benchmarks.case import Case, least_traffic
+from benchmarks.workload import Unavailable, Workload
+
+OURS = ("ours", "always")
+
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def _relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    if got.shape != expected.shape:
+        raise ValueError(f"shape {tuple(got.shape)} where {tuple(expected.shape)} was expected")
+    if not got.is_floating_point():
+        return (got != expected).any().float()
+    # Rounding the reference first forgives overflow and underflow that the dtype itself forces.
+    expected = expected.to(got.dtype)
+    wide = torch.promote_types(got.dtype, torch.float32)
+    difference = (got.to(wide) - expected).masked_fill_(got == expected, 0)
+    scale = torch.linalg.vector_norm(expected.nan_to_num(0, 0, 0), dtype=wide)
+    return (torch.linalg.vector_norm(difference) / scale.clamp_min(1e-30)).float()
+
+
+@torch.no_grad()
+def worst_error(got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The largest |got - expected| / |expected| over the tensors. A wrong index counts as 1 and a NaN as huge."""
+    error = torch.stack([_relative_error(a, b) for a, b in zip(got, expected, strict=True)]).max().item()
+    return error if math.isfinite(error) else 1e38
+
+
+def failure(error: Exception) -> dict[str, Any]:
+    optional = isinstance(error, ModuleNotFoundError) and error.name == "transformers"
+    if optional or isinstance(error, Unavailable):
+        return {"status": "unavailable", "message": str(error)}
+    return {
+        "status": "error",
+        "message": f"{type(error).__name__}: {error}"[:2000],
+        "traceback": "".join(traceback.format_tb(error.__traceback__)[-6:]),
+    }
+
+
+def _tolerance(case: Case, eager_error: float) -> float:
+    # A whole step amplifies rounding, and its convolutions run in TF32.
+    tolerance = max(_TOLERANCES[case.dtype], 1e-3 if case.op == "step" else 0)
+    # Rounding can move an argmax or a sign, in eager as much as here.
+    return max(tolerance, 1.5 * eager_error if eager_error < 1e38 else 0)
+
+
+def check(workload: Workload, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Runs one step of each contender, which also compiles it. One that fails does not stop the others."""
+    case = workload.case
+    results: dict[str, dict[str, Any]] = {}
+    expected: list[torch.Tensor] = []
+
+    def run(name: str) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        contender = workload.contender(name)
+        with contender.scope():
+            outputs, gradients = contender.step()
+        return [y.detach() for y in outputs], gradients
+
+    def check_one(name: str) -> dict[str, Any]:
+        result: dict[str, Any] = {"status": "ok"}
+        if name == case.reference and expected:
+            return result
+        with tritongrad.record() as calls:
+            outputs, gradients = run(name)
+        if name in OURS:
+            counts = Counter((str(call.op), str(call.path), str(call.reason)) for call in calls)
+            result["calls"] = [{"op": k[0], "path": k[1], "reason": k[2], "count": n} for k, n in counts.items()]
+        if name == "ours" and case.memory_bound:
+            result["least_bytes"] = least_traffic(case.op, workload.inputs, outputs)
+        # Computed last, so that a contender that compiles for a long time holds little memory meanwhile.
+        if not expected:
+            expected.extend(x for tensors in run(case.reference) for x in tensors)
+        result["error"] = worst_error([*outputs, *gradients], expected)
+        return result
+
+    for name in names:
+        try:
+            results[name] = check_one(name)
+        except Exception as error:
+            results[name] = failure(error)
+
+    tolerance = _tolerance(case, results.get("eager", {}).get("error", 0))
+    for name, result in results.items():
+        if name in OURS and result.get("error", 0) > tolerance:
+            result.update(status="wrong", message=f"relative error {result['error']:.2g} exceeds {tolerance:.2g}")
+    return results

@@ -1,0 +1,92 @@
+"""The code that runs inside a worker process: it checks, times and profiles the cases that it is told to."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from benchmarks import checking, timing
+from benchmarks.suite import Suite
+from benchmarks.workload import Contender, Workload
+
+
+class Commands:
+    def __init__(self, suite: Suite) -> None:
+        self.suite = suite
+        self.cases = {case.name: case for case in suite.cases()}
+
+    def start(self, kind: str, scratch: str) -> None:
+        """Pays each library's one-off costs, so that they count against no case's time limit."""
+        x = torch.ones(8, device=self.suite.device, requires_grad=True)
+        # The first backward with an incoming gradient imports sympy.
+        torch.autograd.grad(x.sin(), x, x.detach())
+        if kind == "flaggems":
+            # FlagGems keeps an SQLite database there, which two processes would fight over.
+            os.environ["FLAGGEMS_CACHE_DIR"] = scratch
+            # Left to itself it takes the first vendor whose probe returns, and the probe for Arm succeeds anywhere.
+            os.environ.setdefault("GEMS_VENDOR", "amd" if torch.version.hip else "nvidia")
+            import flag_gems  # noqa: F401
+        if kind == "compile":
+            from torch._inductor import config
+
+            # The workers are the parallelism, and a pool of compilers would disturb the timing.
+            config.compile_threads = 1
+            torch.compile(lambda x: x.sin().sum())(x).backward()
+
+    def check(self, case: str, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        return checking.check(Workload(self.cases[case], self.suite.device), names)
+
+    def time(self, case: str, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        workload = Workload(self.cases[case], self.suite.device)
+        return timing.wall_times(
+            {name: workload.contender(name) for name in names}, workload.device, self.suite.seconds
+        )
+
+    def start_profiler(self) -> None:
+        # Keeps CUPTI loaded between cases, since loading it takes seconds.
+        os.environ["TEARDOWN_CUPTI"] = "0"
+        x = torch.ones(8, device="cuda")
+        timing.kernel_times(Contender(lambda: ([x + 1], ())), 1)
+
+    def profile(self, case: str, steps: dict[str, int]) -> dict[str, dict[str, Any]]:
+        workload = Workload(self.cases[case], self.suite.device)
+        # Draws the incoming gradients, which must not be counted as part of a step.
+        first = workload.contender(next(iter(steps)))
+        with first.scope():
+            first.step()
+        return {name: timing.kernel_times(workload.contender(name), count) for name, count in steps.items()}
+
+    def bandwidth(self) -> float:
+        return timing.copy_bandwidth(self.suite.device, 2**30 if self.suite.device == "cuda" else 2**22)
+
+
+def _release_memory(device: str) -> bool:
+    """Hands cached memory back for the other workers. False if the CUDA context is broken."""
+    if device != "cuda":
+        return True
+    try:
+        torch.cuda.synchronize()
+        # Compilers and tracebacks leave tensors in cycles, but a collection takes too long to run every time.
+        if torch.cuda.memory_allocated() > 2**28:
+            gc.collect()
+        torch.cuda.empty_cache()
+    except Exception:
+        return False
+    return True
+
+
+def serve(connection: Connection, suite: Suite) -> None:
+    """Answers each (command, arguments) with (value, failure, whether the process is fit to go on)."""
+    commands = Commands(suite)
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        while True:
+            command, arguments = connection.recv()
+            try:
+                value, failure = getattr(commands, command)(*arguments), None
+            except Exception as error:
+                value, failure = None, checking.failure(error)
+            connection.send((value, failure, _release_memory(suite.device)))
