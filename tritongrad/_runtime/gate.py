@@ -1,0 +1,161 @@
+"""The one gate that sends each call to our Function or to the torch op."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from tritongrad._runtime import calls, modes, private
+from tritongrad._runtime.launch import has_kernels
+
+Verdict = tuple[str, str]
+"""A path ("torch" for the stock op) and the reason for taking it."""
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Op:
+    """The ways to run one op. Every callable takes the op's arguments in order."""
+
+    name: str
+    stock: Callable[..., Any]
+    """The torch op. It also raises for every bad argument, so the errors are torch's own."""
+    ours: Callable[..., Any]
+    choose: Callable[..., Verdict]
+    """Picks a path for plain tensors. Its extra first argument says whether the size rule applies."""
+    traced: Callable[..., Any] | None = None
+    """What torch.compile traces, if not the torch op."""
+    stand_in: Callable[..., Any] | None = None
+    """For ops that save tensors: computes with torch ops, but saves what `ours` saves."""
+    sharded: Callable[..., Any] | None = None
+    """Runs the op on DTensors. Its extra first argument runs the op on local tensors."""
+    operands: int = 1
+    """How many of the leading arguments are tensors."""
+
+
+class Switch(TorchFunctionMode):
+    """The base of `enabled`, by which the gate knows it."""
+
+
+def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
+    """Run `op`. `forced` skips the size rule."""
+    mode = modes.current.mode
+    operands = args[: op.operands]
+    if is_compiling():
+        traceable = mode != "never" and not private.exporting() and private.transform() is None
+        if op.traced is not None and traceable and all(type(x) in _PLAIN_TYPES for x in operands):
+            return op.traced(*args)
+        return op.stock(*args)
+
+    run = op.stock
+    if not private.works("routing"):
+        path, reason = "torch", "a private torch API changed"
+    elif isinstance(private.innermost_function_mode(), Switch):
+        # Come back with the switch lifted, or it would reroute the torch calls made below.
+        return handle_torch_function(route, (), op, args, forced)
+    elif obstacle := _obstacle(operands):
+        if op.sharded is not None and mode != "never" and _any_dtensor(operands):
+            return op.sharded(lambda *local: route(op, local, forced), *args)
+        path, reason = "torch", obstacle
+    else:
+        path, reason = op.choose(mode == "auto" and not forced, *args)
+        if path != "torch":
+            run = op.ours
+        if mode == "never" or private.in_dispatch_mode():
+            # A checkpoint may recompute outside this mode, and must then find the same tensors saved.
+            recomputed = path != "torch" and private.saved_tensor_hooks()
+            run = op.stand_in if recomputed and op.stand_in is not None else op.stock
+            path, reason = "torch", "routing is 'never'" if mode == "never" else "a dispatch mode is active"
+    if calls.listening.logs:
+        calls.note(op.name, operands, path, reason)
+    return run(*args)
+
+
+def _obstacle(operands: tuple[Any, ...]) -> str | None:
+    if transform := private.transform():
+        return transform
+    if private.jit_tracing():
+        return "inside torch.jit.trace"
+    for x in operands:
+        if type(x) not in _PLAIN_TYPES:
+            return f"the input is a {type(x).__name__}"
+        if not private.is_plain(x):
+            return "the input is not plain strided memory"
+    return None
+
+
+def _any_dtensor(operands: tuple[Any, ...]) -> bool:
+    # No DTensor exists before its module is imported, and importing it takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(isinstance(x, module.DTensor) for x in operands)
+
+
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def kernel_obstacle(x: Tensor) -> str | None:
+    """Why no scan or distance kernel can read `x`, whatever its dtype."""
+    if not has_kernels(x.device):
+        return f"no kernels for {x.device.type}"
+    if x.numel() == 0:
+        return "the input is empty"
+    if not x.is_cuda and torch.is_autocast_enabled(x.device.type):
+        return f"autocast on {x.device.type}"
+    return None
+
+
+@private.constant_while_tracing
+def _has_kernels(device: torch.device) -> bool:
+    return has_kernels(device)
+
+
+def traces_kernels(x: Tensor) -> bool:
+    """`kernel_obstacle` for Dynamo: whether the graph may hold one of our opaque ops on `x`."""
+    return _has_kernels(x.device) and x.numel() > 0 and (x.is_cuda or not torch.is_autocast_enabled(x.device.type))
+
+
+def autocast_result(x: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """The result's dtype for the ops that CUDA autocast runs in fp32."""
+    return torch.promote_types(dtype, torch.float32) if x.is_cuda and torch.is_autocast_enabled("cuda") else dtype
+
+
+def note_out(op: Op, x: Tensor) -> None:
+    if not is_compiling() and calls.listening.logs:
+        calls.note(op.name, (x,), "torch", "out= is given")
+
+
+def by_gradient(sized: bool, worthwhile: bool, *operands: Tensor) -> Verdict:
+    """The size rule of scans and distances: a gradient's accuracy and determinism never depend on size."""
+    if needs_grad(*operands):
+        return "triton", "needs a gradient"
+    if not sized:
+        return "triton", "the size rule is off"
+    return ("triton", "large enough to gain") if worthwhile else ("torch", "no gradient, and too small to gain")
+
+
+def readable(*grads: Tensor | None) -> bool:
+    """Whether a kernel, which sees only memory, may take these incoming gradients."""
+    if is_compiling() or not private.works("routing") or private.transform() or private.in_dispatch_mode():
+        return False
+    return all(grad is None or (type(grad) in _PLAIN_TYPES and private.is_plain(grad)) for grad in grads)
+
+
+def first_order(*grads: Tensor | None) -> bool:
+    """Whether a kernel may run this backward: `readable`, and no graph of it is being built."""
+    return not torch.is_grad_enabled() and readable(*grads)
+
+
+class _Routed(torch.autograd.function.FunctionMeta):
+    """Dynamo traces `forward` of a class whose metaclass is exactly FunctionMeta. This one sends it through `apply`."""
+
+
+class RoutedFunction(torch.autograd.Function, metaclass=_Routed):
+    """A Function whose `apply` goes through the gate, so that it accepts whatever the torch op accepts."""

@@ -1,0 +1,159 @@
+"""Compile a kernel once per variant, and launch it with little host time.
+
+Triton's own launcher specialises on every integer that is 1 or a multiple of 16, so new shapes would keep compiling.
+Here integers are opaque. The planners state what may be vectorised through constants (see `tiles.pointers`).
+"""
+
+import functools
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongrad._runtime import private
+
+_TRITON_TYPES = {
+    torch.bool: "u8",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+DTYPES = frozenset(_TRITON_TYPES)
+_INTERPRETER = threading.Lock()  # it keeps the running program in globals
+
+
+@functools.cache
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether Triton kernels run on `device`."""
+    if device.type not in ("cpu", "cuda") or importlib.util.find_spec("triton") is None:
+        return False
+    if interpreting() or device.type == "cpu":
+        return interpreting()
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # builds Triton's driver, which needs a C compiler
+    except Exception as error:
+        message = f"Triton does not work on {device} ({error!r}), so tritongrad uses torch's ops."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
+
+
+class Bits(int):
+    """An integer argument that is 64 bits wide whatever the width of the offsets."""
+
+
+class Variant(NamedTuple):
+    """Everything that a compiled kernel depends on."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+
+    def compile(self, target: Any = None) -> Any:
+        """Build for `target`, by default the current device."""
+        import triton
+
+        types = self.types + ("constexpr",) * len(self.constants)
+        signature = dict(zip(self.kernel.arg_names, types, strict=True))
+        source = triton.compiler.ASTSource(self.kernel, signature, dict(self.constants))
+        return triton.compile(source, target=target, options={"num_warps": self.warps})
+
+
+@functools.cache
+def _loaded(variant: Variant, device: int) -> Any:
+    return variant.compile()
+
+
+def _type_of(value: Any, integer: str) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_type_of(item, integer) for item in value)
+    return "fp64" if isinstance(value, float) else "i64" if isinstance(value, Bits) else integer
+
+
+class Launch:
+    """A kernel with everything fixed but the tensors. Planners cache these.
+
+    A kernel's parameters are a tuple of pointers, then `scalars`, then `constants`, then INDEX (the type of offsets)
+    and ALIGNED (whether every pointer is a multiple of 16). The memory is read as `dtypes`, which need match the
+    tensors' own only in size.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        dtypes: tuple[torch.dtype, ...],
+        scalars: tuple[Any, ...],
+        *,
+        wide: bool,
+        warps: int,
+        **constants: Any,
+    ) -> None:
+        import triton.language as tl
+
+        self.kernel = kernel
+        self.programs = programs
+        self.dtypes = dtypes
+        self.scalars = scalars
+        self.wide = wide
+        self.warps = warps
+        self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
+        self._arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
+        self._runners: dict[tuple[int, bool], Callable[..., None]] = {}
+
+    def variant(self, aligned: bool) -> Variant:
+        pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in self.dtypes)
+        scalars = _type_of(self.scalars, "i64" if self.wide else "i32")
+        return Variant(self.kernel, (pointers, *scalars), (*self.constants.items(), ("ALIGNED", aligned)), self.warps)
+
+    def __call__(self, *tensors: Tensor) -> None:
+        """Run on the first tensor's device and its current stream."""
+        pointers = tuple([x.data_ptr() for x in tensors])
+        low_bits = 0
+        for pointer in pointers:
+            low_bits |= pointer
+        aligned = low_bits & 15 == 0
+        if interpreting():
+            self._interpret(tensors, aligned)
+            return
+        device = tensors[0].get_device()
+        if device != private.current_device():
+            with torch.cuda.device(device):
+                self(*tensors)
+            return
+        runner = self._runners.get((device, aligned))
+        if runner is None:
+            runner = self._runners[device, aligned] = _loaded(self.variant(aligned), device)[self.programs, 1, 1]
+        runner(pointers, *self._arguments, stream=private.current_stream(device))
+
+    def _interpret(self, tensors: tuple[Tensor, ...], aligned: bool) -> None:
+        import numpy
+
+        # Through `.data`, since the interpreter's copying back must not count as a write for autograd.
+        typed = tuple(
+            x.data.view(torch.uint8 if dtype == torch.bool else dtype)
+            for x, dtype in zip(tensors, self.dtypes, strict=True)
+        )
+        with _INTERPRETER, numpy.errstate(all="ignore"):
+            self.kernel[(self.programs,)](typed, *self.scalars, **self.constants, ALIGNED=aligned)

@@ -1,0 +1,98 @@
+"""Pure arithmetic on sizes and strides, shared by the planners."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tritongrad._runtime.tuning import Tuning
+
+Ints = tuple[int, ...]
+PLANS = 4096
+"""How many plans each planner remembers."""
+
+
+class Dim(NamedTuple):
+    """One dim of an iteration space, with the stride of each operand along it."""
+
+    size: int
+    strides: Ints
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def extent_for(size: int, most: int) -> int:
+    """A tile's extent along a dim: at most `most`, and narrower where over a quarter would be padding."""
+    extent = min(power_of_two(size), most)
+    while extent > 32 and cdiv(size, extent) * extent * 3 > size * 4:
+        extent //= 2
+    return extent
+
+
+def dense_strides(shape: Sequence[int]) -> Ints:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def dims_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:
+    """The dims of `shape`, last first."""
+    return [Dim(size, tuple(each)) for size, *each in zip(shape, *strides, strict=True)][::-1]
+
+
+def collapse(dims: Iterable[Dim], operands: int) -> list[Dim]:
+    """Drop unit dims and join neighbours that every operand walks evenly. Fastest first, and never empty."""
+    joined: list[Dim] = []
+    for dim in dims:
+        if dim.size == 1:
+            continue
+        if joined and dim.strides == tuple(stride * joined[-1].size for stride in joined[-1].strides):
+            joined[-1] = Dim(joined[-1].size * dim.size, joined[-1].strides)
+        else:
+            joined.append(dim)
+    return joined or [Dim(1, (0,) * operands)]
+
+
+def count(dims: Iterable[Dim]) -> int:
+    return math.prod(dim.size for dim in dims)
+
+
+def fastest(dims: Sequence[Dim], operand: int) -> int | None:
+    """Which of `dims` has the operand's smallest stride. None if it is constant along all of them."""
+    moving = [(dim.strides[operand], at) for at, dim in enumerate(dims) if dim.size > 1 and dim.strides[operand]]
+    return min(moving)[1] if moving else None
+
+
+def vector_width(dims: Sequence[Dim], at: int, operand: int, most: int) -> int:
+    """How many elements along `dims[at]` the operand can move in one aligned access. `most` is a power of two."""
+    if dims[at].strides[operand] != 1:
+        return 1
+    others = (dim.strides[operand] for index, dim in enumerate(dims) if index != at and dim.size > 1)
+    return math.gcd(most, dims[at].size, *others)
+
+
+def needs_wide(dims: Sequence[Dim], tuning: Tuning) -> bool:
+    """Whether an index or a reachable offset, padded to a whole tile, passes 31 bits."""
+    reach = [sum((dim.size - 1) * dim.strides[operand] for dim in dims) for operand in range(len(dims[0].strides))]
+    strides = [stride for dim in dims for stride in dim.strides]
+    return tuning.wide or max(count(dims), *reach, *strides) >= 2**31 - 2**17
+
+
+def divisor(size: int) -> Ints:
+    """`size` with the multiplier and shift by which `tiles.divide` avoids a division (Granlund and Montgomery)."""
+    shift = (size - 1).bit_length()
+    multiplier = (2**32 * (2**shift - size) // size + 1) % 2**32
+    return size, multiplier - (multiplier >> 31 << 32), shift
+
+
+def flattened(dims: Sequence[Dim]) -> tuple[int, tuple[Ints, ...], tuple[Ints, ...]]:
+    """`dims` as one axis, in the form `tiles.offsets_along` takes: the count, the divisors, each operand's strides."""
+    return count(dims), tuple(divisor(dim.size) for dim in dims), tuple(zip(*(d.strides for d in dims), strict=True))
+
+
+def warps_for(tile: int, per_thread: int) -> int:
+    return max(1, min(16, tile // (32 * per_thread)))

@@ -1,0 +1,205 @@
+"""Every use of private torch API.
+
+Each group is probed on first use, for behaviour as well as presence. Callers ask `works(group)` first and use the
+torch op when the answer is no.
+"""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+# The state of the calling thread: the group "routing".
+
+
+def transform() -> str | None:
+    """The active transform that a `ctx`-style Function cannot serve, if any."""
+    if _C._are_functorch_transforms_active():
+        return "inside torch.func"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD is on"
+    return None
+
+
+def exporting() -> bool:
+    # In torch 2.11 Dynamo folds torch.compiler.is_exporting() to True under a plain torch.compile as well.
+    return getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def constant_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def jit_tracing() -> bool:
+    return _C._is_tracing()
+
+
+def in_dispatch_mode() -> bool:
+    return _C._len_torch_dispatch_stack() > 0
+
+
+def saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def innermost_function_mode() -> object:
+    if not _C._is_torch_function_mode_enabled():
+        return None
+    return _C._get_function_stack_at(_C._len_torch_function_stack() - 1)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether the memory behind `x` is all there is to it, so that a kernel may stand in for a torch op."""
+    return _C._dispatch_keys(x).raw_repr() & _disguises() == 0 and _C._has_storage(x)
+
+
+@functools.cache
+def _disguises() -> int:
+    """The dispatch keys of lazily negated, conjugated, zero, batched, wrapped, nested and subclassed tensors."""
+    names = "Conjugate Negative ZeroTensor Batched FuncTorchBatched FuncTorchGradWrapper Functionalize Python Named"
+    keys = [_C._parse_dispatch_key(name) for name in (*names.split(), "NestedTensor")]
+    return sum(_C.DispatchKeySet(key).raw_repr() for key in keys if key is not None)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` without its Python wrapper, whose checks the gate has already made."""
+    return super(torch.autograd.Function, function).apply
+
+
+def _probe_routing() -> bool:
+    x = torch.ones(2, dtype=torch.complex64)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        sees_hooks = saved_tensor_hooks()
+    with torch.device("cpu"):
+        sees_mode = innermost_function_mode() is not None
+    transform()  # the forward AD level is shared between threads, so any answer may be right
+    idle = not (jit_tracing() or in_dispatch_mode() or saved_tensor_hooks() or innermost_function_mode())
+    disguised = (x.conj(), x.conj().imag, x.real.to_sparse(), torch._efficientzerotensor(2))
+    return sees_hooks and sees_mode and idle and is_plain(x) and not any(map(is_plain, disguised))
+
+
+# In-place writes to the views that a Function returns: the group "views".
+
+
+def view_rights(x: Tensor) -> object:
+    """What a new view of `x` inherits, or None where only torch's own view op records it rightly."""
+    meta = _C._autograd.CreationMeta
+    if not x._is_view():
+        return meta.DEFAULT
+    rights = _C._autograd._get_creation_meta(x)
+    return rights if rights == meta.DEFAULT or rights == meta.MULTI_OUTPUT_NODE else None
+
+
+def grant(view: Tensor, rights: object) -> None:
+    """Let `view` be written in place as torch's would be. A Function's views otherwise refuse."""
+    _C._autograd._set_creation_meta(view, rights)
+
+
+def protect(views: tuple[Tensor, ...]) -> None:
+    """Make `views` refuse in-place writes in the words that torch uses for split."""
+    rights = _C._autograd.CreationMeta.MULTI_OUTPUT_NODE
+    for view in views:
+        _C._autograd._set_creation_meta(view, rights)
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x[:1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.cat([grad, torch.zeros(1)])
+
+
+def _probe_views() -> bool:
+    leaf = torch.ones(2, requires_grad=True)
+    base = leaf * 1
+    view = bare_apply(_Head)(base)
+    grant(view, view_rights(base))
+    view.mul_(3)
+    with torch.no_grad():
+        blind = base[:1]
+    protect((view,))
+    inherited = view_rights(view) == view_rights(base.unbind()[0]) and view_rights(blind) is None
+    return inherited and torch.autograd.grad(base.sum(), leaf)[0].tolist() == [3, 1]
+
+
+# The autograd engine: the group "fusion".
+
+
+def graph_task() -> int:
+    return _C._current_graph_task_id()
+
+
+def keep_for_graph_task(owned: object) -> None:
+    """Keep `owned` alive until the running backward pass ends, however it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: owned)  # type: ignore[arg-type]
+
+
+def run_first(node: Any) -> None:
+    """Run `node` as soon as it is ready, behind only the leaves' accumulators."""
+    node._set_sequence_nr(2**64 - 2)
+
+
+def _probe_fusion() -> bool:
+    leaf = torch.ones(1, requires_grad=True)
+    older, newer = leaf * 2, leaf * 3
+    order: list[tuple[str, int]] = []
+    owned = Tensor()
+    for name, product in (("older", older), ("newer", newer)):
+        product.register_hook(lambda grad, name=name: order.append((name, graph_task())))
+    newer.register_hook(lambda grad: keep_for_graph_task(owned))
+    run_first(older.grad_fn)
+    (older + newer).backward()
+    task = order[0][1]
+    return order == [("older", task), ("newer", task)] and task != graph_task()
+
+
+# The current stream without building a Stream object, which costs 4 us.
+
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+_PROBES = {
+    "routing": (_probe_routing, "every call uses the torch op"),
+    "views": (_probe_views, "views use the torch ops"),
+    "fusion": (_probe_fusion, "separate view calls do not share a gradient"),
+}
+
+
+@functools.cache
+def works(group: str) -> bool:
+    probe, consequence = _PROBES[group]
+    outcome: list[object] = []
+
+    def attempt() -> None:
+        try:
+            outcome.append(probe())
+        except Exception as error:
+            outcome.append(error)
+
+    # A new thread has none of the caller's grad mode, hooks, transforms or modes.
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    thread.join()
+    if outcome[0] is not True:
+        cause = repr(outcome[0]) if outcome[0] else "it behaves differently"
+        warnings.warn(
+            f"tritongrad cannot use a private API of torch {torch.__version__} ({cause}), so {consequence}.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return outcome[0] is True
