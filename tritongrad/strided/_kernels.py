@@ -1,0 +1,142 @@
+"""The Triton kernels of the strided layer. Those that only move data see it as integers of the same size."""
+
+import triton
+import triton.language as tl
+
+from tritongrad._runtime.tiles import below, convert, divide, offsets_along, pointers, widen
+
+
+@triton.jit
+def fill_kernel(
+    ptrs: tl.tuple,
+    axis: tl.tuple,
+    bits: tl.tensor,
+    TILE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(INDEX) * TILE + tl.arange(0, TILE)
+    dst = pointers(ptrs[0], offsets_along(index, axis, 0), 0, VECTOR, ALIGNED)
+    tl.store(dst, bits.to(ptrs[0].dtype.element_ty), below(index, axis[0], VECTOR))
+
+
+@triton.jit
+def copy_kernel(
+    ptrs: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    column_tiles: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DST_VECTOR: tl.constexpr,
+    SRC_AXIS: tl.constexpr,
+    SRC_VECTOR: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """The destination is fastest along columns. A source that is fastest along rows is turned in shared memory."""
+    program = tl.program_id(0).to(INDEX)
+    row_tile = divide(program, column_tiles)
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    column = (program - row_tile * column_tiles[0]) * COLUMNS + tl.arange(0, COLUMNS)
+    rows_inside = below(row, rows[0], SRC_VECTOR if SRC_AXIS == 0 else 1)
+    columns_inside = below(column, columns[0], DST_VECTOR if SRC_AXIS == 0 else max(DST_VECTOR, SRC_VECTOR))
+    inside = rows_inside[:, None] & columns_inside[None, :]
+
+    dst_offsets = offsets_along(row, rows, 0)[:, None] + offsets_along(column, columns, 0)[None, :]
+    src_offsets = offsets_along(row, rows, 1)[:, None] + offsets_along(column, columns, 1)[None, :]
+    dst = pointers(ptrs[0], dst_offsets, 1, DST_VECTOR, ALIGNED)
+    value = tl.load(pointers(ptrs[1], src_offsets, SRC_AXIS, SRC_VECTOR, ALIGNED), inside)
+    if ACCUMULATE:
+        value = convert(widen(tl.load(dst, inside)) + widen(value), value.dtype)
+    tl.store(dst, value, inside)
+
+
+@triton.jit
+def embed_kernel(
+    ptrs: tl.tuple,
+    count: tl.tensor,
+    windows: tl.tuple,
+    TILE: tl.constexpr,
+    RUN: tl.constexpr,
+    DST_VECTOR: tl.constexpr,
+    SRC_VECTOR: tl.constexpr,
+    STEPPED: tl.constexpr,
+    TIED: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Walk the dense destination and fetch the elements that lie in the view.
+
+    A window is (size, start, span, step, source stride), fastest dim first. TIED names the two dims of a diagonal.
+    RUN divides the fastest size, so that RUN neighbours share the arithmetic of the other dims.
+    """
+    lane = tl.arange(0, TILE)
+    first = tl.program_id(0).to(INDEX) * TILE
+    index = first + lane
+    rest = first + lane // RUN * RUN
+    wanted = rest < count
+    offsets = tl.zeros_like(index)
+    positions = ()
+    for dim in tl.static_range(len(windows)):
+        size, start, span, step, stride = windows[dim]
+        position = rest - start
+        if dim < len(windows) - 1:
+            rest = divide(rest, size)
+            position -= rest * size[0]
+        if dim == 0:
+            position += lane % RUN
+        wanted &= (position >= 0) & (position < span)
+        if STEPPED:
+            steps = divide(position, step)
+            wanted &= steps * step[0] == position
+            position = steps
+        offsets += position * stride
+        positions += (position,)
+    if len(TIED) == 2:
+        wanted &= positions[TIED[0]] == positions[TIED[1]]
+    value = tl.load(pointers(ptrs[1], offsets, 0, SRC_VECTOR, ALIGNED), tl.max_constancy(wanted, [SRC_VECTOR]), other=0)
+    tl.store(pointers(ptrs[0], index, 0, DST_VECTOR, ALIGNED), value, below(index, count, DST_VECTOR))
+
+
+@triton.jit
+def join_kernel(
+    ptrs: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    stop: tl.tensor,
+    column_tiles: tl.tuple,
+    pieces: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DST_VECTOR: tl.constexpr,
+    SRC_VECTOR: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Write columns of a dense rows x width destination, each from the piece that it lies in.
+
+    A piece is (first column, row stride, column stride), and a negative row stride stands for zeros. Pieces travel as
+    kernel arguments: a table in device memory would need a copy from the host, which a CUDA graph cannot keep.
+    """
+    program = tl.program_id(0).to(INDEX)
+    row_tile = divide(program, column_tiles)
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    column = pieces[0][0] + (program - row_tile * column_tiles[0]) * COLUMNS + tl.arange(0, COLUMNS)
+
+    start, row_stride, column_stride = pieces[0]
+    base = ptrs[1] + tl.zeros_like(column)
+    for piece in tl.static_range(len(pieces)):
+        before = below(column, pieces[piece][0], SRC_VECTOR)
+        base = tl.where(before, base, ptrs[1 + piece])
+        start = tl.where(before, start, pieces[piece][0])
+        row_stride = tl.where(before, row_stride, pieces[piece][1])
+        column_stride = tl.where(before, column_stride, pieces[piece][2])
+
+    inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
+    used = tl.max_constancy(row_stride >= 0, [SRC_VECTOR])
+    src_offsets = row[:, None] * row_stride[None, :] + ((column - start) * column_stride)[None, :]
+    value = tl.load(pointers(base[None, :], src_offsets, 1, SRC_VECTOR, ALIGNED), inside & used[None, :], other=0)
+    tl.store(pointers(ptrs[0], row[:, None] * width + column[None, :], 1, DST_VECTOR, ALIGNED), value, inside)

@@ -1,0 +1,224 @@
+"""Pure, cached planning: from sizes and strides to kernel launches."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from tritongrad._runtime import layout
+from tritongrad._runtime.launch import Bits, Launch
+from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor
+from tritongrad._runtime.tuning import Tuning
+from tritongrad.strided import _kernels
+from tritongrad.strided._region import Region
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""The type in which elements of each size are moved."""
+
+
+def _tile(elements: int, itemsize: int, tuning: Tuning) -> tuple[int, int]:
+    """A tile's elements, and the most that one access may move."""
+    # Few elements may still lie far apart, as on a diagonal, so they are spread over more multiprocessors.
+    tile = min(tuning.copy_bytes // itemsize if elements > 1 << 16 else 32 * tuning.copy_warps, tuning.max_tile)
+    return tile, min(tuning.vector_bytes // itemsize, tile)
+
+
+def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
+    return layout.collapse(sorted(layout.dims_of(shape, *strides), key=lambda dim: dim.strides), len(strides))
+
+
+@functools.lru_cache(PLANS)
+def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int, tuning: Tuning) -> Launch:
+    dims = _in_memory_order(shape, strides)
+    tile, vector = _tile(layout.count(dims), itemsize, tuning)
+    return Launch(
+        _kernels.fill_kernel,
+        cdiv(layout.count(dims), tile),
+        (INTEGERS[itemsize],),
+        (layout.flattened(dims), Bits(bits)),
+        wide=layout.needs_wide(dims, tuning),
+        warps=tuning.copy_warps,
+        TILE=tile,
+        VECTOR=layout.vector_width(dims, 0, 0, vector),
+    )
+
+
+@functools.lru_cache(PLANS)
+def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate: bool, tuning: Tuning) -> Launch:
+    dims = _in_memory_order(shape, dst, src)
+    tile, vector = _tile(layout.count(dims), dtype.itemsize, tuning)
+    turn = layout.fastest(dims, 1) or 0
+    if turn:
+        columns, rows = dims[:turn], dims[turn:]
+        tile = min(tuning.transpose_side**2, tuning.max_tile)
+        height = layout.extent_for(layout.count(rows), 1 << (tile.bit_length() - 1) // 2)
+        width = layout.extent_for(layout.count(columns), tile // height)
+    else:
+        columns, rows, width = dims, layout.collapse([], 2), tile
+    height = tile // width
+    column_tiles = cdiv(layout.count(columns), width)
+    return Launch(
+        _kernels.copy_kernel,
+        cdiv(layout.count(rows), height) * column_tiles,
+        (dtype if accumulate else INTEGERS[dtype.itemsize],) * 2,
+        (layout.flattened(rows), layout.flattened(columns), divisor(column_tiles)),
+        wide=layout.needs_wide(dims, tuning),
+        warps=tuning.copy_warps * (2 if turn else 1),
+        ROWS=height,
+        COLUMNS=width,
+        DST_VECTOR=layout.vector_width(dims, 0, 0, min(vector, width)),
+        SRC_AXIS=0 if turn else 1,
+        SRC_VECTOR=layout.vector_width(dims, turn, 1, min(vector, height if turn else width)),
+        ACCUMULATE=accumulate,
+    )
+
+
+class _Cut(NamedTuple):
+    """One dim of the base, with the part that the view takes and the gradient's stride along it."""
+
+    size: int
+    start: int
+    length: int
+    step: int
+    stride: int
+    tied: bool
+
+
+def _cuts(region: Region, src: Ints) -> list[_Cut]:
+    """Fastest first, with each whole dim merged into the next where the gradient allows."""
+    axes = [window.axis for window in region.windows]
+    cuts: list[_Cut] = []
+    for dim in reversed(range(len(axes))):
+        size, (start, step, axis) = region.shape[dim], region.windows[dim]
+        length = 1 if axis is None else region.view_shape[axis]
+        stride = src[axis] if axis is not None and length > 1 and axes.index(axis) == dim else 0
+        cut = _Cut(size, start, length, step, stride, length > 1 and axes.count(axis) > 1)
+        if size == 1:
+            continue
+        if cuts and step == 1 and not cut.tied:
+            last = cuts[-1]
+            if last.length == last.size and not last.tied and (length == 1 or stride == last.stride * last.size):
+                cuts[-1] = _Cut(size * last.size, start * last.size, length * last.size, 1, last.stride, False)
+                continue
+        cuts.append(cut)
+    return cuts or [_Cut(1, 0, 1, 1, 0, False)]
+
+
+@functools.lru_cache(PLANS)
+def plan_embed(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Launch | None:
+    """None where a fill and a copy do better: for an empty view, or a large gradient that must be transposed."""
+    count, viewed = math.prod(region.shape), math.prod(region.view_shape)
+    source = layout.collapse(layout.dims_of(region.view_shape, src), 1)
+    if viewed == 0 or (layout.fastest(source, 0) and source[0].strides[0] and viewed * 16 > count):
+        return None
+    cuts = _cuts(region, src)
+    tile, vector = _tile(count, itemsize, tuning)
+    first = cuts[0]
+    run = math.gcd(vector, first.size)
+    packed = first.stride == 1 and first.step == 1 and not first.tied
+    return Launch(
+        _kernels.embed_kernel,
+        cdiv(count, tile),
+        (INTEGERS[itemsize],) * 2,
+        (
+            count,
+            tuple((divisor(c.size), c.start, (c.length - 1) * c.step + 1, divisor(c.step), c.stride) for c in cuts),
+        ),
+        wide=layout.needs_wide([Dim(count, (1,))], tuning) or layout.needs_wide(source, tuning),
+        warps=tuning.copy_warps,
+        TILE=tile,
+        RUN=run,
+        DST_VECTOR=math.gcd(vector, count),
+        SRC_VECTOR=math.gcd(run, first.start, first.length, *(cut.stride for cut in cuts[1:])) if packed else 1,
+        STEPPED=any(cut.step > 1 for cut in cuts),
+        TIED=tuple(at for at, cut in enumerate(cuts) if cut.tied),
+    )
+
+
+class _Piece(NamedTuple):
+    """A piece seen as a matrix inside the rows x width destination."""
+
+    number: int
+    start: int
+    width: int
+    row_stride: int
+    column_stride: int
+
+
+class JoinPlan(NamedTuple):
+    launches: tuple[tuple[Launch, Ints], ...]
+    """Each launch with the pieces that it takes, by number."""
+    alone: tuple[tuple[int, int], ...]
+    """The number and position of each piece that is no matrix, or a transposed one, and is copied by itself."""
+
+
+@functools.lru_cache(256)  # a key can hold thousands of pieces
+def plan_join(
+    shape: Ints, dst: Ints, dim: int, lengths: Ints, sources: tuple[Ints | None, ...], itemsize: int, tuning: Tuning
+) -> JoinPlan:
+    others = sorted((each for each in range(len(shape)) if each != dim), key=dst.__getitem__)
+    inner = [each for each in others if dst[each] < dst[dim]]
+    outer = [each for each in others if dst[each] >= dst[dim]]
+    rows, unit = math.prod(shape[each] for each in outer), math.prod(shape[each] for each in inner)
+
+    @functools.cache
+    def matrix_strides(length: int, src: Ints | None) -> tuple[int, int] | None:
+        if src is None:
+            return -1, 1
+        src = src if len(src) == len(shape) else (*src[:dim], 0, *src[dim:])
+        down = layout.collapse([Dim(shape[each], (src[each],)) for each in outer], 1)
+        across = layout.collapse([*(Dim(shape[each], (src[each],)) for each in inner), Dim(length, (src[dim],))], 1)
+        transposed = 0 < down[0].strides[0] < across[0].strides[0] and across[0].size > 4
+        return None if len(down) > 1 or len(across) > 1 or transposed else (down[0].strides[0], across[0].strides[0])
+
+    runs: list[list[_Piece]] = [[]]
+    alone, position = [], 0
+    for number, (length, src) in enumerate(zip(lengths, sources, strict=True)):
+        if length and (strides := matrix_strides(length, src)):
+            piece = _Piece(number, position * unit, length * unit, *strides)
+            if src is None and runs[-1] and runs[-1][-1].row_stride < 0:
+                zeros = runs[-1].pop()
+                piece = zeros._replace(width=zeros.width + piece.width)
+            runs[-1].append(piece)
+        elif length:
+            alone.append((number, position))
+            runs.append([])
+        position += length
+
+    launches = []
+    for run in filter(None, runs):
+        # Each column searches all of a launch's slots, which pays only where launches are the larger cost.
+        mean = (run[-1].start + run[-1].width - run[0].start) * itemsize // len(run)
+        slots = 4 if len(run) <= 4 or (mean >= 256 and mean * rows >= 8 << 20) else 32
+        for at in range(0, len(run), slots):
+            launches.append(_join_launch(run[at : at + slots], slots, rows, shape[dim] * unit, itemsize, tuning))
+    return JoinPlan(tuple(launches), tuple(alone))
+
+
+def _join_launch(
+    pieces: list[_Piece], slots: int, rows: int, width: int, itemsize: int, tuning: Tuning
+) -> tuple[Launch, Ints]:
+    stop = pieces[-1].start + pieces[-1].width
+    span = stop - pieces[0].start
+    tile, vector = _tile(rows * span, itemsize, tuning)
+    columns = layout.extent_for(span, max(tile // 4, 1) if rows >= 4 else tile)
+    column_tiles = cdiv(span, columns)
+    dst_vector = math.gcd(vector, columns, width, pieces[0].start, stop)
+    packed = all(piece.column_stride == 1 for piece in pieces)
+    edges = [edge for piece in pieces for edge in (piece.start, max(piece.row_stride, 0))]
+    reaches = [[Dim(rows, (width, abs(p.row_stride))), Dim(width, (1, p.column_stride))] for p in pieces]
+    pieces = pieces + pieces[-1:] * (slots - len(pieces))
+    launch = Launch(
+        _kernels.join_kernel,
+        cdiv(rows, tile // columns) * column_tiles,
+        (INTEGERS[itemsize],) * (1 + slots),
+        (rows, width, stop, divisor(column_tiles), tuple((p.start, p.row_stride, p.column_stride) for p in pieces)),
+        wide=any(layout.needs_wide(dims, tuning) for dims in reaches),
+        warps=tuning.copy_warps,
+        ROWS=tile // columns,
+        COLUMNS=columns,
+        DST_VECTOR=dst_vector,
+        SRC_VECTOR=math.gcd(dst_vector, *edges) if packed else 1,
+    )
+    return launch, tuple(piece.number for piece in pieces)

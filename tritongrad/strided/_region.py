@@ -1,0 +1,60 @@
+"""Where a view lies in its base, whatever the base's strides."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tritongrad._runtime.layout import Ints, dense_strides
+
+
+class Window(NamedTuple):
+    """The view's part of one dim of the base. Two windows on one axis make a diagonal."""
+
+    start: int
+    step: int
+    axis: int | None
+    """The view's axis that walks this dim. None if the view holds just `start`."""
+
+
+class Band(NamedTuple):
+    """All of the base between two positions of one dim."""
+
+    dim: int
+    start: int
+    stop: int
+
+
+class Region(NamedTuple):
+    shape: Ints
+    view_shape: Ints
+    windows: tuple[Window, ...]
+    strides: Ints
+    """The view's strides, and below its offset, in a row-major base."""
+    offset: int
+    band: Band | None
+    whole: bool
+
+    def of(self, base: Tensor) -> Tensor:
+        """Take the view of a fresh row-major `base`."""
+        return base.as_strided(self.view_shape, self.strides, self.offset)
+
+
+def region(shape: Sequence[int], view_shape: Sequence[int], windows: Sequence[Window]) -> Region:
+    empty = 0 in view_shape
+    strides, offset = [0] * len(view_shape), 0
+    cuts, tidy = [], []
+    for dim, (size, stride, (start, step, axis)) in enumerate(zip(shape, dense_strides(shape), windows, strict=True)):
+        length = 1 if axis is None else view_shape[axis]
+        step = step if length > 1 else 1  # a step past the end may not even fit 64 bits
+        tidy.append(Window(start, step, axis))
+        offset += 0 if empty else start * stride
+        if axis is not None:
+            strides[axis] += step * stride
+        if length != size:
+            cuts.append(Band(dim, start, start + length) if step == 1 else None)
+    axes = [window.axis for window in windows if window.axis is not None]
+    band = cuts[0] if len(cuts) == 1 and len(set(axes)) == len(axes) and not empty else None
+    whole = math.prod(view_shape) == math.prod(shape)
+    return Region(tuple(shape), tuple(view_shape), tuple(tidy), tuple(strides), offset, band, whole)
