@@ -1,0 +1,1 @@
+"""Zero-copy views, and the fusion of their gradients."""

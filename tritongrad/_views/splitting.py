@@ -1,0 +1,191 @@
+"""split, split_with_sizes, chunk, unbind and tensor_split."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._runtime import gate, private
+from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
+from tritongrad._runtime.gate import Op, Verdict, route
+from tritongrad._views import regions, rules
+from tritongrad._views.single import SingleView, view_op
+from tritongrad.strided._registry import backend_for
+
+Pieces = tuple[Tensor, ...]
+
+
+class _Partition(gate.RoutedFunction):
+    """Pieces that cover a dim in order, under one node."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, take: Callable[..., Pieces], args: tuple[Any, ...]) -> Pieces:
+        pieces = take(x, *args)  # torch checks the arguments
+        ctx.set_materialize_grads(False)
+        ctx.shape = x.shape
+        ctx.dim = dim = int(args[-1]) % x.ndim
+        ctx.lengths = (1,) * len(pieces) if take is torch.unbind else tuple([piece.size(dim) for piece in pieces])
+        return tuple(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+        used = [grad for grad in grads if grad is not None]
+        if not used:
+            return None, None, None
+        if not gate.first_order(*used):
+            return _join_differentiably(ctx.shape, ctx.dim, ctx.lengths, grads, used[0]), None, None
+        like = used[0]
+        base = torch.empty(ctx.shape, dtype=like.dtype, device=like.device, memory_format=_format(ctx.shape, used))
+        backend_for(like.device)._join(base, ctx.dim, ctx.lengths, grads)
+        return base, None, None
+
+
+def _format(shape: Sequence[int], grads: list[Tensor]) -> torch.memory_format:
+    """Channels-last gradients stay so, as they do through torch.cat."""
+    if len(shape) in (4, 5) and grads[0].ndim == len(shape):
+        telling = [grad for grad in grads if grad.size(1) > 1] or grads
+        if all(grad.stride(1) == 1 < grad.stride(-1) for grad in telling):
+            return torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    return torch.contiguous_format
+
+
+def _join_differentiably(
+    shape: Sequence[int], dim: int, lengths: Sequence[int], grads: Sequence[Tensor | None], like: Tensor
+) -> Tensor:
+    parts = []
+    for length, grad in zip(lengths, grads, strict=True):
+        part = (*shape[:dim], length, *shape[dim + 1 :])
+        parts.append(like.new_zeros(part) if grad is None else grad.reshape(part))
+    return torch.cat(parts, dim)
+
+
+def _choose_partition(count: Callable[[int, Any], int], sized: bool, x: Tensor, *args: Any) -> Verdict:
+    *how, dim = args
+    if x.ndim == 0 or not is_dim(dim, x.ndim) or not all(map(_is_int_or_ints, how)):
+        return rules.NOT_INTEGERS
+    # torch's backward is one cat, so each piece must be large enough to hide our extra host time for it.
+    pieces = len(how[0]) if how and not is_int(how[0]) else count(x.size(dim), *how)
+    return rules.choose_view(sized, x, 8 / (8 + max(pieces, 0)))
+
+
+def _is_int_or_ints(value: Any) -> bool:
+    return is_int(value) or (isinstance(value, (list, tuple)) and all(map(is_int, value)))
+
+
+def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pieces], count: Callable[..., int]) -> Op:
+    """`count(size, *how)` estimates the number of pieces where the arguments do not list them."""
+    apply = private.bare_apply(function)
+
+    def ours(x: Tensor, *args: Any) -> Pieces:
+        pieces = apply(x, take, args)
+        private.protect(pieces)
+        return pieces
+
+    return Op(name, take, ours, functools.partial(_choose_partition, count))
+
+
+class Split(_Partition):
+    """`split` without the size rule."""
+
+    @staticmethod
+    def apply(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
+        return route(_SPLIT, (tensor, split_size_or_sections, dim), True)
+
+
+class SplitWithSizes(_Partition):
+    """`split_with_sizes` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Pieces:
+        return route(_SPLIT_WITH_SIZES, (input, split_sizes, dim), True)
+
+
+class Chunk(_Partition):
+    """`chunk` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
+        return route(_CHUNK, (input, chunks, dim), True)
+
+
+class Unbind(_Partition):
+    """`unbind` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, dim: int = 0) -> Pieces:
+        return route(_UNBIND, (input, dim), True)
+
+
+class TensorSplit(SingleView):
+    """`tensor_split` without the size rule.
+
+    Its pieces may overlap and may be written in place, which autograd cannot track for the outputs of one node. So each
+    piece is a slice with a node of its own, and they share a gradient by fusion.
+    """
+
+    @staticmethod
+    def apply(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0) -> Pieces:
+        return route(_TENSOR_SPLIT, (input, indices_or_sections, dim), True)
+
+
+_piece = view_op("tensor_split", TensorSplit, torch.ops.aten.slice.Tensor, regions.of_slice).ours
+
+
+def _tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -> Pieces:
+    checked = torch.tensor_split(x.detach(), how, dim)
+    cuts: Any = how.tolist() if isinstance(how, Tensor) else how
+    if is_int(cuts):
+        size, extra = divmod(x.size(dim), len(checked))
+        cuts = [at * size + min(at, extra) for at in range(1, len(checked))]
+    return tuple(_piece(x, dim, start, end, 1) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+
+
+def _choose_tensor_split(sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
+    if is_int(dim) and (_is_int_or_ints(how) or type(how) is Tensor):
+        return rules.choose_view(sized, x)
+    return rules.NOT_INTEGERS
+
+
+_SPLIT = _partition_op("split", Split, torch.split, lambda size, each: size // max(each, 1))
+_SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.split_with_sizes, min)
+_CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
+_UNBIND = _partition_op("unbind", Unbind, torch.unbind, int)
+_TENSOR_SPLIT = Op("tensor_split", torch.tensor_split, _tensor_split, _choose_tensor_split)
+
+
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
+    """`torch.split`: views of pieces along `dim`, of one size or of the listed sizes."""
+    return route(_SPLIT, (tensor, split_size_or_sections, dim))
+
+
+@numpy_keywords
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Pieces:
+    """`torch.split_with_sizes`: views of pieces of the listed sizes along `dim`."""
+    return route(_SPLIT_WITH_SIZES, (input, split_sizes, dim))
+
+
+@numpy_keywords
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
+    """`torch.chunk`: views of at most `chunks` equal pieces along `dim`."""
+    return route(_CHUNK, (input, chunks, dim))
+
+
+@numpy_keywords
+def unbind(input: Tensor, dim: int = 0) -> Pieces:
+    """`torch.unbind`: a view of each position along `dim`, without that dim."""
+    return route(_UNBIND, (input, dim))
+
+
+@numpy_keywords
+def tensor_split(input: Tensor, indices_or_sections: Any = None, dim: int = 0, **named: Any) -> Pieces:
+    """`torch.tensor_split`: views of that many near-equal pieces, or of the pieces between the listed indices.
+
+    As in torch, the second argument also answers to `sections`, `indices` and `tensor_indices_or_sections`.
+    """
+    for name, value in named.items():
+        if name not in ("sections", "indices", "tensor_indices_or_sections") or indices_or_sections is not None:
+            raise TypeError(f"tensor_split() got an unexpected keyword argument {name!r}")
+        indices_or_sections = value
+    return route(_TENSOR_SPLIT, (input, indices_or_sections, dim))
