@@ -1,0 +1,1 @@
+"""One scan engine, and the ops that run on it."""

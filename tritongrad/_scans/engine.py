@@ -1,0 +1,65 @@
+"""Running a scan, and what the scan ops share on the way there."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._runtime import gate, tuning
+from tritongrad._runtime.arguments import is_dim
+
+
+@functools.cache
+def _planner() -> Callable[..., Any]:
+    from tritongrad._scans.plans import plan_scan  # imports Triton
+
+    return plan_scan
+
+
+def scan(
+    name: str, inputs: tuple[Tensor, ...], outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool
+) -> list[Any]:
+    """Run one of `steps.OPERATORS` along `dim` >= 0. Gives a new row-major tensor for each dtype, and None for None."""
+    like = inputs[0]
+    shape = like.shape
+    layouts = tuple([(x.dtype, x.stride()) for x in inputs])
+    plan = _planner()(name, shape, dim, reverse, layouts, outputs, tuning.current)
+    results = [None if dtype is None else like.new_empty(shape, dtype=dtype) for dtype in outputs]
+    tensors = [*inputs, *[result for result in results if result is not None]]
+    if plan.totals is not None:
+        carries = [like.new_empty(plan.slots, dtype=dtype) for dtype in plan.state]
+        tensors += carries
+        plan.totals(*tensors)
+        plan.carries(*carries)
+    plan.scan(*tensors)
+    return results
+
+
+def wrap_dim(dim: int, x: Tensor) -> int:
+    return int(dim) % max(x.ndim, 1)
+
+
+def choose_scan(sized: bool, x: Tensor, dim: Any, covered: bool) -> gate.Verdict:
+    """`covered` says whether the op has a kernel for x's dtype."""
+    if obstacle := gate.kernel_obstacle(x):
+        return "torch", obstacle
+    if not covered:
+        return "torch", f"no kernel for {x.dtype}"
+    if not is_dim(dim, x.ndim):
+        return "torch", "dim is not an axis of the input"
+    # torch walks a long axis in few threads, so there we gain early.
+    return gate.by_gradient(sized, x.numel() >= 1 << 20 or (x.ndim > 0 and x.size(dim) >= 1024), x)
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums of `dtype` are taken."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    """Each element's position along `dim`, in a shape that broadcasts against `x`."""
+    if x.ndim == 0:
+        return torch.zeros((), dtype=torch.int64, device=x.device)
+    return torch.arange(x.shape[dim], device=x.device).view((-1,) + (1,) * (x.ndim - 1 - dim % x.ndim))

@@ -1,0 +1,200 @@
+"""cummax and cummin."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._runtime import gate, private
+from tritongrad._runtime.arguments import is_dim, numpy_keywords
+from tritongrad._runtime.gate import Op, route
+from tritongrad._runtime.launch import DTYPES
+from tritongrad._scans.engine import choose_scan, positions, precise, scan, wrap_dim
+
+_STOCK = {"cummax": torch.cummax, "cummin": torch.cummin}
+_RESULT = {"cummax": torch.return_types.cummax, "cummin": torch.return_types.cummin}
+
+
+def _stock(name: str, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
+    if not reverse:
+        result = _STOCK[name](x, dim)
+        return result if return_indices else result.values
+    values, indices = _STOCK[name](x.flip(dim), dim)
+    values = values.flip(dim).contiguous()
+    if not return_indices:
+        return values
+    last = x.shape[dim] - 1 if x.ndim else 0
+    return _RESULT[name]((values, (last - indices.flip(dim)).contiguous()))
+
+
+def _forward(name: str, x: Tensor, dim: int, reverse: bool, indices: bool, records: bool) -> list[Any]:
+    outputs = (x.dtype, torch.int64 if indices else None, torch.bool if records else None)
+    return scan(name, (x,), outputs, dim, reverse)
+
+
+def _indices_of(records: Tensor, dim: int, reverse: bool) -> Tensor:
+    at = positions(records, dim)
+    if reverse:
+        return _stock("cummin", torch.where(records, at, records.numel()), dim, True, False)
+    return _stock("cummax", torch.where(records, at, 0), dim, False, False)
+
+
+def _backward(grad: Tensor, records: Tensor, dim: int, reverse: bool, kernels: bool) -> Tensor:
+    if not (kernels and gate.readable(grad)):
+        wide = grad.to(precise(grad.dtype))
+        return wide.new_zeros(wide.shape).scatter_add(dim, _indices_of(records, dim, reverse), wide).to(grad.dtype)
+    if gate.needs_grad(grad):
+        return _SegmentSum.apply(grad, records, dim, reverse)
+    return segment_sum(grad, records, dim, reverse)
+
+
+def segment_sum(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
+    """The gradient of a scan in the direction `reverse` whose records are flagged."""
+    return scan("segment_sum", (grad, records), (grad.dtype,), dim, not reverse)[0]
+
+
+class _SegmentSum(torch.autograd.Function):
+    """Keeps the kernel, and so the accuracy and determinism, when backward builds a graph."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
+        ctx.save_for_backward(records)
+        ctx.dim, ctx.reverse = dim, reverse
+        return segment_sum(grad, records, dim, reverse)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return grad.gather(ctx.dim, _indices_of(ctx.saved_tensors[0], ctx.dim, ctx.reverse)), None, None, None
+
+
+class _Extremum(gate.RoutedFunction):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: tuple[str, int, bool, bool, bool]) -> tuple[Tensor, Tensor | None]:
+        name, dim, reverse, return_indices, kernels = call
+        if kernels:
+            values, indices, records = _forward(name, x, dim, reverse, return_indices, True)
+        else:
+            values, indices = _stock(name, x, dim, reverse, True)
+            records = indices == positions(x, dim)
+        ctx.set_materialize_grads(False)
+        # Record flags, not the input and the indices: backward keeps 1 byte an element instead of 12.
+        ctx.save_for_backward(records)
+        ctx.call = dim, reverse, kernels
+        return values, indices
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Tensor | None, None]:
+        (records,) = ctx.saved_tensors
+        return None if grad is None else _backward(grad, records, *ctx.call), None
+
+
+# Inductor's own gradient is a scatter with atomics, which in bf16 is a hundred times slower than these kernels.
+
+
+@torch.library.custom_op("tritongrad::extremum", mutates_args=())
+def _opaque(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool) -> list[Tensor]:
+    return [result for result in _forward(name, x, dim, reverse, indices, records) if result is not None]
+
+
+@_opaque.register_fake
+def _(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool) -> list[Tensor]:
+    dtypes = [x.dtype] + [torch.int64] * indices + [torch.bool] * records
+    return [x.new_empty(x.shape, dtype=dtype) for dtype in dtypes]
+
+
+@torch.library.custom_op("tritongrad::segment_sum", mutates_args=())
+def _opaque_backward(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
+    return segment_sum(grad, records, dim, reverse)
+
+
+@_opaque_backward.register_fake
+def _(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
+    return grad.new_empty(grad.shape)
+
+
+def _keep_records(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[-1])
+    ctx.call = inputs[2:4]
+
+
+def _use_records(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    grad = None if grads[0] is None else _opaque_backward(grads[0], ctx.saved_tensors[0], *ctx.call)
+    return grad, None, None, None, None, None
+
+
+_opaque.register_autograd(_use_records, setup_context=_keep_records)
+
+
+def _choose(sized: bool, x: Tensor, dim: Any, reverse: bool, return_indices: bool) -> gate.Verdict:
+    return choose_scan(sized and not reverse, x, dim, x.dtype in DTYPES)
+
+
+def _extremum_op(name: str, function: type[_Extremum]) -> Op:
+    apply, result = private.bare_apply(function), _RESULT[name]
+
+    def ours(x: Tensor, dim: int, reverse: bool, return_indices: bool, kernels: bool = True) -> Any:
+        if gate.needs_grad(x):
+            values, indices = apply(x, (name, wrap_dim(dim, x), reverse, return_indices, kernels))
+        elif kernels:
+            values, indices, _ = _forward(name, x, wrap_dim(dim, x), reverse, return_indices, False)
+        else:
+            return _stock(name, x, dim, reverse, return_indices)
+        return result((values, indices)) if return_indices else values
+
+    def traced(x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
+        if not gate.traces_kernels(x) or x.dtype not in DTYPES or not is_dim(dim, x.ndim):
+            return _stock(name, x, dim, reverse, return_indices)
+        outputs = _opaque(x, name, wrap_dim(dim, x), reverse, return_indices, gate.needs_grad(x))
+        return result((outputs[0], outputs[1])) if return_indices else outputs[0]
+
+    stand_in = functools.partial(ours, kernels=False)
+    return Op(name, functools.partial(_stock, name), ours, _choose, traced=traced, stand_in=stand_in)
+
+
+class CumMax(_Extremum):
+    """`cummax` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, dim: int, reverse: bool = False, return_indices: bool = True) -> Any:
+        return route(_CUMMAX, (input, dim, bool(reverse), bool(return_indices)), True)
+
+
+class CumMin(_Extremum):
+    """`cummin` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, dim: int, reverse: bool = False, return_indices: bool = True) -> Any:
+        return route(_CUMMIN, (input, dim, bool(reverse), bool(return_indices)), True)
+
+
+_CUMMAX = _extremum_op("cummax", CumMax)
+_CUMMIN = _extremum_op("cummin", CumMin)
+
+
+def _call(op: Op, x: Tensor, dim: int, out: Any, reverse: bool, return_indices: bool) -> Any:
+    if out is None:
+        return route(op, (x, dim, bool(reverse), bool(return_indices)))
+    if reverse or not return_indices:
+        raise TypeError(f"{op.name}(): out= cannot be combined with reverse=True or return_indices=False")
+    gate.note_out(op, x)
+    return _STOCK[op.name](x, dim, out=out)
+
+
+@numpy_keywords
+def cummax(input: Tensor, dim: int, *, out: Any = None, reverse: bool = False, return_indices: bool = True) -> Any:
+    """`torch.cummax`: the running maximum along `dim` and its position. The last tie and the last NaN win.
+
+    `reverse` scans from the end. With `return_indices=False` the result is the values alone.
+    """
+    return _call(_CUMMAX, input, dim, out, reverse, return_indices)
+
+
+@numpy_keywords
+def cummin(input: Tensor, dim: int, *, out: Any = None, reverse: bool = False, return_indices: bool = True) -> Any:
+    """`torch.cummin`: the running minimum along `dim` and its position. The last tie and the last NaN win.
+
+    `reverse` scans from the end. With `return_indices=False` the result is the values alone.
+    """
+    return _call(_CUMMIN, input, dim, out, reverse, return_indices)

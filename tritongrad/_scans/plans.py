@@ -1,0 +1,209 @@
+"""Pure, cached planning for the scan engine: the tile, the schedule and the launches."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from tritongrad._runtime import layout
+from tritongrad._runtime.launch import Launch
+from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for, power_of_two
+from tritongrad._runtime.tiles import triton_type
+from tritongrad._runtime.tuning import Tuning
+from tritongrad._scans import kernel
+from tritongrad._scans.steps import OPERATORS, Operator, Read
+
+OUTER, STEP, INNER = range(3)
+
+
+class Space(NamedTuple):
+    """A tensor as outer x length x inner, with one set of strides for each distinct layout. The first is row-major."""
+
+    outer: list[Dim]
+    step: Dim
+    inner: list[Dim]
+
+    def sizes(self) -> Ints:
+        return layout.count(self.outer), self.step.size, layout.count(self.inner)
+
+    def dims(self) -> list[Dim]:
+        """The fastest dim of each axis, then the others."""
+        return [self.outer[0], self.step, self.inner[0], *self.outer[1:], *self.inner[1:]]
+
+    def axis(self, strides: int) -> int:
+        """The axis along which this layout is fastest."""
+        fastest = layout.fastest(self.dims()[:3], strides)
+        return fastest if fastest is not None else INNER if self.inner[0].size > 1 else STEP
+
+
+class Tile(NamedTuple):
+    extents: Ints
+    warps: int
+    chunks: int
+
+
+class Plan(NamedTuple):
+    scan: Launch
+    totals: Launch | None = None
+    """For an axis cut into chunks, the launches before `scan`: the chunks' totals, and the scan over those."""
+    carries: Launch | None = None
+    slots: int = 0
+    state: tuple[torch.dtype, ...] = ()
+
+
+def _space(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
+    dims = layout.dims_of(shape, *layouts)
+    at = len(shape) - 1 - dim
+    inner, outer = layout.collapse(dims[:at], len(layouts)), layout.collapse(dims[at + 1 :], len(layouts))
+    # An input may be fastest along any dim, as channels-last is. Lines are independent, so that dim can lead the outer.
+    for strides in range(1, len(layouts)):
+        movable = [*outer, *inner[1:]]
+        fastest = layout.fastest([dims[at], inner[0], *movable], strides)
+        if fastest is not None and fastest >= 2:
+            lead = movable[fastest - 2]
+            outer = [lead, *(each for each in outer if each is not lead and each.size > 1)]
+            inner = [each for each in inner if each is not lead]
+            break
+    return Space(outer, dims[at], inner)
+
+
+def _tile(space: Space, tuning: Tuning) -> Tile:
+    """The tile rule. Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
+    sizes = space.sizes()
+    fast = {space.axis(strides) for strides in range(len(space.step.strides))}
+    if fast == {STEP}:
+        budget, per_thread, width = tuning.row_tile, tuning.row_per_thread, 1
+    else:
+        budget, per_thread = tuning.column_tile, tuning.column_per_thread
+        width = tuning.column_width if fast == {INNER} else 32 if len(fast - {STEP}) == 1 or INNER not in fast else 16
+    budget = min(budget, tuning.max_tile)
+    extents = [extent_for(sizes[axis], width) if axis in fast - {STEP} else 1 for axis in (OUTER, STEP, INNER)]
+    while math.prod(extents) * min(4, power_of_two(sizes[STEP]), budget) > budget:
+        extents[extents.index(max(extents))] //= 2
+    for axis in (STEP, INNER):
+        extents[axis] = max(extents[axis], extent_for(sizes[axis], extents[axis] * budget // math.prod(extents)))
+    extents[OUTER] *= budget // math.prod(extents)
+
+    programs = cdiv(sizes[OUTER], extents[OUTER]) * cdiv(sizes[INNER], extents[INNER])
+    tiles = cdiv(sizes[STEP], extents[STEP])
+    chunks = 1
+    if programs < tuning.scan_busy and tiles > tuning.scan_serial_tiles:
+        chunks = cdiv(tiles, cdiv(tiles, cdiv(tuning.scan_programs, programs)))
+    return Tile(tuple(extents), layout.warps_for(budget, per_thread), chunks)
+
+
+def _launch(
+    operator: Operator,
+    space: Space,
+    tile: Tile,
+    dtypes: tuple[torch.dtype, ...],
+    layouts: Ints,
+    writes: Ints,
+    reverse: bool,
+    phase: tl.constexpr,
+    wide: bool,
+    tuning: Tuning,
+) -> Launch:
+    """`layouts` gives each pointer's set of strides, and `writes` the pointers that take the operator's results."""
+    sizes, dims = space.sizes(), space.dims()
+    most = max(tuning.vector_bytes // max(dtypes[0].itemsize, 2), 1)
+    runs = [1, 1, 1]
+
+    def access(pointer: int, ahead: int = 0) -> Ints:
+        strides = layouts[pointer]
+        axis = space.axis(strides)
+        vector = (
+            1 if ahead and axis == STEP else layout.vector_width(dims, axis, strides, min(most, tile.extents[axis]))
+        )
+        runs[axis] = max(runs[axis], vector)
+        return pointer, strides, axis, vector
+
+    reads = tuple((*access(read.input, read.ahead), read.ahead, read.past_ends) for read in operator.reads)
+    stores = tuple(map(access, writes))
+    inner_tiles = cdiv(sizes[INNER], tile.extents[INNER])
+    return Launch(
+        kernel.scan_kernel,
+        cdiv(sizes[OUTER], tile.extents[OUTER]) * inner_tiles * tile.chunks,
+        dtypes,
+        (
+            layout.flattened(space.outer),
+            layout.flattened(space.inner),
+            sizes[STEP],
+            space.step.strides,
+            divisor(inner_tiles),
+            divisor(tile.chunks),
+            cdiv(cdiv(sizes[STEP], tile.extents[STEP]), tile.chunks),
+        ),
+        wide=wide,
+        warps=tile.warps,
+        ENTER=operator.enter,
+        COMBINE=operator.combine,
+        LEAVE=operator.leave,
+        START=operator.start,
+        STATE=tuple(map(triton_type, operator.state)),
+        READS=reads,
+        WRITES=stores,
+        OUTERS=tile.extents[OUTER],
+        STEPS=tile.extents[STEP],
+        INNERS=tile.extents[INNER],
+        RUNS=tuple(runs),
+        REVERSE=reverse,
+        PHASE=phase.value,
+        STAGES=tuning.scan_stages,
+    )
+
+
+def _carries(operator: Operator, chunks: int, lines: int, wide: bool, tuning: Tuning) -> Launch:
+    """The scan, in place, over the chunks x lines totals. They are few, so its tile is long rather than wide."""
+    words = tuple(range(len(operator.state)))
+    plain = operator._replace(enter=kernel.unchanged, leave=kernel.unchanged, reads=tuple(map(Read, words)))
+    budget = min(1024, tuning.max_tile)
+    steps = min(32 if chunks <= 128 else 512, budget)
+    space = Space([Dim(1, (0,))], Dim(chunks, (lines,)), [Dim(lines, (1,))])
+    tile = Tile((1, steps, budget // steps), 4, 1)
+    scalar = dataclasses.replace(tuning, vector_bytes=1)  # one variant, whatever the counts divide by
+    return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide, scalar)
+
+
+@functools.lru_cache(PLANS)
+def plan_scan(
+    name: str,
+    shape: Ints,
+    dim: int,
+    reverse: bool,
+    inputs: tuple[tuple[torch.dtype, Ints], ...],
+    outputs: tuple[torch.dtype | None, ...],
+    tuning: Tuning,
+) -> Plan:
+    """`inputs` are dtypes with strides. Outputs are row-major, and None stands for a result that is not wanted."""
+    shape, dense = shape or (1,), layout.dense_strides(shape or (1,))
+    given = [
+        tuple(
+            stride if size > 1 else packed for size, stride, packed in zip(shape, strides or (1,), dense, strict=True)
+        )
+        for _, strides in inputs
+    ]
+    distinct = list(dict.fromkeys([dense, *given]))
+    space = _space(shape, dim, distinct)
+    wide = layout.needs_wide(space.dims(), tuning)
+    wanted = [dtype for dtype in outputs if dtype is not None]
+    dtypes = (*(dtype for dtype, _ in inputs), *wanted)
+    operator = OPERATORS[name](torch.float64 if torch.float64 in dtypes else dtypes[0])
+    state = tuple(word or (torch.int64 if wide else torch.int32) for word in operator.state)
+    operator = operator._replace(state=state)
+    layouts = (*map(distinct.index, given), *(0 for _ in wanted))
+    pointer = iter(range(len(inputs), len(dtypes)))
+    writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
+    tile = _tile(space, tuning)
+
+    def launch(phase: tl.constexpr, *carries: torch.dtype) -> Launch:
+        return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide, tuning)
+
+    if tile.chunks == 1:
+        return Plan(launch(kernel.WHOLE))
+    lines = math.prod(shape) // shape[dim]
+    carries = _carries(operator, tile.chunks, lines, wide, tuning)
+    return Plan(launch(kernel.RESUME, *state), launch(kernel.TOTALS, *state), carries, tile.chunks * lines, state)
