@@ -1,0 +1,122 @@
+"""dist."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._distances.function import Norm, is_exponent, runner
+from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._runtime import gate
+from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
+from tritongrad._runtime.gate import FLOATS, route
+from tritongrad._runtime.launch import DTYPES
+from tritongrad._runtime.layout import Ints
+
+Dims = int | Sequence[int] | None
+
+
+class Dist(Norm):
+    """`dist` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, other: Tensor, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return route(_DIST, (input, other, p, dim, keepdim), True)
+
+
+def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    # torch.result_type, which Dynamo cannot trace: a 0-dim operand yields to one of its own category or higher.
+    if a.dtype != b.dtype and (a.ndim == 0) != (b.ndim == 0):
+        sized, scalar = (b, a) if a.ndim == 0 else (a, b)
+        if sized.is_floating_point() and not scalar.is_complex():
+            return sized.dtype
+    return torch.promote_types(a.dtype, b.dtype)
+
+
+def _decomposed(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+    """The norm of a difference, which Inductor fuses with its neighbours. Half types are widened first."""
+    dtype = gate.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
+    if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
+        return torch.linalg.vector_norm(a - b, p, dim, keepdim)
+    real = torch.promote_types(dtype, torch.float32)
+    return torch.linalg.vector_norm(a.to(real) - b.to(real), p, dim, keepdim).to(dtype)
+
+
+def _stock(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+    if dim is None and keepdim is False:
+        return torch.dist(a, b, p)
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return torch.linalg.vector_norm(torch.sub(a, b), p, dim, keepdim)
+    return _decomposed(a, b, p, dim, keepdim)
+
+
+def _reduced(dim: Any, rank: int) -> Ints | None:
+    """`dim` as a rising tuple, or None if it is malformed. No dims at all mean every dim, as in torch."""
+    dims = (dim,) if is_int(dim) else () if dim is None else dim
+    if not isinstance(dims, (list, tuple)) or not all(is_dim(each, rank) for each in dims):
+        return None
+    wrapped = {int(each) % max(rank, 1) for each in dims}
+    if len(wrapped) < len(dims):
+        return None
+    return tuple(sorted(wrapped) if wrapped and rank else range(rank))
+
+
+def _is_host_scalar(x: Tensor, beside: Tensor) -> bool:
+    return x.is_cpu and x.ndim == 0 and beside.is_cuda and not gate.needs_grad(x)
+
+
+def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> gate.Verdict:
+    main = b if _is_host_scalar(a, b) else a
+    if obstacle := gate.kernel_obstacle(main):
+        return "torch", obstacle
+    if a.device != b.device and main is a and not _is_host_scalar(b, a):
+        return "torch", "the operands are on different devices"
+    for x in (a, b):
+        if (
+            x.dtype not in DTYPES
+            or x.dtype == torch.bool
+            or (x.dtype not in FLOATS and _result_dtype(a, b) not in FLOATS)
+        ):
+            return "torch", f"no kernel for {x.dtype}"
+    shape = broadcast(a.shape, b.shape)
+    if shape is None or 0 in shape:
+        return "torch", "the operands do not broadcast to any element"
+    if (
+        not is_exponent(p)
+        or p != p
+        or type(keepdim) is not bool
+        or (dim is not None and _reduced(dim, len(shape)) is None)
+    ):
+        return "torch", "p, dim or keepdim is not plain"
+    return gate.by_gradient(sized, math.prod(shape) >= 1 << 20, a, b)
+
+
+_run = runner(Dist)
+
+
+def _ours(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: bool = True) -> Tensor:
+    if a.device != b.device:
+        # Filled from the host's value: a copy would synchronise, and could not be captured.
+        a, b = (
+            torch.full((), x.item(), dtype=x.dtype, device=y.device) if x.is_cpu else x for x, y in ((a, b), (b, a))
+        )
+    dims = None if dim is None else _reduced(dim, max(a.ndim, b.ndim))
+    problem = Problem("dist", float(p), gate.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
+    return _run(a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
+
+
+_DIST = gate.Op(
+    "dist", _stock, _ours, _choose, traced=_decomposed, stand_in=functools.partial(_ours, kernels=False), operands=2
+)
+
+
+@numpy_keywords
+def dist(input: Tensor, other: Tensor, p: float = 2, *, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """`torch.dist`: the p-norm of `input - other`, which broadcast.
+
+    With `dim`, the norm is over those dims of the broadcast shape only, as in `torch.linalg.vector_norm`.
+    """
+    return route(_DIST, (input, other, p, dim, keepdim))

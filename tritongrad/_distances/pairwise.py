@@ -1,0 +1,186 @@
+"""cdist and pdist."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._distances import engine
+from tritongrad._distances.function import Norm, is_exponent, runner
+from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._runtime import gate, private
+from tritongrad._runtime.arguments import numpy_keywords
+from tritongrad._runtime.gate import FLOATS, route
+
+_IF_NECESSARY = "use_mm_for_euclid_dist_if_necessary"
+_ALWAYS = "use_mm_for_euclid_dist"
+_NEVER = "donot_use_mm_for_euclid_dist"
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class CDist(Norm):
+    """`cdist` without the size rule."""
+
+    @staticmethod
+    def apply(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
+        return route(_CDIST, (x1, x2, p, compute_mode), True)
+
+
+class PDist(Norm):
+    """`pdist` without the size rule."""
+
+    @staticmethod
+    def apply(input: Tensor, p: float = 2.0) -> Tensor:
+        return route(_PDIST, (input, p), True)
+
+
+def _torch_multiplies(a: Tensor, b: Tensor, p: float, mode: str) -> bool:
+    return p == 2 and (mode == _ALWAYS or (mode == _IF_NECESSARY and (a.shape[-2] > 25 or b.shape[-2] > 25)))
+
+
+def _is_half(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in _HALVES and x.ndim >= 2
+
+
+def _stock_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
+    # Only torch's matrix product takes half types.
+    if _is_half(a) and _is_half(b) and a.dtype == b.dtype and not _torch_multiplies(a, b, p, mode):
+        return torch.cdist(a.float(), b.float(), p, mode).to(gate.autocast_result(a, a.dtype))
+    return torch.cdist(a, b, p, mode)
+
+
+def _stock_pdist(x: Tensor, p: float) -> Tensor:
+    return torch.pdist(x.float(), p).to(gate.autocast_result(x, x.dtype)) if _is_half(x) else torch.pdist(x, p)
+
+
+def _cdist_obstacle(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> str | None:
+    if a.dtype not in FLOATS or b.dtype not in FLOATS:
+        return f"no kernel for {b.dtype if a.dtype in FLOATS else a.dtype}"
+    if a.device != b.device or gate.autocast_result(a, a.dtype) != gate.autocast_result(b, b.dtype):
+        return "the operands differ in dtype or device"
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or b.numel() == 0:
+        return "the operands are not rows of one length"
+    if not (is_exponent(p) and p >= 0 and mode in (_IF_NECESSARY, _ALWAYS, _NEVER)):
+        return "p or compute_mode is not valid"
+    if _torch_multiplies(a, b, p, mode):
+        work = max(a.numel() * b.shape[-2], b.numel() * a.shape[-2])
+        if mode == _ALWAYS or (sized and a.shape[-1] >= 16 and work >= 1 << 27):
+            return "a matrix product is asked for, or is faster"
+    return None
+
+
+def _pdist_obstacle(x: Tensor, p: Any) -> str | None:
+    if x.dtype not in FLOATS:
+        return f"no kernel for {x.dtype}"
+    if x.ndim != 2 or x.shape[0] < 2:
+        return "the input is not two rows or more"
+    return None if is_exponent(p) and p >= 0 else "p is not valid"
+
+
+def _choose_cdist(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> gate.Verdict:
+    # A checkpoint must recompute by the same path whatever the routing then is, so there the size rule stays on.
+    if obstacle := gate.kernel_obstacle(a) or _cdist_obstacle(sized or private.saved_tensor_hooks(), a, b, p, mode):
+        return "torch", obstacle
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    if batch is None:
+        return "torch", "the batches do not broadcast"
+    return gate.by_gradient(sized, math.prod(batch) * a.shape[-2] * b.shape[-2] * a.shape[-1] >= 1 << 18, a, b)
+
+
+def _choose_pdist(sized: bool, x: Tensor, p: Any) -> gate.Verdict:
+    if obstacle := gate.kernel_obstacle(x) or _pdist_obstacle(x, p):
+        return "torch", obstacle
+    return gate.by_gradient(sized, x.numel() * x.shape[0] >= 1 << 19, x)
+
+
+_run_cdist, _run_pdist = runner(CDist), runner(PDist)
+
+
+def _cdist(a: Tensor, b: Tensor, p: float, mode: str, kernels: bool = True) -> Tensor:
+    problem = Problem("cdist", float(p), gate.autocast_result(a, a.dtype))
+    return _run_cdist(a, b, problem, None if kernels else lambda a, b: torch.cdist(a, b, p, _NEVER))
+
+
+def _pdist(x: Tensor, p: float, kernels: bool = True) -> Tensor:
+    problem = Problem("pdist", float(p), gate.autocast_result(x, x.dtype))
+    return _run_pdist(x, None, problem, None if kernels else lambda x, _: torch.pdist(x, p))
+
+
+# Inductor has no lowering of its own for these, and torch's backward holds an n x m x d buffer.
+
+
+def _problem(b: Tensor | None, p: float, dtype: torch.dtype) -> Problem:
+    return Problem("pdist" if b is None else "cdist", p, dtype)
+
+
+@torch.library.custom_op("tritongrad::pairwise", mutates_args=())
+def _opaque(a: Tensor, b: Tensor | None, p: float, dtype: torch.dtype, for_backward: bool) -> list[Tensor]:
+    return engine.measure(a, a if b is None else b, _problem(b, p, dtype), for_backward)
+
+
+@_opaque.register_fake
+def _(a: Tensor, b: Tensor | None, p: float, dtype: torch.dtype, for_backward: bool) -> list[Tensor]:
+    problem = _problem(b, p, dtype)
+    shape = problem.result_shape(torch.broadcast_shapes(*(x.shape for x in problem.aligned(a, a if b is None else b))))
+    return [a.new_empty(shape, dtype=each) for each in engine.result_dtypes(problem, for_backward) if each is not None]
+
+
+@torch.library.custom_op("tritongrad::pairwise_backward", mutates_args=())
+def _opaque_backward(grad: Tensor, a: Tensor, b: Tensor | None, norm: Tensor, p: float, side: int) -> Tensor:
+    if p == 0:
+        return torch.zeros_like(b if side and b is not None else a)
+    problem = _problem(b, p, grad.dtype)
+    return engine.gradients(grad, a, a if b is None else b, [norm], problem, (side == 0, side == 1))[side]
+
+
+@_opaque_backward.register_fake
+def _(grad: Tensor, a: Tensor, b: Tensor | None, norm: Tensor, p: float, side: int) -> Tensor:
+    return torch.empty_like(b if side and b is not None else a)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:2], output[-1])
+    ctx.p = inputs[2]
+
+
+def _use(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    wanted = [grads[0] is not None and ctx.needs_input_grad[side] for side in (0, 1)]
+    saved = ctx.saved_tensors
+    results = [_opaque_backward(grads[0], *saved, ctx.p, side) if wanted[side] else None for side in (0, 1)]
+    return *results, None, None, None
+
+
+_opaque.register_autograd(_use, setup_context=_keep)
+
+
+def _traced_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
+    if not gate.traces_kernels(a) or _cdist_obstacle(True, a, b, p, mode):
+        return _stock_cdist(a, b, p, mode)
+    return _opaque(a, b, float(p), gate.autocast_result(a, a.dtype), gate.needs_grad(a, b))[0]
+
+
+def _traced_pdist(x: Tensor, p: float) -> Tensor:
+    if not gate.traces_kernels(x) or _pdist_obstacle(x, p):
+        return _stock_pdist(x, p)
+    return _opaque(x, None, float(p), gate.autocast_result(x, x.dtype), gate.needs_grad(x))[0]
+
+
+_CDIST = gate.Op(
+    "cdist", _stock_cdist, _cdist, _choose_cdist, _traced_cdist, functools.partial(_cdist, kernels=False), operands=2
+)
+_PDIST = gate.Op("pdist", _stock_pdist, _pdist, _choose_pdist, _traced_pdist, functools.partial(_pdist, kernels=False))
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
+    """`torch.cdist`: the p-norm distance from each row of `x1` to each row of `x2`. Batch dims broadcast."""
+    return route(_CDIST, (x1, x2, p, compute_mode))
+
+
+@numpy_keywords
+def pdist(input: Tensor, p: float = 2.0) -> Tensor:
+    """`torch.pdist`: the p-norm distance between each pair of rows, as the upper triangle, row by row."""
+    return route(_PDIST, (input, p))

@@ -1,0 +1,217 @@
+"""Pure, cached planning for the distance kernels: the tile, the split and the launches."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongrad._distances import kernels
+from tritongrad._distances.problem import Problem, broadcast, kind_of
+from tritongrad._runtime import layout
+from tritongrad._runtime.launch import Launch
+from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for
+from tritongrad._runtime.tiles import triton_type
+from tritongrad._runtime.tuning import Tuning
+
+Operand = tuple[Ints, Ints, torch.dtype]
+"""A shape, strides and a dtype."""
+
+_TARGET = 2
+"""The operand that a pass writes, after the two that it subtracts. The pass reduces wherever this one stands still."""
+
+
+class NormPlan(NamedTuple):
+    shape: Ints
+    norm: Launch
+    merge: Launch | None
+    partials: int
+
+
+class GradientPlan(NamedTuple):
+    launch: Launch
+    splits: int
+
+
+def _broadcast_strides(operand: Operand, rank: int) -> Ints:
+    shape, strides, _ = operand
+    return (0,) * (rank - len(shape)) + tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+
+
+def _result_strides(problem: Problem, shape: Ints, strides: Ints | None = None) -> Ints:
+    """The strides along `shape` of a tensor shaped like the result, by default a row-major one."""
+    if problem.name == "pdist":
+        # The kernel indexes the triangle itself. These only keep the two dims apart and carry the stride.
+        return 2 * shape[0] + 1, 1 if strides is None else strides[0], 0
+    reduced = problem.reduced(len(shape))
+    present = [dim for dim in range(len(shape)) if problem.keepdim or dim not in reduced]
+    if strides is None:
+        strides = layout.dense_strides([1 if dim in reduced else shape[dim] for dim in present])
+    return tuple(0 if dim in reduced else strides[present.index(dim)] for dim in range(len(shape)))
+
+
+def _moving(dims: list[Dim], operand: int) -> list[Dim]:
+    return [dim for dim in dims if dim.strides[operand]]
+
+
+def _tile(dims: list[Dim], tuning: Tuning) -> dict[int, int]:
+    """The tile rule: up to three of `dims`, which are in the larger operand's memory order, with their extents."""
+    sizes = [dim.size for dim in dims]
+    apart = [
+        max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
+        for side in (0, 1)
+    ]
+    if None not in apart and apart[0] != apart[1] and min(sizes[at] for at in apart if at is not None) >= 8:
+        # An outer product. Each loaded value is used along the other operand's axis, so both of those must be long.
+        budget = min(tuning.norm_outer_tile, tuning.max_tile)
+        sides = sorted(at for at in apart if at is not None)
+        shared = [at for at in range(len(dims)) if at not in sides][:1]
+        # A short reduced dim is left to the loop: inside the tile it would cost shuffles for every output.
+        tile = {
+            at: 1
+            if sizes[at] <= 4 and not dims[at].strides[_TARGET]
+            else extent_for(sizes[at], tuning.norm_outer_depth)
+            for at in shared
+        }
+        side = max(math.isqrt(budget // math.prod(tile.values())), 1)
+        tile.update({at: extent_for(sizes[at], 1 << side.bit_length() - 1) for at in sides})
+        grow = sides
+    else:
+        budget = min(tuning.norm_tile, tuning.max_tile)
+        large = [k for k in range(len(dims[0].strides)) if layout.count(_moving(dims, k)) * 16 >= layout.count(dims)]
+        fast = list(dict.fromkeys([0, *(at for k in large if (at := layout.fastest(dims, k)) is not None)]))[:3]
+        grow = list(dict.fromkeys([*fast, *range(len(dims))]))[:3]
+        tile = {at: extent_for(sizes[at], 32) if at in fast else 1 for at in grow}
+        if dims[0].strides[_TARGET] and (reduced := [at for at in grow if not dims[at].strides[_TARGET]]):
+            # A sum down columns. A narrower tile makes more programs, and so fewer partial results.
+            tile[reduced[0]] = max(tile[reduced[0]], extent_for(sizes[reduced[0]], 8))
+    while math.prod(tile.values()) > budget:
+        tile[max(tile, key=tile.__getitem__)] //= 2
+    for at in grow:
+        room = tile[at] * budget // math.prod(tile.values())
+        # The last axis takes all that is left, so that small shapes share the kernels of large ones.
+        tile[at] = room if at == grow[-1] else max(tile[at], extent_for(sizes[at], room))
+    return tile
+
+
+class _Pass(NamedTuple):
+    """What `norm_kernel` and `gradient_kernel` have in common."""
+
+    programs: int
+    splits: int
+    scalars: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, itemsize: int, tuning: Tuning) -> _Pass:
+    operands, pair = len(strides), problem.name == "pdist"
+    triangular = () if not pair else (_TARGET,) if operands == 3 else (3, 4)
+    dims = layout.dims_of(shape, *strides)
+    larger = max((0, 1), key=lambda operand: layout.count(_moving(dims, operand)))
+    dims.sort(key=lambda dim: dim.strides[larger] or dim.strides[1 - larger] or math.inf)
+    dims = layout.collapse(dims, operands)
+    tile = _tile(dims, tuning)
+
+    unit = [Dim(1, (0,) * operands)] * (3 - len(tile))
+    dims = [*(dims[at] for at in tile), *unit, *(dim for at, dim in enumerate(dims) if at not in tile)][::-1]
+    extents = [*tile.values(), *[1] * (len(dims) - len(tile))][::-1]
+    tiles = [cdiv(dim.size, extent) for dim, extent in zip(dims, extents, strict=True)]
+    reduced = tuple(dim.strides[_TARGET] == 0 for dim in dims)
+    steps = math.prod(count for count, is_reduced in zip(tiles, reduced, strict=True) if is_reduced)
+    programs = math.prod(tiles) // steps
+    # A long walk also lets rounding errors pile up, so even a busy GPU splits one.
+    wanted = max(tuning.norm_programs // programs, cdiv(steps, 1024))
+    share = max(cdiv(steps, wanted), min(steps, tuning.norm_serial_tiles))
+    splits = cdiv(steps, share)
+
+    runs = [1, 1, 1]
+
+    def access(operand: int) -> tuple[Any, ...]:
+        axes = [dim if extent > 1 else Dim(1, dim.strides) for dim, extent in zip(dims[-3:], extents[-3:], strict=True)]
+        axis = layout.fastest(axes, operand)
+        vector = 1
+        if axis is not None and operand not in triangular:
+            most = min(max(tuning.vector_bytes // itemsize, 1), extents[axis - 3])
+            vector = layout.vector_width(dims, len(dims) - 3 + axis, operand, most)
+            runs[axis] = max(runs[axis], vector)
+        return operand, 2 if axis is None else axis, vector, *(dim.strides[operand] > 0 for dim in dims[-3:])
+
+    accesses = tuple(map(access, range(operands)))
+    wide = max(steps, 2 * splits * outputs) >= 2**30
+    wide |= any(layout.needs_wide(_moving(dims, operand) or dims[-1:], tuning) for operand in range(operands))
+    wide |= layout.needs_wide([max(dims)], tuning)
+    space = (
+        tuple(dim.size for dim in dims),
+        tuple(map(divisor, tiles)),
+        tuple(zip(*(dim.strides for dim in dims), strict=True)),
+    )
+    rows_then_columns = sorted(range(3), key=lambda axis: -dims[axis].strides[triangular[-1]])[:2] if pair else ()
+    options = {
+        "wide": wide,
+        "warps": tuning.norm_warps,
+        "KIND": kind_of(problem),
+        "REAL": triton_type(problem.real),
+        "SHAPE": (tuple(extents[-3:]), tuple(runs), reduced),
+        "ACCESS": accesses,
+        "PAIR": tuple(rows_then_columns),
+    }
+    return _Pass(programs * splits, splits, (space, steps, share, outputs, float(problem.p)), options)
+
+
+@functools.lru_cache(PLANS)
+def plan_norm(
+    problem: Problem, a: Operand, b: Operand, results: tuple[torch.dtype | None, ...], tuning: Tuning
+) -> NormPlan:
+    """`results` has the dtypes of the result, of its precise copy and of the ties, or None for one not wanted."""
+    shape = broadcast(a[0], b[0]) or ()
+    result = problem.result_shape(shape)
+    outputs = math.prod(result)
+    strides = [_broadcast_strides(a, len(shape)), _broadcast_strides(b, len(shape)), _result_strides(problem, shape)]
+    work = _pass(problem, shape, strides, outputs, min(a[2].itemsize, b[2].itemsize), tuning)
+    writes = tuple(at for at, dtype in enumerate(results) if dtype is not None)
+    written = tuple(dtype for dtype in results if dtype is not None)
+
+    def norm(targets: tuple[torch.dtype, ...], writes: Ints) -> Launch:
+        options = {**work.options, "WRITES": writes}
+        return Launch(kernels.norm_kernel, work.programs, (a[2], b[2], *targets), work.scalars, **options)
+
+    if work.splits == 1:
+        return NormPlan(result, norm(written, writes), None, 0)
+    budget = min(2048, tuning.max_tile)
+    width = min(1 if outputs == 1 else 8 if work.splits > 32 else 128, budget)
+    merge = Launch(
+        kernels.merge_kernel,
+        cdiv(outputs, width),
+        (problem.real, *written),
+        (work.splits, outputs, float(problem.p)),
+        wide=work.options["wide"],
+        warps=8,
+        KIND=kind_of(problem),
+        WRITES=writes,
+        SPLITS=budget // width,
+        OUTPUTS=width,
+    )
+    return NormPlan(result, norm((problem.real,), ()), merge, work.splits * 2 * outputs)
+
+
+@functools.lru_cache(PLANS)
+def plan_gradient(
+    problem: Problem, own: Operand, other: Operand, targets: tuple[Ints, ...], incoming: Operand, tuning: Tuning
+) -> GradientPlan:
+    """`targets` has the strides of the gradient of `own`, and of `other` if the same pass writes that too."""
+    shape = broadcast(own[0], other[0]) or ()
+    rank = len(shape)
+    gradients = [_broadcast_strides((x[0], each, x[2]), rank) for x, each in zip((own, other), targets, strict=False)]
+    strides = [
+        _broadcast_strides(own, rank),
+        _broadcast_strides(other, rank),
+        gradients[0],
+        _result_strides(problem, shape, incoming[1]),
+        _result_strides(problem, shape),
+        *gradients[1:],
+    ]
+    work = _pass(problem, shape, strides, math.prod(own[0]), min(own[2].itemsize, other[2].itemsize), tuning)
+    target = own[2] if work.splits == 1 else problem.real
+    dtypes = (own[2], other[2], target, incoming[2], problem.real, problem.real, other[2])[: 5 + len(targets)]
+    options = {**work.options, "TIES": problem.shares_ties}
+    return GradientPlan(Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options), work.splits)

@@ -1,0 +1,132 @@
+"""The p-norm, defined once for every kernel: its terms, how partial results merge, its root and its slope.
+
+A partial result is (scale, total). For a finite p the norm is scale * total ** (1 / p), and the scale keeps the total in
+range. For p = inf or -inf the scale is the norm and the total counts the ties. KIND is from `problem.kind_of`.
+"""
+
+import triton
+import triton.language as tl
+
+INF = tl.constexpr(float("inf"))
+
+
+@triton.constexpr_function
+def lowest_leads(kind: str) -> bool:
+    """Whether the smallest difference dominates the norm."""
+    return kind in ("inverse", "min")
+
+
+@triton.constexpr_function
+def is_extreme(kind: str) -> bool:
+    return kind in ("max", "min")
+
+
+@triton.constexpr_function
+def is_scaled(kind: str) -> bool:
+    return kind in ("square", "power", "inverse")
+
+
+@triton.constexpr_function
+def neutral(kind: str) -> float:
+    """The magnitude that changes no norm."""
+    return float("inf") if kind in ("inverse", "min") else 0.0
+
+
+@triton.jit
+def _highest(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def leading(a: tl.tensor, b: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The magnitude that dominates, or NaN."""
+    return -_highest(-a, -b) if lowest_leads(KIND) else _highest(a, b)
+
+
+@triton.jit
+def leading_along(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    # Magnitudes order as their bits do, with NaN above inf. tl.max on floats would drop NaN.
+    bits = x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+    top = tl.max(bits & ((1 << (x.dtype.primitive_bitwidth - 1)) - 1), AXIS, keep_dims=True).to(x.dtype, bitcast=True)
+    if lowest_leads(KIND):
+        top = tl.where(top != top, top, tl.min(bits, AXIS, keep_dims=True).to(x.dtype, bitcast=True))
+    return top
+
+
+@triton.jit
+def power(x: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    return x * x if KIND == "square" else tl.exp2(p * tl.log2(x))
+
+
+@triton.jit
+def accumulate(peak: tl.tensor, total: tl.tensor, size: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
+    """Add one magnitude to each accumulator."""
+    if KIND == "count":
+        total += tl.where(size != 0, 1.0, 0.0)
+    elif KIND == "count_or_nan":
+        total += tl.where(size > 0, 1.0, size)
+    elif KIND == "sum":
+        total += size
+    else:
+        top = leading(peak, size, KIND)
+        if is_extreme(KIND):
+            total = tl.where(top == peak, total, 0.0) + tl.where(top == size, 1.0, 0.0)
+        else:
+            total += power(size, p, KIND)
+        peak = top
+    return peak, total
+
+
+@triton.jit
+def usable(peak: tl.tensor) -> tl.tensor:
+    """The peak as a scale. A peak of zero, inf or NaN settles the norm without one."""
+    return tl.where((peak > 0) & (peak < INF), peak, 1.0)
+
+
+@triton.jit
+def out_of_range(scale: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Whether unscaled powers near this one might overflow when summed, or underflow while they still count."""
+    largest = power(scale, p, KIND)
+    return (largest > 2.0**60) | (largest < 2.0**-60)
+
+
+@triton.jit
+def rescaled(total: tl.tensor, scale: tl.tensor, top: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A partial total, moved from its own scale to the leading one."""
+    if is_extreme(KIND):
+        total = tl.where(scale == top, total, 0.0)
+    elif is_scaled(KIND):
+        total = tl.where((total == 0) | (total == INF), total, total * power(scale / top, p, KIND))
+    return total
+
+
+@triton.jit
+def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The norm. `p` is fp64 here: the root multiplies the error of an fp32 logarithm by its own size."""
+    if is_extreme(KIND):
+        norm = scale
+    elif KIND == "square":
+        norm = scale * (tl.sqrt(total) if total.dtype == tl.float64 else tl.sqrt_rn(total))
+    elif is_scaled(KIND):
+        norm = (scale.to(tl.float64) * tl.exp2(tl.log2(total.to(tl.float64)) / p)).to(total.dtype)
+    else:
+        norm = total
+    return norm
+
+
+@triton.jit
+def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """weight times the derivative of the norm by one difference, and zero where there is none."""
+    if KIND == "square":
+        gradient = d / tl.where(norm == 0, 1.0, norm) * weight
+    else:
+        gradient = tl.where(d > 0, weight, tl.where(d < 0, -weight, weight * 0))
+        if is_extreme(KIND):
+            gradient = tl.where(tl.abs(d) == norm, gradient, 0.0)
+        elif KIND != "sum":
+            # For p < 1 a ratio too small to represent still has a power that fits.
+            tiny = tl.abs(d) < norm * 2.0**-100
+            ratio = tl.abs(d) * tl.where(tiny, 2.0**64, 1.0) / (norm * tl.where(tiny, 2.0**-64, 1.0))
+            factor = tl.exp2((p - 1) * (tl.log2(ratio) - tl.where(tiny, 128.0, 0.0)))
+            gradient = tl.where(((d == 0) & (norm == norm)) | (norm == 0), 0.0, gradient * factor)
+    return gradient
