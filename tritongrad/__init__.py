@@ -1,0 +1,77 @@
+"""Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
+
+from tritongrad import nn, strided
+from tritongrad._distances.norms import Dist, dist
+from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
+from tritongrad._runtime.calls import record
+from tritongrad._runtime.modes import routing
+from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
+from tritongrad._scans.extrema import CumMax, CumMin, cummax, cummin
+from tritongrad._scans.scatter import cummaxmin_backward
+from tritongrad._switch import enabled
+from tritongrad._views.diagonals import Diagonal, diagonal
+from tritongrad._views.gradients import diagonal_backward, select_backward, slice_backward
+from tritongrad._views.many import Views, views
+from tritongrad._views.slicing import Index, Narrow, Select, Slice, index, narrow, select, slice
+from tritongrad._views.splitting import (
+    Chunk,
+    Split,
+    SplitWithSizes,
+    TensorSplit,
+    Unbind,
+    chunk,
+    split,
+    split_with_sizes,
+    tensor_split,
+    unbind,
+)
+
+__all__ = [
+    "CDist",
+    "Chunk",
+    "CumMax",
+    "CumMin",
+    "CumProd",
+    "CumSum",
+    "Diagonal",
+    "Dist",
+    "Index",
+    "LogCumSumExp",
+    "Narrow",
+    "PDist",
+    "Select",
+    "Slice",
+    "Split",
+    "SplitWithSizes",
+    "TensorSplit",
+    "Unbind",
+    "Views",
+    "cdist",
+    "chunk",
+    "cummax",
+    "cummaxmin_backward",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "diagonal",
+    "diagonal_backward",
+    "dist",
+    "enabled",
+    "index",
+    "logcumsumexp",
+    "narrow",
+    "nn",
+    "pdist",
+    "record",
+    "routing",
+    "select",
+    "select_backward",
+    "slice",
+    "slice_backward",
+    "split",
+    "split_with_sizes",
+    "strided",
+    "tensor_split",
+    "unbind",
+    "views",
+]

@@ -1,0 +1,242 @@
+"""Each op as a stateless Module.
+
+Saved models refer to these classes by their names here, and to their attributes, so neither may change.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._distances import norms, pairwise
+from tritongrad._scans import cumulative, extrema
+from tritongrad._views import diagonals, many, slicing, splitting
+
+__all__ = [
+    "CDist",
+    "Chunk",
+    "CumMax",
+    "CumMin",
+    "CumProd",
+    "CumSum",
+    "Diagonal",
+    "Dist",
+    "Index",
+    "LogCumSumExp",
+    "Narrow",
+    "PDist",
+    "Select",
+    "Slice",
+    "Split",
+    "SplitWithSizes",
+    "TensorSplit",
+    "Unbind",
+    "Views",
+]
+
+
+class _Stateless(torch.nn.Module):
+    """Holds an op's arguments as attributes, and lists them in its repr."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__()
+        self._arguments = tuple(arguments)
+        for name, value in arguments.items():
+            setattr(self, name, value)
+
+    def _keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._arguments}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._keywords().items())
+
+
+class Diagonal(_Stateless):
+    """`tritongrad.diagonal` with fixed arguments."""
+
+    def __init__(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> None:
+        super().__init__(offset=offset, dim1=dim1, dim2=dim2)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return diagonals.diagonal(input, **self._keywords())
+
+
+class Slice(_Stateless):
+    """`tritongrad.slice` with fixed arguments."""
+
+    def __init__(self, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> None:
+        super().__init__(dim=dim, start=start, end=end, step=step)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return slicing.slice(input, **self._keywords())
+
+
+class Narrow(_Stateless):
+    """`tritongrad.narrow` with fixed arguments."""
+
+    def __init__(self, dim: int, start: int, length: int) -> None:
+        super().__init__(dim=dim, start=start, length=length)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return slicing.narrow(input, **self._keywords())
+
+
+class Select(_Stateless):
+    """`tritongrad.select` with fixed arguments."""
+
+    def __init__(self, dim: int, index: int) -> None:
+        super().__init__(dim=dim, index=index)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return slicing.select(input, **self._keywords())
+
+
+class Index(_Stateless):
+    """`tritongrad.index` with fixed arguments."""
+
+    def __init__(self, key: Any) -> None:
+        super().__init__(key=key)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return slicing.index(input, **self._keywords())
+
+
+class Views(_Stateless):
+    """`tritongrad.views` with fixed arguments."""
+
+    def __init__(self, *keys: Any) -> None:
+        super().__init__(keys=keys)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return many.views(input, *self._keywords()["keys"])
+
+
+class Split(_Stateless):
+    """`tritongrad.split` with fixed arguments."""
+
+    def __init__(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> None:
+        super().__init__(split_size_or_sections=split_size_or_sections, dim=dim)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return splitting.split(input, **self._keywords())
+
+
+class SplitWithSizes(_Stateless):
+    """`tritongrad.split_with_sizes` with fixed arguments."""
+
+    def __init__(self, split_sizes: Sequence[int], dim: int = 0) -> None:
+        super().__init__(split_sizes=split_sizes, dim=dim)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return splitting.split_with_sizes(input, **self._keywords())
+
+
+class Chunk(_Stateless):
+    """`tritongrad.chunk` with fixed arguments."""
+
+    def __init__(self, chunks: int, dim: int = 0) -> None:
+        super().__init__(chunks=chunks, dim=dim)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return splitting.chunk(input, **self._keywords())
+
+
+class Unbind(_Stateless):
+    """`tritongrad.unbind` with fixed arguments."""
+
+    def __init__(self, dim: int = 0) -> None:
+        super().__init__(dim=dim)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return splitting.unbind(input, **self._keywords())
+
+
+class TensorSplit(_Stateless):
+    """`tritongrad.tensor_split` with fixed arguments."""
+
+    def __init__(self, indices_or_sections: int | Sequence[int], dim: int = 0) -> None:
+        super().__init__(indices_or_sections=indices_or_sections, dim=dim)
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return splitting.tensor_split(input, **self._keywords())
+
+
+class CumMax(_Stateless):
+    """`tritongrad.cummax` with fixed arguments."""
+
+    def __init__(self, dim: int, *, reverse: bool = False, return_indices: bool = True) -> None:
+        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices)
+
+    def forward(self, input: Tensor) -> Any:
+        return extrema.cummax(input, **self._keywords())
+
+
+class CumMin(_Stateless):
+    """`tritongrad.cummin` with fixed arguments."""
+
+    def __init__(self, dim: int, *, reverse: bool = False, return_indices: bool = True) -> None:
+        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices)
+
+    def forward(self, input: Tensor) -> Any:
+        return extrema.cummin(input, **self._keywords())
+
+
+class CumSum(_Stateless):
+    """`tritongrad.cumsum` with fixed arguments."""
+
+    def __init__(self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False) -> None:
+        super().__init__(dim=dim, dtype=dtype, reverse=reverse)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return cumulative.cumsum(input, **self._keywords())
+
+
+class CumProd(_Stateless):
+    """`tritongrad.cumprod` with fixed arguments."""
+
+    def __init__(self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False) -> None:
+        super().__init__(dim=dim, dtype=dtype, reverse=reverse)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return cumulative.cumprod(input, **self._keywords())
+
+
+class LogCumSumExp(_Stateless):
+    """`tritongrad.logcumsumexp` with fixed arguments."""
+
+    def __init__(self, dim: int, *, reverse: bool = False) -> None:
+        super().__init__(dim=dim, reverse=reverse)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return cumulative.logcumsumexp(input, **self._keywords())
+
+
+class Dist(_Stateless):
+    """`tritongrad.dist` with fixed arguments."""
+
+    def __init__(self, p: float = 2, *, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> None:
+        super().__init__(p=p, dim=dim, keepdim=keepdim)
+
+    def forward(self, input: Tensor, other: Tensor) -> Tensor:
+        return norms.dist(input, other, **self._keywords())
+
+
+class CDist(_Stateless):
+    """`tritongrad.cdist` with fixed arguments."""
+
+    def __init__(self, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> None:
+        super().__init__(p=p, compute_mode=compute_mode)
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return pairwise.cdist(x1, x2, **self._keywords())
+
+
+class PDist(_Stateless):
+    """`tritongrad.pdist` with fixed arguments."""
+
+    def __init__(self, p: float = 2.0) -> None:
+        super().__init__(p=p)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pairwise.pdist(input, **self._keywords())
