@@ -51,6 +51,7 @@ def view_op(
     take: Callable[..., Tensor],
     locate: Callable[..., Region],
     choose: Callable[..., gate.Verdict] = choose_for_integers,
+    sharded: Callable[..., Any] | None = None,
 ) -> gate.Op:
     """The op whose torch form is `take(x, *args)` and whose region is `locate(x.shape, *args)`."""
     apply = private.bare_apply(function)
@@ -61,4 +62,4 @@ def view_op(
         private.grant(view, private.view_rights(x))
         return view
 
-    return gate.Op(name, take, ours, choose)
+    return gate.Op(name, take, ours, choose, sharded=sharded)
