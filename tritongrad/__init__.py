@@ -1,6 +1,6 @@
 """Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
 
-from tritongrad import nn, strided
+from tritongrad import distributed, nn, strided
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
 from tritongrad._runtime.calls import record
@@ -56,6 +56,7 @@ __all__ = [
     "diagonal",
     "diagonal_backward",
     "dist",
+    "distributed",
     "enabled",
     "index",
     "logcumsumexp",

@@ -15,6 +15,7 @@ from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._runtime.gate import FLOATS, route
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._runtime.layout import Ints
+from tritongrad.distributed import _hooks as hooks
 
 Dims = int | Sequence[int] | None
 
@@ -108,8 +109,22 @@ def _ours(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: boo
     return _run(a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
 
 
+@hooks.checks_operands(2)
+def _sharded(run: hooks.Run, *args: Any) -> Tensor:
+    from tritongrad._distances import sharded  # imports torch.distributed.tensor
+
+    return sharded.dist(run, _stock, _choose, *args)
+
+
 _DIST = gate.Op(
-    "dist", _stock, _ours, _choose, traced=_decomposed, stand_in=functools.partial(_ours, kernels=False), operands=2
+    "dist",
+    _stock,
+    _ours,
+    _choose,
+    traced=_decomposed,
+    stand_in=functools.partial(_ours, kernels=False),
+    sharded=_sharded,
+    operands=2,
 )
 
 

@@ -13,6 +13,7 @@ from tritongrad._distances.problem import Problem, broadcast
 from tritongrad._runtime import gate, private
 from tritongrad._runtime.arguments import numpy_keywords
 from tritongrad._runtime.gate import FLOATS, route
+from tritongrad.distributed import _hooks as hooks
 
 _IF_NECESSARY = "use_mm_for_euclid_dist_if_necessary"
 _ALWAYS = "use_mm_for_euclid_dist"
@@ -170,9 +171,24 @@ def _traced_pdist(x: Tensor, p: float) -> Tensor:
 
 
 _CDIST = gate.Op(
-    "cdist", _stock_cdist, _cdist, _choose_cdist, _traced_cdist, functools.partial(_cdist, kernels=False), operands=2
+    "cdist",
+    _stock_cdist,
+    _cdist,
+    _choose_cdist,
+    _traced_cdist,
+    functools.partial(_cdist, kernels=False),
+    sharded=hooks.cdist,
+    operands=2,
 )
-_PDIST = gate.Op("pdist", _stock_pdist, _pdist, _choose_pdist, _traced_pdist, functools.partial(_pdist, kernels=False))
+_PDIST = gate.Op(
+    "pdist",
+    _stock_pdist,
+    _pdist,
+    _choose_pdist,
+    _traced_pdist,
+    functools.partial(_pdist, kernels=False),
+    sharded=hooks.pdist,
+)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:

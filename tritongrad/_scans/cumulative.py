@@ -11,6 +11,7 @@ from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.gate import FLOATS, Op, route
 from tritongrad._scans import formulas
 from tritongrad._scans.engine import choose_scan, precise, scan, wrap_dim
+from tritongrad.distributed import _hooks as hooks
 
 _STOCK: dict[str, Any] = {"cumsum": torch.cumsum, "cumprod": torch.cumprod, "logcumsumexp": torch.logcumsumexp}
 
@@ -128,7 +129,7 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
         return _opaque(x, name, wrap_dim(dim, x), dtype, reverse, gate.needs_grad(x) and _wants_copy(name, dtype))[0]
 
     stand_in = functools.partial(ours, kernels=False)
-    return Op(name, functools.partial(_stock, name), ours, _choose, traced=traced, stand_in=stand_in)
+    return Op(name, functools.partial(_stock, name), ours, _choose, traced, stand_in, sharded=hooks.cumulative)
 
 
 class CumSum(_Cumulative):

@@ -11,6 +11,7 @@ from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._scans.engine import choose_scan, positions, precise, scan, wrap_dim
+from tritongrad.distributed import _hooks as hooks
 
 _STOCK = {"cummax": torch.cummax, "cummin": torch.cummin}
 _RESULT = {"cummax": torch.return_types.cummax, "cummin": torch.return_types.cummin}
@@ -150,7 +151,7 @@ def _extremum_op(name: str, function: type[_Extremum]) -> Op:
         return result((outputs[0], outputs[1])) if return_indices else outputs[0]
 
     stand_in = functools.partial(ours, kernels=False)
-    return Op(name, functools.partial(_stock, name), ours, _choose, traced=traced, stand_in=stand_in)
+    return Op(name, functools.partial(_stock, name), ours, _choose, traced, stand_in, sharded=hooks.extremum)
 
 
 class CumMax(_Extremum):

@@ -8,6 +8,7 @@ from torch import Tensor
 from tritongrad._runtime import gate, tuning
 from tritongrad._scans.engine import choose_scan, precise, wrap_dim
 from tritongrad._scans.extrema import segment_sum
+from tritongrad.distributed import _hooks as hooks
 
 
 def _ours(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
@@ -34,7 +35,14 @@ def _choose(sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any)
     return choose_scan(False, grad, dim, grad.dtype in gate.FLOATS)
 
 
-_OP = gate.Op("cummaxmin_backward", torch.ops.aten.cummaxmin_backward.default, _ours, _choose, operands=3)
+_OP = gate.Op(
+    "cummaxmin_backward",
+    torch.ops.aten.cummaxmin_backward.default,
+    _ours,
+    _choose,
+    sharded=hooks.cummaxmin_backward,
+    operands=3,
+)
 
 
 def cummaxmin_backward(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:

@@ -7,6 +7,7 @@ from tritongrad._runtime.arguments import numpy_keywords
 from tritongrad._runtime.gate import route
 from tritongrad._views import regions
 from tritongrad._views.single import SingleView, view_op
+from tritongrad.distributed import _hooks as hooks
 
 
 class Diagonal(SingleView):
@@ -17,7 +18,7 @@ class Diagonal(SingleView):
         return route(_DIAGONAL, (input, offset, dim1, dim2), True)
 
 
-_DIAGONAL = view_op("diagonal", Diagonal, torch.diagonal, regions.of_diagonal)
+_DIAGONAL = view_op("diagonal", Diagonal, torch.diagonal, regions.of_diagonal, sharded=hooks.diagonal)
 
 
 @numpy_keywords

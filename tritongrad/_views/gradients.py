@@ -13,6 +13,7 @@ from tritongrad._runtime.gate import Op, Verdict, needs_grad, route
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._runtime.layout import PLANS, Ints
 from tritongrad._views import regions, rules
+from tritongrad.distributed import _hooks as hooks
 from tritongrad.strided._region import Region
 from tritongrad.strided._registry import backend_for
 
@@ -46,7 +47,8 @@ def _gradient_op(name: str, locate: Callable[..., Region]) -> Op:
         backend_for(grad.device)._embed(base, region, grad)
         return base
 
-    return Op(f"{name}_backward", getattr(torch.ops.aten, f"{name}_backward").default, ours, choose)
+    stock = getattr(torch.ops.aten, f"{name}_backward").default
+    return Op(f"{name}_backward", stock, ours, choose, sharded=hooks.view_gradient(name))
 
 
 _DIAGONAL = _gradient_op("diagonal", regions.of_diagonal)

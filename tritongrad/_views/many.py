@@ -8,6 +8,7 @@ from torch import Tensor
 from tritongrad._runtime import gate, private
 from tritongrad._views import regions, rules
 from tritongrad._views.canvas import Canvas, embed_differentiably
+from tritongrad.distributed import _hooks as hooks
 from tritongrad.strided._region import Region
 from tritongrad.strided._registry import backend_for
 
@@ -92,7 +93,7 @@ def _choose(sized: bool, x: Tensor, keys: tuple[Any, ...]) -> gate.Verdict:
 
 
 _apply = private.bare_apply(Views)
-_VIEWS = gate.Op("views", _index_each, _ours, _choose)
+_VIEWS = gate.Op("views", _index_each, _ours, _choose, sharded=hooks.views(_index_each, regions.basic_key))
 
 
 def views(input: Tensor, *keys: Any) -> tuple[Tensor, ...]:

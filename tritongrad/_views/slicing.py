@@ -11,6 +11,7 @@ from tritongrad._runtime.gate import Verdict, route
 from tritongrad._runtime.layout import Ints
 from tritongrad._views import regions, rules
 from tritongrad._views.single import SingleView, view_op
+from tritongrad.distributed import _hooks as hooks
 from tritongrad.strided._region import Region
 
 
@@ -62,10 +63,10 @@ def _locate_index(shape: Ints, key: Any) -> Region:
     return regions.of_index(shape, regions.basic_key(key))
 
 
-_SLICE = view_op("slice", Slice, torch.ops.aten.slice.Tensor, regions.of_slice)
-_NARROW = view_op("narrow", Narrow, torch.narrow, regions.of_narrow)
-_SELECT = view_op("select", Select, torch.select, regions.of_select)
-_INDEX = view_op("index", Index, operator.getitem, _locate_index, _choose_index)
+_SLICE = view_op("slice", Slice, torch.ops.aten.slice.Tensor, regions.of_slice, sharded=hooks.slice_)
+_NARROW = view_op("narrow", Narrow, torch.narrow, regions.of_narrow, sharded=hooks.narrow)
+_SELECT = view_op("select", Select, torch.select, regions.of_select, sharded=hooks.select)
+_INDEX = view_op("index", Index, operator.getitem, _locate_index, _choose_index, sharded=hooks.index(regions.basic_key))
 
 
 @numpy_keywords

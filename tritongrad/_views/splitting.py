@@ -12,6 +12,7 @@ from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._runtime.gate import Op, Verdict, route
 from tritongrad._views import regions, rules
 from tritongrad._views.single import SingleView, view_op
+from tritongrad.distributed import _hooks as hooks
 from tritongrad.strided._registry import backend_for
 
 Pieces = tuple[Tensor, ...]
@@ -83,7 +84,7 @@ def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pie
         private.protect(pieces)
         return pieces
 
-    return Op(name, take, ours, functools.partial(_choose_partition, count))
+    return Op(name, take, ours, functools.partial(_choose_partition, count), sharded=hooks.partition(take))
 
 
 class Split(_Partition):
@@ -152,7 +153,9 @@ _SPLIT = _partition_op("split", Split, torch.split, lambda size, each: size // m
 _SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.split_with_sizes, min)
 _CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
 _UNBIND = _partition_op("unbind", Unbind, torch.unbind, int)
-_TENSOR_SPLIT = Op("tensor_split", torch.tensor_split, _tensor_split, _choose_tensor_split)
+_TENSOR_SPLIT = Op(
+    "tensor_split", torch.tensor_split, _tensor_split, _choose_tensor_split, sharded=hooks.partition(torch.tensor_split)
+)
 
 
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:

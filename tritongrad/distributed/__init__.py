@@ -1,0 +1,31 @@
+"""Sharding rules: which layouts an op can work in, inferred from its inputs or from its outputs.
+
+A mapping gives, for each axis of a tensor, the mesh dimension that shards it, or -1. The ops apply these rules to
+DTensors by themselves, so only code that plans layouts needs this module.
+"""
+
+from tritongrad.distributed._mappings import to_mapping, to_placements
+from tritongrad.distributed._rule import Layouts, Rule
+from tritongrad.distributed._rules import (
+    cummax_rule,
+    cummin_rule,
+    diagonal_rule,
+    dist_rule,
+    select_rule,
+    slice_rule,
+    split_rule,
+)
+
+__all__ = [
+    "Layouts",
+    "Rule",
+    "cummax_rule",
+    "cummin_rule",
+    "diagonal_rule",
+    "dist_rule",
+    "select_rule",
+    "slice_rule",
+    "split_rule",
+    "to_mapping",
+    "to_placements",
+]

@@ -1,0 +1,140 @@
+"""The rule of each op. Pure."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tritongrad.distributed._rule import Labels, Rule
+
+
+def wrapped(dim: int, ndim: int) -> int:
+    if not -ndim <= operator.index(dim) < ndim:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")
+    return operator.index(dim) % ndim
+
+
+def _axes(ndim: int, *without: int) -> Labels:
+    return tuple(axis for axis in range(ndim) if axis not in without)
+
+
+def split_rule(ndim: int, dim: int, pieces: int) -> Rule:
+    """For `split`, `split_with_sizes`, `chunk` and `tensor_split` into `pieces` outputs: `dim` must be whole."""
+    if pieces < 0:
+        raise ValueError(f"pieces must not be negative, but got {pieces}")
+    return Rule((_axes(ndim),), (_axes(ndim),) * pieces, frozenset({wrapped(dim, ndim)}))
+
+
+def slice_rule(ndim: int, dim: int) -> Rule:
+    """For `slice` and `narrow`: `dim` must be whole."""
+    return split_rule(ndim, dim, 1)
+
+
+def unbind_rule(ndim: int, dim: int, pieces: int) -> Rule:
+    dim = wrapped(dim, ndim)
+    return Rule((_axes(ndim),), (_axes(ndim, dim),) * pieces, frozenset({dim}))
+
+
+def select_rule(ndim: int, dim: int) -> Rule:
+    """For `select`: `dim` must be whole, and the output lacks it."""
+    return unbind_rule(ndim, dim, 1)
+
+
+def diagonal_rule(ndim: int, dim1: int = 0, dim2: int = 1) -> Rule:
+    """For `diagonal`: `dim1` and `dim2` must be whole, and so is the output's last axis."""
+    dim1, dim2 = wrapped(dim1, ndim), wrapped(dim2, ndim)
+    if dim1 == dim2:
+        raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
+    return Rule((_axes(ndim),), ((*_axes(ndim, dim1, dim2), dim1),), frozenset({dim1, dim2}))
+
+
+def index_rule(shape: Sequence[int], keys: Sequence[tuple[Any, ...]]) -> Rule:
+    """For valid basic indices, with (start, stop, step) for each slice. An axis that any key cuts must be whole."""
+    outputs, whole = [], set()
+    for key in keys:
+        labels: list[int | None] = []
+        axis = 0
+        for item in key:
+            if item is None:
+                labels.append(None)
+            elif item is Ellipsis:
+                skipped = len(shape) - sum(each is not None and each is not Ellipsis for each in key)
+                labels += range(axis, axis + skipped)
+                axis += skipped
+            else:
+                # A slice that takes all of an axis also takes all of any shard of it.
+                if type(item) is not tuple or len(range(shape[axis])[slice(*item)]) < shape[axis]:
+                    whole.add(axis)
+                labels += [axis] if type(item) is tuple else []
+                axis += 1
+        outputs.append((*labels, *range(axis, len(shape))))
+    return Rule((_axes(len(shape)),), tuple(outputs), frozenset(whole))
+
+
+def scan_rule(ndim: int, dim: int, inputs: int, outputs: int) -> Rule:
+    return Rule((_axes(ndim),) * inputs, (_axes(ndim),) * outputs, frozenset({wrapped(dim, max(ndim, 1))}))
+
+
+def cummax_rule(ndim: int, dim: int) -> Rule:
+    """For `cummax`, whose outputs are the values and the indices: `dim` must be whole."""
+    return scan_rule(ndim, dim, 1, 2)
+
+
+def cummin_rule(ndim: int, dim: int) -> Rule:
+    """For `cummin`, whose outputs are the values and the indices: `dim` must be whole."""
+    return scan_rule(ndim, dim, 1, 2)
+
+
+def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[Labels, Labels]:
+    """Each operand's axes, named by their place in the broadcast shape. An axis that is stretched gets no name."""
+    ndim = max(len(a), len(b))
+    pairs = list(zip((1,) * (ndim - len(a)) + tuple(a), (1,) * (ndim - len(b)) + tuple(b), strict=True))
+    for axis, (x, y) in enumerate(pairs):
+        if x != y and 1 not in (x, y):
+            raise RuntimeError(
+                f"The size of tensor a ({x}) must match the size of tensor b ({y}) at non-singleton dimension {axis}"
+            )
+
+    def labels(shape: Sequence[int]) -> Labels:
+        sizes = enumerate(shape, ndim - len(shape))
+        return tuple(None if size == 1 and pairs[axis] != (1, 1) else axis for axis, size in sizes)
+
+    return labels(a), labels(b)
+
+
+def reduced_axes(ndim: int, dim: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The axes that `dim` names, rising. None and no dims at all mean every axis, as in torch."""
+    dims = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
+    axes = {wrapped(each, max(ndim, 1)) for each in dims}
+    if len(axes) < len(dims):
+        raise RuntimeError(f"a dim appears multiple times in the list of dims {list(dims)}")
+    return tuple(axis for axis in range(ndim) if axis in axes or not axes)
+
+
+def dist_rule(
+    input_shape: Sequence[int],
+    other_shape: Sequence[int],
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+) -> Rule:
+    """For `dist`. It takes shapes, since an operand cannot be sharded on an axis along which it is broadcast.
+
+    The operands may stay sharded on a reduced axis. The output is then replicated on that mesh dimension.
+    """
+    ndim = max(len(input_shape), len(other_shape))
+    reduced = reduced_axes(ndim, dim)
+    output = tuple(None if axis in reduced else axis for axis in range(ndim) if keepdim or axis not in reduced)
+    return Rule(_broadcast(input_shape, other_shape), (output,))
+
+
+def cdist_rule(a: Sequence[int], b: Sequence[int]) -> Rule:
+    """The batches and each operand's rows may be sharded."""
+    if min(len(a), len(b)) < 2:
+        raise RuntimeError(f"cdist only supports at least 2D tensors, but got {len(a)}D and {len(b)}D")
+    first, second = _broadcast(a[:-2], b[:-2])
+    rows = max(len(first), len(second))
+    return Rule(((*first, rows, None), (*second, rows + 1, None)), (_axes(rows + 2),))
+
+
+def whole_rule(inputs: Sequence[int], output: int) -> Rule:
+    """Nothing may be sharded. The arguments are the tensors' numbers of axes."""
+    return Rule(tuple((None,) * ndim for ndim in inputs), ((None,) * output,))
