@@ -73,10 +73,16 @@ class Variant(NamedTuple):
     def compile(self, target: Any = None) -> Any:
         """Build for `target`, by default the current device."""
         import triton
+        import triton.language as tl
 
+        def marked(value: Any) -> Any:
+            # Triton can pass a nested tuple on to a device function only if its items are marked as constants.
+            return tuple(map(marked, value)) if isinstance(value, tuple) else tl.constexpr(value)
+
+        constants = {name: marked(value) if isinstance(value, tuple) else value for name, value in self.constants}
         types = self.types + ("constexpr",) * len(self.constants)
         signature = dict(zip(self.kernel.arg_names, types, strict=True))
-        source = triton.compiler.ASTSource(self.kernel, signature, dict(self.constants))
+        source = triton.compiler.ASTSource(self.kernel, signature, constants)
         return triton.compile(source, target=target, options={"num_warps": self.warps})
 
 

@@ -47,11 +47,6 @@ def offsets_along(index: tl.tensor, axis: tl.tuple, OPERAND: tl.constexpr) -> tl
     return offsets + index * strides[len(divisors) - 1]
 
 
-@triton.constexpr_function
-def _along(rank: int, axis: int, value: int, elsewhere: int) -> list[int]:
-    return [value if each == axis else elsewhere for each in range(rank)]
-
-
 @triton.jit
 def pointers(
     base: tl.tensor, offsets: tl.tensor, AXIS: tl.constexpr, VECTOR: tl.constexpr, ALIGNED: tl.constexpr
@@ -61,12 +56,12 @@ def pointers(
     Triton lays threads along the axis that it believes most contiguous, so the run claimed is at least 2. That is safe:
     an access is only as wide as the alignment, which is claimed truthfully.
     """
-    RANK: tl.constexpr = len(offsets.shape)
     BYTES: tl.constexpr = base.dtype.element_ty.primitive_bitwidth // 8
     ALIGNMENT: tl.constexpr = min(VECTOR * BYTES, 16) if ALIGNED else BYTES
+    RANK: tl.constexpr = len(offsets.shape)
     # A hint sticks to the instruction that made the value, so the sum has to be taken here.
-    hinted = tl.multiple_of(base + offsets, _along(RANK, AXIS, ALIGNMENT, BYTES))
-    return tl.max_contiguous(hinted, _along(RANK, AXIS, max(VECTOR, 2), 1))
+    hinted = tl.multiple_of(base + offsets, [ALIGNMENT if axis == AXIS else BYTES for axis in (0, 1, 2, 3)[:RANK]])
+    return tl.max_contiguous(hinted, [max(VECTOR, 2) if axis == AXIS else 1 for axis in (0, 1, 2, 3)[:RANK]])
 
 
 @triton.jit

@@ -22,10 +22,11 @@ class Tuning:
     transpose_side: int = 64
 
     row_tile: int = 1024
-    row_per_thread: int = 8
+    row_run: int = 8
     column_tile: int = 2048
-    column_width: int = 128
-    column_per_thread: int = 16
+    column_width: int = 256
+    column_run: int = 8
+    column_vector: int = 2
     scan_stages: int = 1
     scan_busy: int = 512
     """A scan with fewer programs than this cuts its axis into chunks ..."""

@@ -1,17 +1,39 @@
 """The scan kernel. An op supplies three elementwise functions, and this does all the memory work.
 
-A tile is outer x steps x inner. With ENTER, COMBINE and LEAVE from the op, each line computes
+Each line computes
 
-    state[i] = COMBINE(state[i - 1], ENTER(values[i], position))
-    results[i] = LEAVE(state[i], values[i], position)
+    state[i] = combine(state[i - 1], enter(values[i], position))
+    results[i] = leave(state[i], values[i], position)
 
 where states, values and results are tuples, and i counts steps in the direction of the scan.
+
+A tile is outers x groups x inners, and each of its entries stands for a run of consecutive steps. A run is a tuple of
+tensors, so it lies in one thread whatever layout Triton picks. Only the runs' totals cross threads, and reversing a run
+or looking one step along it costs nothing. Triton's scan of a whole tile takes two to three times the instructions.
 """
+
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from tritongrad._runtime.tiles import below, convert, divide, loop, offsets_along, pointers
+
+
+@dataclass(frozen=True)
+class Functions:
+    """An op's three device functions, as one constant."""
+
+    enter: Any
+    combine: Any
+    leave: Any
+
+    @property
+    def cache_key(self) -> str:
+        """Triton keys its disk cache by this, so that a changed function is compiled again."""
+        return self.enter.cache_key + self.combine.cache_key + self.leave.cache_key
+
 
 WHOLE = tl.constexpr(0)
 """Each program scans its lines from end to end."""
@@ -22,16 +44,99 @@ RESUME = tl.constexpr(2)
 
 
 @triton.jit
-def _flip_runs(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Reverse each run of RUN steps. A run lies in one thread, so this only renames registers."""
-    if RUN > 1:
-        runs = tl.reshape(x, (x.shape[0], x.shape[1] // RUN, RUN, x.shape[2]))
-        x = tl.reshape(tl.flip(runs, 2), x.shape)
+def _apart(x: tl.tensor) -> tl.tuple:
+    """A tuple of the slices along the last dim."""
+    if x.shape[3] == 2:
+        slices = tl.split(x)
+    else:
+        evens, odds = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2], x.shape[3] // 2, 2)))
+        evens, odds = _apart(evens), _apart(odds)
+        slices = ()
+        for at in tl.static_range(len(evens)):
+            slices += (evens[at], odds[at])
+    return slices
+
+
+@triton.jit
+def _together(slices: tl.tuple) -> tl.tensor:
+    """The inverse of `_apart`."""
+    if len(slices) == 2:
+        x = tl.join(slices[0], slices[1])
+    else:
+        pairs = tl.join(_together(slices[0::2]), _together(slices[1::2]))
+        x = tl.reshape(pairs, (pairs.shape[0], pairs.shape[1], pairs.shape[2], len(slices)))
     return x
 
 
 @triton.jit
-def _last_step(x: tl.tensor) -> tl.tensor:
+def _in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
+    """From the order of memory to the order of the scan, and back."""
+    ordered = ()
+    for at in tl.static_range(len(run)):
+        ordered += (run[len(run) - 1 - at if REVERSE else at],)
+    return ordered
+
+
+@triton.jit
+def _locate(place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
+    """Pointers and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
+    ptrs, starts, strides, lines, length = place
+    offsets = starts[ACCESS[1]] + at * strides[ACCESS[1]]
+    if WIDTH == 1:
+        target = pointers(ptrs[ACCESS[0]], offsets, ACCESS[2], 1 if ACCESS[2] == 1 else ACCESS[3], ALIGNED)
+        mask = lines & (at >= 0) & (at < length)
+    else:
+        further = tl.arange(0, WIDTH).to(at.dtype)[None, None, None, :]
+        target = pointers(ptrs[ACCESS[0]], offsets[:, :, :, None] + further * strides[ACCESS[1]], 3, ACCESS[3], ALIGNED)
+        each = at[:, :, :, None] + further
+        mask = lines[:, :, :, None] & tl.max_constancy((each >= 0) & (each < length), [1, 1, 1, ACCESS[3]])
+    return target, mask
+
+
+@triton.jit
+def _read(
+    place: tl.tuple, low: tl.tensor, RUN: tl.constexpr, READ: tl.constexpr, REVERSE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tuple:
+    """The run whose lowest position is `low`, in the order of the scan."""
+    WIDTH: tl.constexpr = READ[3] if READ[2] == 1 else 1
+    run = ()
+    for at in tl.static_range(0, RUN, WIDTH):
+        source, mask = _locate(place, low + at, WIDTH, READ, ALIGNED)
+        loaded = tl.load(source, mask, other=READ[5])
+        run += (loaded,) if WIDTH == 1 else _apart(loaded)
+    SHIFT: tl.constexpr = -READ[4] if REVERSE else READ[4]
+    if SHIFT != 0:
+        source, mask = _locate(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED)
+        edge = (tl.load(source, mask, other=READ[5]),)
+        run = run[1:] + edge if SHIFT > 0 else edge + run[: RUN - 1]
+    return _in_order(run, REVERSE)
+
+
+@triton.jit
+def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
+    """`run` is in the order of memory."""
+    if WRITE[2] == 1 and len(run) > 1:
+        # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
+        target, mask = _locate(place, low, len(run), WRITE, ALIGNED)
+        tl.store(target, _together(run), mask)
+    else:
+        for at in tl.static_range(len(run)):
+            target, mask = _locate(place, low + at, 1, WRITE, ALIGNED)
+            tl.store(target, run[at], mask)
+
+
+@triton.jit
+def _interleave(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(a, b), (0, 1, 3, 2)), (a.shape[0], 2 * a.shape[1], a.shape[2]))
+
+
+@triton.jit
+def _deinterleave(x: tl.tensor) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2, x.shape[2])), (0, 1, 3, 2)))
+
+
+@triton.jit
+def _last_group(x: tl.tensor) -> tl.tensor:
     """x[:, -1:, :], bit for bit."""
     bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, signed=True), bitcast=True)
     last = (tl.arange(0, x.shape[1]) == x.shape[1] - 1)[None, :, None]
@@ -39,11 +144,9 @@ def _last_step(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _locate(
-    ptrs: tl.tuple, starts: tl.tuple, strides: tl.tuple, at: tl.tensor, ACCESS: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    offsets = starts[ACCESS[1]] + (at * strides[ACCESS[1]])[None, :, None]
-    return pointers(ptrs[ACCESS[0]], offsets, ACCESS[2], ACCESS[3], ALIGNED)
+def _as_tuple(words: tl.tuple, WORDS: tl.constexpr) -> tl.tuple:
+    """Triton's scan wants a lone word bare."""
+    return (words,) if WORDS == 1 else words
 
 
 @triton.jit
@@ -56,17 +159,16 @@ def scan_kernel(
     inner_tiles: tl.tuple,
     chunks: tl.tuple,
     chunk_tiles: tl.tensor,
-    ENTER: tl.constexpr,
-    COMBINE: tl.constexpr,
-    LEAVE: tl.constexpr,
+    OP: tl.constexpr,
     START: tl.constexpr,
     STATE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     OUTERS: tl.constexpr,
-    STEPS: tl.constexpr,
+    GROUPS: tl.constexpr,
     INNERS: tl.constexpr,
-    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    VECTORS: tl.constexpr,
     REVERSE: tl.constexpr,
     PHASE: tl.constexpr,
     STAGES: tl.constexpr,
@@ -76,9 +178,10 @@ def scan_kernel(
     """`ptrs` are the inputs, the outputs and, with chunks, a chunks x lines buffer for each word of the state.
 
     Each of READS and WRITES is (pointer, set of strides, fastest axis, vector width). A read adds how many steps ahead
-    it looks, and its value past the ends. A write to pointer -1 is left out. RUNS is the widest access along each axis.
-    START is the identity of COMBINE, in the types STATE.
+    it looks, and its value past the ends. A write to pointer -1 is left out. VECTORS is the widest access along each
+    axis. START is the identity of OP.combine, in the types STATE.
     """
+    WORDS: tl.constexpr = len(STATE)
     program = tl.program_id(0).to(INDEX)
     if PHASE == TOTALS:
         # Going through the chunks backwards leaves the first ones in L2 for the next pass.
@@ -88,70 +191,69 @@ def scan_kernel(
     chunk = rest - outer_tile * chunks[0]
     outers = outer_tile * OUTERS + tl.arange(0, OUTERS)
     inners = (program - rest * inner_tiles[0]) * INNERS + tl.arange(0, INNERS)
-    lines = below(outers, outer[0], RUNS[0])[:, None, None] & below(inners, inner[0], RUNS[2])[None, None, :]
+    lines = below(outers, outer[0], VECTORS[0])[:, None, None] & below(inners, inner[0], VECTORS[2])[None, None, :]
     starts = ()
     for layout in tl.static_range(len(step_strides)):
         down, across = offsets_along(outers, outer, layout), offsets_along(inners, inner, layout)
         starts += (down[:, None, None] + across[None, None, :],)
+    place = (ptrs, starts, step_strides, lines, length)
 
+    group = tl.arange(0, GROUPS)[None, :, None]
+    everywhere = tl.zeros((OUTERS, GROUPS, INNERS), tl.int32)
     slots = (chunk * outer[0] + outers[:, None, None]) * inner[0] + inners[None, None, :]
     carry = ()
-    for word in tl.static_range(len(STATE)):
+    for word in tl.static_range(WORDS):
         if PHASE == RESUME:
-            before = ptrs[len(ptrs) - len(STATE) + word] + (slots - outer[0] * inner[0])
-            carry += (tl.load(before, lines & (chunk > 0), other=START[word]),)
+            earlier = ptrs[len(ptrs) - WORDS + word] + (slots - outer[0] * inner[0])
+            carry += (tl.load(earlier, lines & (chunk > 0), other=START[word]),)
         else:
-            carry += (tl.full((OUTERS, 1, INNERS), START[word], STATE[word]),)
+            carry += (tl.full(slots.shape, START[word], STATE[word]),)
 
-    # Vector accesses need rising addresses. So a reverse scan reverses whole runs by address, and each run in
-    # registers. Triton's own reverse=True sends every element through shuffles.
-    FLIP: tl.constexpr = RUNS[1] if REVERSE else 1
-    lane = tl.arange(0, STEPS)
-    first = chunk * chunk_tiles * STEPS
-    for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, STEPS)), num_stages=STAGES):
-        step = first + tile * STEPS + lane
-        inside = lines & below(step, length, RUNS[1])[None, :, None]
-        if REVERSE:
-            position = length - 1 - step
-            address = length - FLIP - first - tile * STEPS - lane // FLIP * FLIP + lane % FLIP
-        else:
-            position = step
-            address = step
-
-        values = ()
+    first = chunk * chunk_tiles * (GROUPS * RUN)
+    for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN)), num_stages=STAGES):
+        step = first + (tile * GROUPS + group) * RUN
+        low = length - RUN - step if REVERSE else step
+        runs = ()
         for read in tl.static_range(len(READS)):
-            if READS[read][4] == 0:
-                value = tl.load(_locate(ptrs, starts, step_strides, address, READS[read], ALIGNED), inside)
-                values += (_flip_runs(value, FLIP),)
-            else:
-                beside = position + (-READS[read][4] if REVERSE else READS[read][4])
-                there = lines & ((beside >= 0) & (beside < length))[None, :, None]
-                source = _locate(ptrs, starts, step_strides, beside, READS[read], ALIGNED)
-                values += (tl.load(source, there, other=READS[read][5]),)
+            runs += (_read(place, low, RUN, READS[read], REVERSE, ALIGNED),)
 
-        position = tl.broadcast_to(position[None, :, None], (OUTERS, STEPS, INNERS))
-        state = ENTER(values, position, STATE)
-        if len(STATE) == 1:
-            state = (COMBINE(carry[0], tl.associative_scan(state[0], 1, COMBINE)),)
+        values, positions, states = (), (), ()
+        for at in tl.static_range(RUN):
+            values += ([run[at] for run in runs],)
+            positions += (low + (RUN - 1 - at if REVERSE else at) + everywhere,)
+            state = OP.enter(values[at], positions[at], STATE)
+            if at > 0:
+                state = _as_tuple(OP.combine(*states[at - 1], *state), WORDS)
+            states += (state,)
+
+        if GROUPS == 1:
+            before, carry = carry, _as_tuple(OP.combine(*carry, *state), WORDS)
         else:
-            state = COMBINE(*carry, *tl.associative_scan(state, 1, COMBINE))
-        carry = ()
-        for word in tl.static_range(len(STATE)):
-            carry += (_last_step(state[word]),)
+            # Triton's scan is inclusive. With the identity set before each total, it gives the exclusive result too.
+            pairs = ()
+            for word in tl.static_range(WORDS):
+                pairs += (_interleave(tl.full(everywhere.shape, START[word], STATE[word]), state[word]),)
+            pairs = _as_tuple(tl.associative_scan(pairs[0] if WORDS == 1 else pairs, 1, OP.combine), WORDS)
+            pairs = [_deinterleave(pair) for pair in pairs]
+            before = _as_tuple(OP.combine(*carry, *[pair[0] for pair in pairs]), WORDS)
+            carry = _as_tuple(OP.combine(*carry, *[_last_group(pair[1]) for pair in pairs]), WORDS)
 
         if PHASE != TOTALS:
-            results = LEAVE(state, values, position)
+            results = ()
+            for at in tl.static_range(RUN):
+                state = _as_tuple(OP.combine(*before, *states[at]), WORDS)
+                results += (OP.leave(state, values[at], positions[at]),)
             for write in tl.static_range(len(WRITES)):
                 if WRITES[write][0] >= 0:
-                    target = _locate(ptrs, starts, step_strides, address, WRITES[write], ALIGNED)
-                    tl.store(target, _flip_runs(convert(results[write], target.dtype.element_ty), FLIP), inside)
+                    written = [convert(result[write], ptrs[WRITES[write][0]].dtype.element_ty) for result in results]
+                    _write(place, low, _in_order(written, REVERSE), WRITES[write], ALIGNED)
 
     if PHASE == TOTALS:
-        for word in tl.static_range(len(STATE)):
-            tl.store(ptrs[len(ptrs) - len(STATE) + word] + slots, carry[word], lines)
+        for word in tl.static_range(WORDS):
+            tl.store(ptrs[len(ptrs) - WORDS + word] + slots, carry[word], lines)
 
 
 @triton.jit
 def unchanged(words: tl.tuple, unused: tl.tuple, also_unused: tl.tuple) -> tl.tuple:
-    """ENTER and LEAVE for the scan over the chunks' totals."""
+    """`enter` and `leave` for the scan over the chunks' totals."""
     return words

@@ -1,6 +1,5 @@
 """Pure, cached planning for the scan engine: the tile, the schedule and the launches."""
 
-import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -41,6 +40,10 @@ class Space(NamedTuple):
 
 class Tile(NamedTuple):
     extents: Ints
+    run: int
+    """How many consecutive steps a thread takes."""
+    vector: int
+    """The most elements that one access may move."""
     warps: int
     chunks: int
 
@@ -70,14 +73,16 @@ def _space(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, dims[at], inner)
 
 
-def _tile(space: Space, tuning: Tuning) -> Tile:
+def _tile(space: Space, itemsize: int, tuning: Tuning) -> Tile:
     """The tile rule. Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
     sizes = space.sizes()
     fast = {space.axis(strides) for strides in range(len(space.step.strides))}
     if fast == {STEP}:
-        budget, per_thread, width = tuning.row_tile, tuning.row_per_thread, 1
+        budget, run, width = tuning.row_tile, tuning.row_run, 1
+        vector, per_thread = tuning.vector_bytes // max(itemsize, 2), run
     else:
-        budget, per_thread = tuning.column_tile, tuning.column_per_thread
+        budget, run, vector = tuning.column_tile, tuning.column_run, min(tuning.column_vector, 16 // itemsize)
+        per_thread = run * vector
         width = tuning.column_width if fast == {INNER} else 32 if len(fast - {STEP}) == 1 or INNER not in fast else 16
     budget = min(budget, tuning.max_tile)
     extents = [extent_for(sizes[axis], width) if axis in fast - {STEP} else 1 for axis in (OUTER, STEP, INNER)]
@@ -92,7 +97,8 @@ def _tile(space: Space, tuning: Tuning) -> Tile:
     chunks = 1
     if programs < tuning.scan_busy and tiles > tuning.scan_serial_tiles:
         chunks = cdiv(tiles, cdiv(tiles, cdiv(tuning.scan_programs, programs)))
-    return Tile(tuple(extents), layout.warps_for(budget, per_thread), chunks)
+    run = min(run, extents[STEP], max(budget // 4, 1))
+    return Tile(tuple(extents), run, vector, layout.warps_for(budget, per_thread), chunks)
 
 
 def _launch(
@@ -109,19 +115,17 @@ def _launch(
 ) -> Launch:
     """`layouts` gives each pointer's set of strides, and `writes` the pointers that take the operator's results."""
     sizes, dims = space.sizes(), space.dims()
-    most = max(tuning.vector_bytes // max(dtypes[0].itemsize, 2), 1)
-    runs = [1, 1, 1]
+    vectors = [1, 1, 1]
 
-    def access(pointer: int, ahead: int = 0) -> Ints:
+    def access(pointer: int) -> Ints:
         strides = layouts[pointer]
         axis = space.axis(strides)
-        vector = (
-            1 if ahead and axis == STEP else layout.vector_width(dims, axis, strides, min(most, tile.extents[axis]))
-        )
-        runs[axis] = max(runs[axis], vector)
+        most = min(tile.vector, tile.run if axis == STEP else tile.extents[axis])
+        vector = layout.vector_width(dims, axis, strides, most)
+        vectors[axis] = max(vectors[axis], vector)
         return pointer, strides, axis, vector
 
-    reads = tuple((*access(read.input, read.ahead), read.ahead, read.past_ends) for read in operator.reads)
+    reads = tuple((*access(read.input), read.ahead, read.past_ends) for read in operator.reads)
     stores = tuple(map(access, writes))
     inner_tiles = cdiv(sizes[INNER], tile.extents[INNER])
     return Launch(
@@ -139,17 +143,16 @@ def _launch(
         ),
         wide=wide,
         warps=tile.warps,
-        ENTER=operator.enter,
-        COMBINE=operator.combine,
-        LEAVE=operator.leave,
+        OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),
         READS=reads,
         WRITES=stores,
         OUTERS=tile.extents[OUTER],
-        STEPS=tile.extents[STEP],
+        GROUPS=tile.extents[STEP] // tile.run,
         INNERS=tile.extents[INNER],
-        RUNS=tuple(runs),
+        RUN=tile.run,
+        VECTORS=tuple(vectors),
         REVERSE=reverse,
         PHASE=phase.value,
         STAGES=tuning.scan_stages,
@@ -160,12 +163,11 @@ def _carries(operator: Operator, chunks: int, lines: int, wide: bool, tuning: Tu
     """The scan, in place, over the chunks x lines totals. They are few, so its tile is long rather than wide."""
     words = tuple(range(len(operator.state)))
     plain = operator._replace(enter=kernel.unchanged, leave=kernel.unchanged, reads=tuple(map(Read, words)))
-    budget = min(1024, tuning.max_tile)
-    steps = min(32 if chunks <= 128 else 512, budget)
+    budget = min(2048, tuning.max_tile)
+    steps = min(16 if chunks <= 64 else 128 if chunks <= 512 else 1024, budget)
     space = Space([Dim(1, (0,))], Dim(chunks, (lines,)), [Dim(lines, (1,))])
-    tile = Tile((1, steps, budget // steps), 4, 1)
-    scalar = dataclasses.replace(tuning, vector_bytes=1)  # one variant, whatever the counts divide by
-    return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide, scalar)
+    tile = Tile((1, steps, budget // steps), min(8, steps), 1, 8, 1)
+    return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide, tuning)
 
 
 @functools.lru_cache(PLANS)
@@ -197,7 +199,7 @@ def plan_scan(
     layouts = (*map(distinct.index, given), *(0 for _ in wanted))
     pointer = iter(range(len(inputs), len(dtypes)))
     writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
-    tile = _tile(space, tuning)
+    tile = _tile(space, dtypes[0].itemsize, tuning)
 
     def launch(phase: tl.constexpr, *carries: torch.dtype) -> Launch:
         return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide, tuning)

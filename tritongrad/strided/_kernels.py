@@ -63,6 +63,7 @@ def embed_kernel(
     RUN: tl.constexpr,
     DST_VECTOR: tl.constexpr,
     SRC_VECTOR: tl.constexpr,
+    CUT: tl.constexpr,
     STEPPED: tl.constexpr,
     TIED: tl.constexpr,
     INDEX: tl.constexpr,
@@ -70,8 +71,9 @@ def embed_kernel(
 ) -> None:
     """Walk the dense destination and fetch the elements that lie in the view.
 
-    A window is (size, start, span, step, source stride), fastest dim first. TIED names the two dims of a diagonal.
-    RUN divides the fastest size, so that RUN neighbours share the arithmetic of the other dims.
+    A window is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out, and TIED
+    names the two dims of a diagonal. RUN divides the fastest size, so that RUN neighbours share the
+    arithmetic of the other dims.
     """
     lane = tl.arange(0, TILE)
     first = tl.program_id(0).to(INDEX) * TILE
@@ -82,13 +84,15 @@ def embed_kernel(
     positions = ()
     for dim in tl.static_range(len(windows)):
         size, start, span, step, stride = windows[dim]
-        position = rest - start
+        position = rest
         if dim < len(windows) - 1:
             rest = divide(rest, size)
             position -= rest * size[0]
         if dim == 0:
             position += lane % RUN
-        wanted &= (position >= 0) & (position < span)
+        if CUT[dim]:
+            position -= start
+            wanted &= position.to(tl.uint64 if INDEX == tl.int64 else tl.uint32) < span  # also false below zero
         if STEPPED:
             steps = divide(position, step)
             wanted &= steps * step[0] == position
