@@ -2,6 +2,7 @@
 
 import bisect
 
+import torch
 from torch import Tensor
 
 from tritongrad.strided._region import Band, Region
@@ -9,10 +10,10 @@ from tritongrad.strided._registry import backend_for
 
 
 def embed(region: Region, grad: Tensor) -> Tensor:
-    """The gradient of one view's base. It may share memory with `grad`."""
+    """The gradient of one view's base, in memory of its own: autograd may keep it as a leaf's `.grad`."""
     backend = backend_for(grad.device)
     if region.whole:
-        return (grad if grad.is_contiguous() else backend.contiguous(grad)).view(region.shape)
+        return backend.contiguous(grad).view(region.shape)
     base = grad.new_empty(region.shape)
     backend._embed(base, region, grad)
     return base
@@ -20,7 +21,7 @@ def embed(region: Region, grad: Tensor) -> Tensor:
 
 def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
     """`embed` in torch ops, for double backward and for gradients that are more than their memory."""
-    # Unlike as_strided, these views work on batched tensors and on every subclass.
+    # Unlike as_strided and brackets, these views work on batched tensors and on every subclass.
     base = view = grad.new_zeros(region.shape)
     walked: list[int] = []
     for start, step, axis in region.windows:
@@ -28,7 +29,7 @@ def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
             view = view.select(len(walked), start)
         else:
             stop = start + region.view_shape[axis] * step
-            view = view[(slice(None),) * len(walked) + (slice(start, stop, step),)]
+            view = torch.ops.aten.slice.Tensor(view, len(walked), start, stop, step)
             walked.append(axis)
     if tied := [dim for dim, axis in enumerate(walked) if walked.count(axis) > 1]:
         view = view.diagonal(0, tied[0], tied[1])

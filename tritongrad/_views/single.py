@@ -22,7 +22,8 @@ class SingleView(gate.RoutedFunction):
         take, locate, args, ctx.collector = call
         view = take(x, *args)  # torch checks the arguments
         ctx.set_materialize_grads(False)
-        ctx.region = locate(x.shape, *args)
+        ctx.region = region = locate(x.shape, *args)
+        ctx.is_alias = region.whole and _skips_slices(args[0])
         return view
 
     @staticmethod
@@ -33,9 +34,19 @@ class SingleView(gate.RoutedFunction):
             # Compiled autograd needs a tensor for the token too.
             token_grad = grad.new_zeros(0) if torch.compiler.is_compiling() and ctx.collector is not None else None
             return embed_differentiably(ctx.region, grad), token_grad, None
+        if ctx.is_alias:
+            return grad if grad.shape == ctx.region.shape else grad.view(ctx.region.shape), None, None
         if ctx.collector is None or torch.is_anomaly_enabled():
             return embed(ctx.region, grad), None, None
         return ctx.collector.pool.deposit(ctx.region, grad), None, None
+
+
+def _skips_slices(key: Any) -> bool:
+    """For a key that takes every element: whether torch makes a mere alias, whose gradient it does not copy."""
+    return type(key) is tuple and all(
+        item is None or item is Ellipsis or (type(item) is slice and not item.start and item.step in (None, 1))
+        for item in key
+    )
 
 
 def choose_for_integers(sized: bool, x: Tensor, *args: Any) -> gate.Verdict:

@@ -1,0 +1,628 @@
+"""Separate views of one tensor share a gradient buffer, and that never changes a gradient."""
+
+import copy
+import functools
+import gc
+import operator
+import pickle
+import random
+import threading
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import tritongrad
+from tritongrad._runtime import private
+from tritongrad.strided._backend import PortableBackend
+
+NAMES = ("diagonal", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind", "tensor_split")
+TORCH = SimpleNamespace(
+    **{name: getattr(torch, name) for name in NAMES},
+    slice=torch.ops.aten.slice.Tensor,
+    index=operator.getitem,
+    views=lambda x, *keys: tuple(x[key] for key in keys),
+)
+
+
+class Counting(PortableBackend):
+    """Counts the elements written, and watches the buffers they go to."""
+
+    def __init__(self):
+        self.written = 0
+        self.buffers = []
+
+    def _count(self, dst):
+        self.written += dst.numel()
+        base = dst if dst._base is None else dst._base
+        if not any(known() is base for known in self.buffers):
+            self.buffers.append(weakref.ref(base))
+
+    def fill(self, dst, value):
+        self._count(dst)
+        super().fill(dst, value)
+
+    def strided_copy(self, dst, src, accumulate=False):
+        self._count(dst)
+        super().strided_copy(dst, src, accumulate)
+
+
+@pytest.fixture(autouse=True)
+def always():
+    with tritongrad.routing("always"):
+        yield
+
+
+@pytest.fixture
+def backend():
+    """Serves the CPU with torch's ops, which are far faster than Triton's interpreter."""
+    counting = Counting()
+    earlier = tritongrad.strided.register_backend("cpu", counting)
+    yield counting
+    tritongrad.strided.register_backend("cpu", earlier)
+
+
+@pytest.fixture
+def no_gc():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def leaf(device="cpu", shape=(4, 4)):
+    return torch.arange(1.0, 1 + torch.Size(shape).numel(), device=device).view(shape).clone().requires_grad_()
+
+
+def take(ops, x):
+    """Two disjoint bands, then two views that overlap them."""
+    return [ops.select(x, 0, 0), ops.narrow(x, 0, 2, 2), ops.diagonal(x), ops.index(x, (slice(1, None), 1))]
+
+
+def loss(views):
+    return sum((view * view).sum() * weight for weight, view in enumerate(views, 1))
+
+
+def collectors(*outputs):
+    seen, todo = set(), [output.grad_fn for output in outputs]
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+    return sum(node.name() == "CollectBackward" for node in seen)
+
+
+def agree(scenario, *args):
+    """Run `scenario` on our ops and on torch's. Its numbers are small integers, so the results must be equal."""
+    with tritongrad.record() as calls:
+        ours = scenario(tritongrad, *args)
+    assert calls
+    assert all(call.path != "torch" for call in calls), calls
+    assert_close(ours, scenario(TORCH, *args), rtol=0, atol=0)
+
+
+# Random programs.
+
+
+def random_key(rng, shape):
+    key = []
+    for size in shape[: rng.randint(0, len(shape))]:
+        if rng.random() < 0.15:
+            key.append(None)
+        if size and rng.random() < 0.3:
+            key.append(rng.randrange(-size, size))
+        else:
+            start, stop = (rng.choice([None, None, rng.randint(-size - 1, size + 1)]) for _ in range(2))
+            key.append(slice(start, stop, rng.choice([None, 1, 1, 2, 3])))
+    if rng.random() < 0.15:
+        key.append(...)
+    return key[0] if len(key) == 1 and rng.random() < 0.5 else tuple(key)
+
+
+def random_view(rng, shape):
+    """An op's name and arguments, nearly always valid for `shape`."""
+    dim = rng.randrange(-len(shape), len(shape)) if shape else 0
+    size = shape[dim] if shape else 1
+    at = rng.randint(0, size)
+    choices = {
+        "diagonal": (rng.randint(-2, 2), dim, rng.randrange(max(len(shape), 1))),
+        "narrow": (dim, at, rng.randint(0, size - at)),
+        "select": (dim, rng.randrange(-size, size) if size else 0),
+        "slice": (dim, rng.choice([None, at, -at]), rng.choice([None, rng.randint(0, size + 1)]), rng.randint(1, 2)),
+        "index": (random_key(rng, shape),),
+        "views": tuple(random_key(rng, shape) for _ in range(rng.randint(1, 3))),
+        "split": (rng.randint(1, 3), dim),
+        "split_with_sizes": ([at, 0, size - at], dim),
+        "chunk": (rng.randint(1, 3), dim),
+        "unbind": (dim,),
+        "tensor_split": (rng.choice([rng.randint(1, 3), [at, rng.randint(-size, size)]]), dim),
+    }
+    name = rng.choices(list(choices), [3, 4, 4, 3, 4, 1, 1, 1, 1, 1, 2])[0]
+    return name, choices[name]
+
+
+def run_program(ops, seed, device):
+    """Everything observable about one random program: values, refusals, gradients and what hooks saw."""
+    rng, numbers = random.Random(seed), torch.Generator().manual_seed(seed)
+
+    def integers(shape):
+        return torch.randint(-3, 4, shape, generator=numbers).to(device, torch.float64)
+
+    shape = [rng.randint(1, 4) for _ in range(rng.randint(1, 3))]
+    leaves = [integers(shape).requires_grad_(), integers([2, *shape])[1].requires_grad_()]
+    pool = [*leaves, leaves[0] * 2, (leaves[1] + 1).transpose(0, -1)]
+    seen, terms, hooked = [], [], {}
+
+    def step():
+        x, other = rng.choice(pool[:4] if rng.random() < 0.5 else pool), rng.choice(pool)
+        action = rng.choices(["view", "use", "write", "foreign", "new", "hook"], [10, 6, 2, 1, 1, 1])[0]
+        if action == "view":
+            name, args = random_view(rng, x.shape)
+            with rng.choices([torch.enable_grad, torch.no_grad, torch.inference_mode], [18, 1, 1])[0]():
+                result = getattr(ops, name)(x, *args)
+            pieces = [result] if isinstance(result, torch.Tensor) else result
+            seen.append([(p.shape, p.stride(), p.storage_offset(), p.requires_grad) for p in pieces])
+            if name == "views":
+                # Unlike torch's, these refuse writes to themselves and to their base, so use them at once.
+                terms.extend((piece * integers(piece.shape)).sum() for piece in pieces)
+            else:
+                pool.extend(pieces)
+        elif action == "use":
+            terms.append((x * (x.clone() if rng.random() < 0.05 else integers(x.shape))).sum())
+        elif action == "write":
+            with torch.set_grad_enabled(rng.random() < 0.85):
+                rng.choice([lambda: x.mul_(2), lambda: x.add_(other.sum()), x.zero_])()
+        elif action == "foreign":
+            pool.append(rng.choice([lambda: x.unsqueeze(0), lambda: x.transpose(0, -1), x.detach])())
+        elif action == "new":
+            pool.append(x * 3)
+        elif x.requires_grad and not x._is_view():
+            x.register_hook(functools.partial(lambda at, grad: hooked.update({at: listed(grad)}), len(seen)))
+
+    def listed(grad):
+        return None if grad is None else grad.tolist()
+
+    def attempt(action):
+        try:
+            seen.append(action())
+        except (RuntimeError, IndexError, ValueError) as error:
+            seen.append(type(error))
+
+    for _ in range(rng.randint(5, 30)):
+        attempt(step)
+    for x in pool:
+        if rng.random() < 0.5:
+            attempt(lambda x=x: terms.append((x * integers(x.shape)).sum()))
+    total = sum(terms, leaves[0].sum())
+    some = [x for x in pool if x.requires_grad and rng.random() < 0.2] or leaves
+    options = {"retain_graph": True, "allow_unused": True, "create_graph": rng.random() < 0.2}
+    attempt(lambda: list(map(listed, torch.autograd.grad(total, some, **options))))
+    attempt(total.backward)
+    return seen, hooked, [x.tolist() for x in pool], [listed(x.grad) for x in leaves], collectors(total)
+
+
+def check_programs(seeds, device):
+    fused = 0
+    for seed in seeds:
+        *ours, count = run_program(tritongrad, seed, device)
+        *theirs, _ = run_program(TORCH, seed, device)
+        assert ours == theirs, f"seed {seed}"
+        fused += count > 0
+    assert fused > len(seeds) // 2
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_random_programs_match_torch(first, backend):
+    check_programs(range(first, first + 100), "cpu")
+    assert backend.written
+
+
+def test_batched_gradients_of_random_views(backend):
+    rng, x = random.Random(0), leaf(shape=(3, 1, 4))
+    for _ in range(150):
+        name, args = random_view(rng, x.shape)
+        if name == "diagonal" and args[1] % 3 == args[2]:
+            continue
+        result = getattr(tritongrad, name)(x, *args)
+        piece = result if isinstance(result, torch.Tensor) else result[-1]
+        assert isinstance(piece.grad_fn, torch.autograd.function.BackwardCFunction)
+        incoming = torch.randn(2, *piece.shape)
+        rows = [torch.autograd.grad(piece, x, row, retain_graph=True)[0] for row in incoming]
+        assert_close(torch.autograd.grad(piece, x, incoming, is_grads_batched=True)[0], torch.stack(rows))
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4])
+def test_random_programs_match_torch_on_the_kernels(seed, device, launches):
+    check_programs([seed], device)
+    assert launches
+
+
+# Ways to run backward.
+
+
+def plain(ops, device):
+    x = leaf(device)
+    total = loss(take(ops, x)) + x.sum()
+    assert collectors(total) == (ops is tritongrad)
+    return torch.autograd.grad(total, x)
+
+
+def retained(ops, device):
+    x = leaf(device)
+    total = loss(take(ops, x))
+    first = torch.autograd.grad(total, x, retain_graph=True)
+    total.backward(retain_graph=True)
+    (total + loss(take(ops, x))).backward()
+    return first, x.grad
+
+
+def subset(ops, device):
+    x, y = leaf(device), leaf(device)
+    views = take(ops, x)
+    total = loss(views + take(ops, y))
+    grad = functools.partial(torch.autograd.grad, retain_graph=True)
+    return grad(total, views[1]), grad(loss(views[:2]), x), grad(total, y), grad(total, [views[2], x])
+
+
+def stopping_at_a_view(ops, device):
+    x = leaf(device)
+    views = take(ops, x)
+    total = loss(views)
+    total.backward(inputs=[views[0]], retain_graph=True)
+    assert x.grad is None
+    total.backward()
+    return views[0].grad, x.grad
+
+
+def hooked(ops, device):
+    x, seen = leaf(device), []
+    base = x * 2
+    base.retain_grad()
+    base.register_hook(lambda grad: seen.append(grad.clone()) or grad * 3)
+    x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))
+    views = take(ops, base)
+    views[1].register_hook(lambda grad: -grad)
+    views[2].retain_grad()
+    loss(views + take(ops, x)).backward()
+    return seen, base.grad, views[2].grad
+
+
+def second_order(ops, device):
+    x = leaf(device)
+    total = loss(take(ops, x))
+    (grad,) = torch.autograd.grad(total, x, create_graph=True)
+    return grad, torch.autograd.grad(total + loss(take(ops, grad)), x)
+
+
+def batched(ops, device):
+    x = leaf(device)
+    outputs = torch.cat([view.flatten() for view in take(ops, x)])
+    basis = torch.eye(len(outputs), device=device)
+    rows = torch.func.vmap(lambda row: torch.autograd.grad(outputs, x, row, retain_graph=True))(basis)
+    return rows, torch.autograd.grad(outputs, x, basis, is_grads_batched=True)
+
+
+def checkpointed(ops, device, reentrant):
+    x, weight = leaf(device), leaf(device)
+
+    def block(x):
+        return loss(take(ops, x) + take(ops, weight))
+
+    base = x * 2
+    (block(base) + checkpoint(block, base, use_reentrant=reentrant) + block(base)).backward()
+    return x.grad, weight.grad
+
+
+def interrupted(ops, device):
+    x = leaf(device)
+    views = take(ops, x)
+    total = loss(views)
+    handle = views[0].register_hook(lambda grad: 1 // 0)
+    with pytest.raises(ZeroDivisionError):
+        total.backward(retain_graph=True)
+    handle.remove()
+    total.backward()
+    return x.grad
+
+
+def nested_backward(ops, device):
+    x, inner = leaf(device), []
+    views = take(ops, x)
+    other = loss(take(ops, x))
+    views[1].register_hook(lambda grad: inner.extend(torch.autograd.grad(other, x)))
+    return torch.autograd.grad(loss(views), x), inner
+
+
+def threaded(ops, device):
+    x, barrier = leaf(device), threading.Barrier(3, timeout=60)
+    shared = loss(take(ops, x))
+
+    @tritongrad.routing("always")
+    def work(scale):
+        total = shared + scale * loss(take(ops, x))
+        barrier.wait()
+        return torch.autograd.grad(total, x, retain_graph=True)
+
+    with ThreadPoolExecutor(3) as threads:
+        return list(threads.map(work, range(3)))
+
+
+def outputs_of_one_node(ops, device):
+    x = leaf(device, (2, 4, 4))
+    first, second = x.unbind()
+    return torch.autograd.grad(loss(take(ops, first) + take(ops, second)), x)
+
+
+def written_in_between(ops, device):
+    x = leaf(device)
+    base = x * 1
+    before = [view * 2 for view in take(ops, base)]
+    ops.diagonal(base).mul_(3)
+    return torch.autograd.grad(loss(before + take(ops, base)), x)
+
+
+def detached_in_between(ops, device):
+    x = leaf(device)
+    base = x * 2
+    before = loss(take(ops, base))
+    base.detach_().requires_grad_()
+    (before + 2 * loss(take(ops, base))).backward()
+    return x.grad, base.grad
+
+
+def data_replaced(ops, device):
+    x, grads = leaf(device), []
+    earlier = take(ops, x)
+    for data in (x.data * 2, x.data.t(), x.data.double()):
+        x.data = data
+        earlier += take(ops, x)
+        grads += torch.autograd.grad(loss(earlier[-4:]), x)
+    return grads
+
+
+def frozen_in_between(ops, device):
+    x, y = leaf(device), leaf(device)
+    total = loss([a * b for a, b in zip(take(ops, x), take(ops, y), strict=True)])
+    x.requires_grad_(False)
+    total.backward()
+    return x.grad, y.grad
+
+
+def copied(ops, device):
+    x = leaf(device)
+    views = take(ops, x)
+    copies = [copy.deepcopy(x), pickle.loads(pickle.dumps(x))]
+    assert not vars(x)
+    loss(views + [2 * view for each in copies for view in take(ops, each)]).backward()
+    return [each.grad for each in (x, *copies)], pickle.loads(pickle.dumps(views[1]))
+
+
+def shared_incoming_gradient(ops, device):
+    x, y = leaf(device), leaf(device)
+    incoming = torch.ones(4, device=device)
+    (ops.select(x, 0, 0) + ops.select(x, 1, 0) + y.sum(0) + ops.select(x, 0, 0)).backward(incoming)
+    return x.grad, y.grad, incoming
+
+
+def node_called_by_hand(ops, device):
+    x = leaf(device)
+    view = take(ops, x)[0]
+    with torch.no_grad():
+        return (view.grad_fn.apply(view)[0] if ops is tritongrad else view.grad_fn(view)).detach()
+
+
+SCENARIOS = [
+    plain,
+    retained,
+    subset,
+    stopping_at_a_view,
+    hooked,
+    second_order,
+    batched,
+    pytest.param(functools.partial(checkpointed, reentrant=False), id="checkpointed"),
+    interrupted,
+    nested_backward,
+    threaded,
+    outputs_of_one_node,
+    written_in_between,
+    detached_in_between,
+    data_replaced,
+    frozen_in_between,
+    copied,
+    shared_incoming_gradient,
+    node_called_by_hand,
+]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_matches_torch(scenario, device):
+    agree(scenario, device)
+
+
+def test_reentrant_checkpoint(backend):
+    # On the CPU, where the recomputation runs on this thread and so keeps its routing.
+    assert_close(checkpointed(tritongrad, "cpu", True), checkpointed(TORCH, "cpu", True), rtol=0, atol=0)
+    assert len(backend.buffers) == 4  # each of two tensors, in the outer and the inner pass
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        lambda x: tritongrad.narrow(x, 0, 0, 1),
+        lambda x: tritongrad.select(x, 0, 0),
+        lambda x: tritongrad.index(x, slice(1)),
+        lambda x: tritongrad.index(x, (..., slice(4))),
+        lambda x: tritongrad.tensor_split(x, 1)[0],
+    ],
+)
+def test_leaves_do_not_share_the_gradient_of_a_view_of_everything(whole, backend):
+    x, y = leaf(shape=(1, 4)), leaf(shape=(1, 4))
+    for _ in range(2):
+        (2 * (whole(x) + whole(y))).sum().backward()
+    assert x.grad.tolist() == y.grad.tolist() == [[4] * 4]
+
+
+def test_a_key_that_torch_skips_costs_no_copy(backend):
+    x, incoming = leaf(), torch.ones(4, 4)
+    (grad,) = torch.autograd.grad(tritongrad.index(x, (..., slice(4))), x, incoming)
+    assert grad.data_ptr() == incoming.data_ptr()
+
+
+def test_a_hook_on_a_fused_node_sees_no_input_gradient(backend):
+    views, seen = take(tritongrad, leaf()), []
+    views[0].grad_fn.register_hook(lambda inputs, outputs: seen.append((inputs[0], outputs[0].tolist())))
+    loss(views).backward()
+    assert seen == [(None, [2, 4, 6, 8])]
+
+
+def test_the_buffer_is_handed_on_before_newer_nodes_run(backend):
+    x, order = leaf(), []
+    earlier = take(tritongrad, x)
+    other = leaf() * 2
+    other.register_hook(lambda grad: order.append("other"))
+    x.register_hook(lambda grad: order.append("x"))
+    (other.sum() + loss(take(tritongrad, x))).backward()
+    assert order == ["x", "other"]
+    assert collectors(*earlier) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected", "ignore:.*No forward pass")
+@pytest.mark.parametrize("in_forward", [True, False])
+def test_anomaly_mode_names_the_view(in_forward, backend):
+    x = leaf()
+    with torch.autograd.set_detect_anomaly(in_forward):
+        views = take(tritongrad, x)
+    assert collectors(*views) == (not in_forward)
+    with torch.autograd.detect_anomaly():
+        assert_close(torch.autograd.grad(loss(views), x, retain_graph=True)[0], plain(TORCH, "cpu")[0] - 1)
+        with pytest.raises(RuntimeError, match="SelectBackward.* returned nan"):
+            views[0].backward(torch.full((4,), torch.nan))
+
+
+def test_compiled_autograd(device):
+    def scenario(ops):
+        x = leaf(device)
+        total = loss([*take(ops, x * 2), *take(ops, x)[:2], ops.split(x, 2)[1], *ops.views(x, 0, 1)])
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            total.backward()
+        return x.grad
+
+    torch._dynamo.reset()
+    agree(scenario)
+
+
+@pytest.mark.parametrize("broken", [lambda: False, lambda: torch._C._no_such_function()], ids=["changed", "gone"])
+@pytest.mark.parametrize(("group", "path"), [("routing", "torch"), ("views", "torch"), ("fusion", "portable")])
+def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, backend, monkeypatch, request):
+    monkeypatch.setitem(private._PROBES, group, (broken, private._PROBES[group][1]))
+    private.works.cache_clear()
+    request.addfinalizer(private.works.cache_clear)
+    x = leaf()
+    with warnings.catch_warnings(record=True) as caught, tritongrad.record() as calls:
+        warnings.simplefilter("always")
+        views = take(tritongrad, x)
+        with tritongrad.enabled():
+            total = loss([*views, x[0]])
+        total.backward()
+    assert ["private API" in str(warning.message) for warning in caught] == [True]
+    assert [call.path for call in calls] == [path] * 5
+    assert collectors(total) == 0
+    assert_close(x.grad, torch.autograd.grad(loss([*take(TORCH, x), x[0]]), x)[0])
+
+
+@pytest.mark.parametrize("group", ["routing", "views", "fusion"])
+def test_probes_pass_whatever_the_caller_has_set(group):
+    with torch.inference_mode(), torch.device("meta"), tritongrad.enabled(), torch.autograd.forward_ad.dual_level():
+        assert private.works.__wrapped__(group)
+
+
+# Memory and traffic.
+
+
+@pytest.mark.parametrize("ending", ["none", "backward", "stopped", "failed"])
+def test_nothing_leaks_without_the_garbage_collector(ending, backend, no_gc):
+    x = leaf()
+    views = take(tritongrad, x)
+    total = loss(views)
+    if ending == "failed":
+        views[0].register_hook(lambda grad: 1 // 0)
+        with pytest.raises(ZeroDivisionError):
+            total.backward()
+    elif ending != "none":
+        total.backward(inputs=views if ending == "stopped" else x)
+        x.grad = None
+    assert [buffer() for buffer in backend.buffers] == [None] * (ending != "none")
+    watched = [weakref.ref(each) for each in (x, views[0].grad_fn.collector)]
+    del x, views, total
+    assert [each() for each in watched] == [None, None]
+
+
+def test_a_long_chain_of_views_is_freed_without_recursion(backend, no_gc):
+    x = leaf()
+    watched = weakref.ref(x)
+    for _ in range(20000):
+        x = tritongrad.narrow(x, 0, 0, 4) + 1
+    del x
+    assert watched() is None
+
+
+@pytest.mark.parametrize("rows", [range(6), [4, 0, 5, 2], [1, 2]])
+def test_disjoint_views_write_each_element_once(rows, backend):
+    x = leaf(shape=(3, 6, 2))
+    sum(tritongrad.index(x, (slice(None), row)).sum() for row in rows).backward()
+    assert backend.written == x.numel()
+    assert x.grad[0, :, 0].tolist() == [row in rows for row in range(6)]
+    assert [buffer().data_ptr() for buffer in backend.buffers if buffer() is not None] in ([], [x.grad.data_ptr()])
+
+
+def test_default_routing_fuses_on_the_cpu(backend):
+    x = torch.ones(16, 64, 2048, requires_grad=True)
+    with tritongrad.routing("auto"), tritongrad.enabled(), tritongrad.record() as calls:
+        total = sum(x[:, step].sum() * step for step in range(64))
+    total.backward()
+    assert [call.path for call in calls] == ["portable"] * 64
+    assert (collectors(total), backend.written) == (1, x.numel())
+    assert torch.equal(x.grad, torch.arange(64.0)[:, None].expand_as(x))
+
+
+@pytest.mark.gpu
+def test_peak_memory_is_at_most_one_input_above_torch(device):
+    def peak(ops):
+        x = torch.ones(64, 4096, device=device, requires_grad=True)
+        total = sum((ops.narrow(x, 0, start, 32) * 2).sum() for start in range(32))
+        assert collectors(total) == (ops is tritongrad)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        total.backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    gc.collect()
+    assert peak(tritongrad) <= peak(TORCH) + 64 * 4096 * 4
+
+
+@pytest.mark.gpu
+def test_views_on_side_streams(device):
+    def scenario(ops):
+        x, main, totals = leaf(device), torch.cuda.current_stream(), []
+        base = x * 2
+        for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                views = take(ops, base)
+                # Holds this stream back in backward, so that a missing wait shows.
+                views[0].register_hook(lambda grad: torch.cuda._sleep(20_000_000))
+                totals.append(loss(views))
+            main.wait_stream(stream)
+        total = totals[0] + 2 * totals[1] + loss(take(ops, base))
+        assert collectors(total) == 3 * (ops is tritongrad)
+        total.backward()
+        result = x.grad.clone()
+        torch.cuda.synchronize()
+        return result
+
+    agree(scenario)
