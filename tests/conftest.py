@@ -1,4 +1,5 @@
 import os
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -6,7 +7,18 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-from tritongrad._runtime import launch, tuning
+pytest.register_assert_rewrite("records", "support")
+
+from support import NumPyBackend, poison  # noqa: E402
+
+import tritongrad  # noqa: E402
+from tritongrad._runtime import launch, private, tuning  # noqa: E402
+from tritongrad.strided._backend import PortableBackend  # noqa: E402
+
+if launch.has_kernels(torch.device("cpu")):
+    import interpreter
+
+    interpreter.install()
 
 
 def pytest_configure(config):
@@ -45,3 +57,52 @@ def launches(monkeypatch):
 def tune(monkeypatch):
     """`tune(max_tile=16, ...)` changes the tile rules for the test."""
     return lambda **settings: monkeypatch.setattr(tuning, "current", tuning.Tuning(**settings))
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh allocations are full of NaN, so that an element left unwritten shows."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            x = allocate(*args, **kwargs)
+            return poison(x) if type(x) is torch.Tensor and private.is_plain(x) and not x.is_meta else x
+
+        return allocate_poisoned
+
+    for owner, name in ((torch.Tensor, "new_empty"), (torch, "empty"), (torch, "empty_like")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+
+
+@pytest.fixture
+def backend():
+    """Parametrise this with "portable" or "numpy" to give `rig` another backend."""
+    return "triton"
+
+
+class Rig(NamedTuple):
+    device: torch.device
+    work: list
+    """The kernel launches so far or, for another backend, the calls of its primitives."""
+    backend: str
+
+
+@pytest.fixture
+def rig(backend, device, launches, poisoned, monkeypatch):
+    """No size rules, poisoned allocations, and a log that shows whether our code did the work."""
+    with tritongrad.routing("always"):
+        if backend == "triton":
+            yield Rig(device, launches, backend)
+            return
+        other, device = (NumPyBackend(), torch.device("cpu")) if backend == "numpy" else (PortableBackend(), device)
+        calls = []
+
+        def logged(primitive):
+            return lambda *args: (calls.append(primitive.__name__), primitive(*args))[1]
+
+        for name in ("fill", "contiguous", "strided_copy"):
+            monkeypatch.setattr(other, name, logged(getattr(other, name)))
+        earlier = tritongrad.strided.register_backend(device.type, other)
+        yield Rig(device, calls, backend)
+        tritongrad.strided.register_backend(device.type, earlier)
+        assert not launches

@@ -1,0 +1,145 @@
+"""Makes Triton's interpreter as unforgiving as a GPU, and fast enough for a test suite.
+
+As shipped it ignores vectorisation hints, reads whatever address it is given, gives masked lanes a zero and scans
+strictly from left to right. Each of those hides a fault that a GPU would show.
+"""
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
+
+_spans = []
+"""The first and one past the last address of each tensor of the running launch."""
+_patched = set()
+
+
+def _runs(data, axis, length):
+    """`data` with one run of `length` along `axis` in each row."""
+    return np.moveaxis(data, axis, -1).reshape(-1, min(length, data.shape[axis]))
+
+
+def _is_constant(runs):
+    return bool((runs == runs[:, :1]).all())
+
+
+def _check_access(pointers, mask):
+    size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    addresses, mask = np.broadcast_arrays(pointers.data.astype(np.int64), mask.data.astype(bool))
+    used = addresses[mask]
+    inside = np.zeros(used.shape, bool)
+    for start, stop in _spans:
+        inside |= (start <= used) & (used + size <= stop)
+    assert inside.all(), "an access leaves its tensor"
+
+    claims = zip(pointers.attr.get("tt.contiguity", ()), pointers.attr.get("tt.divisibility", ()), strict=True)
+    for axis, (run, alignment) in enumerate(claims):
+        if run <= 2 and alignment <= size:
+            continue  # such a run only steers the layout of threads: the access stays one element wide
+        wanted = _runs(mask, axis, run)
+        assert _is_constant(wanted), "a mask changes inside a vector"
+        vectors = _runs(addresses, axis, run)[wanted[:, 0]]
+        assert (np.diff(vectors) == size).all(), "a vector is not consecutive"
+        assert (vectors[:, 0] % alignment == 0).all(), "a vector is not aligned"
+
+
+def _load(original, self, pointers, mask, other, *rest):
+    _check_access(pointers, mask)
+    if other is None and pointers.data.size > 1:  # the interpreter drops a lone zero given as `other`
+        kind = pointers.get_element_ty()
+        other = TensorHandle(np.full(pointers.data.shape, -1, f"i{max(kind.primitive_bitwidth // 8, 1)}"), kind)
+        other.data = other.data.view(interpreter._get_np_dtype(kind))  # every bit set: NaN in each float type
+    return original(self, pointers, mask, other, *rest)
+
+
+def _store(original, self, pointers, value, mask, *rest):
+    _check_access(pointers, mask)
+    return original(self, pointers, value, mask, *rest)
+
+
+def _hint(original, self, key, value):
+    if key == "tt.constancy":
+        for axis, run in enumerate(value):
+            assert _is_constant(_runs(self.data, axis, run)), "a value changes inside a run claimed constant"
+    original(self, key, value)
+
+
+def _broadcast(original, self, handle, shape):
+    """Hints survive along the axes that keep their extent, as they do in the compiler."""
+    result = original(self, handle, shape)
+    for key in handle.attr.keys() & {"tt.contiguity", "tt.divisibility"}:
+        extents = zip(handle.attr[key], handle.data.shape, shape, strict=True)
+        result.attr[key] = [claim if before == after else 1 for claim, before, after in extents]
+    return result
+
+
+def _tensors(arguments):
+    for each in arguments:
+        if isinstance(each, tuple):
+            yield from _tensors(each)
+        elif hasattr(each, "data_ptr"):
+            yield each
+
+
+def _launch(original, self, *arguments, **constants):
+    _patched.clear()
+    _spans.clear()
+    for x in _tensors(arguments):
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        _spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()))
+    return original(self, *arguments, **constants)
+
+
+def _patch_once(original, function):
+    """The interpreter patches the whole language anew for each call of a device function, which is half its time."""
+    if function.__module__ not in _patched:
+        _patched.add(function.__module__)
+        return original(function)
+
+
+def _combine(self, inputs, earlier, later):
+    operands = [
+        self.to_tensor(data, x.dtype) for side in (earlier, later) for data, x in zip(side, inputs, strict=True)
+    ]
+    results = self.combine_fn.fn(*operands)
+    return [result.handle.data for result in (results if isinstance(results, (tuple, tl.tuple)) else (results,))]
+
+
+def _tree_scan(original, self, inputs):
+    """Combine stretches that start anywhere, as a GPU does, so that an operator must really be associative."""
+    words = [np.moveaxis(x.handle.data, self.axis, 0).copy() for x in inputs]
+    steps, reach = np.arange(len(words[0])), 1
+    while reach < len(steps):
+        later = steps[steps & reach != 0]
+        earlier = later // reach * reach - 1
+        combined = _combine(self, inputs, [word[earlier] for word in words], [word[later] for word in words])
+        for word, result in zip(words, combined, strict=True):
+            word[later] = result
+        reach *= 2
+    return [self.to_tensor(np.moveaxis(word, 0, self.axis), x.dtype) for word, x in zip(words, inputs, strict=True)]
+
+
+def _tree_reduce(original, self, inputs):
+    if self.axis is None:
+        return original(self, inputs)
+    words = [np.moveaxis(x.handle.data, self.axis, 0) for x in inputs]
+    while len(words[0]) > 1:
+        words = _combine(self, inputs, [word[::2] for word in words], [word[1::2] for word in words])
+    words = [np.moveaxis(word, 0, self.axis) if self.keep_dims else word[0] for word in words]
+    return [self.to_tensor(word, x.dtype) for word, x in zip(words, inputs, strict=True)]
+
+
+def _wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def install():
+    _wrap(InterpreterBuilder, "create_masked_load", _load)
+    _wrap(InterpreterBuilder, "create_masked_store", _store)
+    _wrap(InterpreterBuilder, "create_broadcast", _broadcast)
+    _wrap(TensorHandle, "set_attr", _hint)
+    _wrap(GridExecutor, "__call__", _launch)
+    _wrap(interpreter, "_patch_lang", _patch_once)
+    _wrap(ScanOps, "generic_scan", _tree_scan)
+    _wrap(ReduceOps, "generic_reduce", _tree_reduce)

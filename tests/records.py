@@ -1,0 +1,427 @@
+"""One record for each op: samples, bad arguments, and a reference in plain torch that runs in float64."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, nan
+
+import torch
+from numpy import s_
+from support import CUT, LAYOUTS, SERIAL, as_tuple, assert_accurate, assert_same_bits, reached
+
+import tritongrad
+
+aten = torch.ops.aten
+WIDE = {**CUT, "wide": True}
+
+
+class Sample:
+    """The operands' shapes, then the op's other arguments. `reaches` names schedules that must run."""
+
+    def __init__(self, shapes, *args, tiles=None, reaches="", **kwargs):
+        self.shapes = shapes if isinstance(shapes, list) else [shapes]
+        self.args, self.kwargs, self.tiles, self.reaches = args, kwargs, tiles or {}, set(reaches.split())
+
+    def __call__(self, function, operands):
+        return function(*operands, *self.args, **self.kwargs)
+
+    def __repr__(self):
+        return f"Sample({self.shapes}, *{self.args}, **{self.kwargs}, tiles={self.tiles})"
+
+
+def normal(sample):
+    return [torch.randn(shape, dtype=torch.float64) for shape in sample.shapes]
+
+
+def near_one(sample):
+    """Long products of these stay in the range of fp16."""
+    return [(x / max((64, *x.shape)) ** 0.5).exp() * torch.randn_like(x).sign() for x in normal(sample)]
+
+
+def scattered(sample):
+    grad, x, _ = normal(sample)
+    return [grad, x, x.cummax(*sample.args).indices]
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    function: str | None
+    """The name of its Function and of its Module. A raw gradient has neither."""
+    family: str
+    reference: Callable
+    samples: list[Sample]
+    """The first is small, and serves the tests that need only one. The second spans tiles in sizes that vectorise."""
+    errors: list[Sample]
+    values: Callable = normal
+    overlaps: bool = False
+
+    @property
+    def op(self):
+        return getattr(tritongrad, self.name)
+
+    def operands(self, sample, dtype, device, layout="dense"):
+        values = [x.to(device, dtype if x.is_floating_point() else None) for x in self.values(sample)]
+        return [LAYOUTS[layout](x).detach().requires_grad_(self.function is not None) for x in values]
+
+    def incoming(self, output, layout="dense"):
+        grad = torch.randn(output.shape, dtype=torch.float64)
+        # Overlapping views add in the gradient's own dtype, as torch's do. Eighths add exactly.
+        grad = (grad * 8).round() / 8 if self.overlaps else grad
+        return LAYOUTS[layout](grad.to(output.device, output.dtype))
+
+    def __repr__(self):
+        return self.name
+
+
+def doubles(tensors):
+    copies = [x.detach().to("cpu", torch.float64 if x.is_floating_point() else None, copy=True) for x in tensors]
+    return [copy.requires_grad_(x.requires_grad) for copy, x in zip(copies, tensors, strict=True)]
+
+
+def check(record, sample, operands, rig, *, op=None, lay=None, use=None, idle=False, slack=1):
+    """Compare values and gradients with float64, and see that our code did the work and wrote to nothing else.
+
+    `lay` lays out each incoming gradient, `use` picks the outputs that get one, and `idle` allows for a view gradient
+    that needs no work.
+    """
+    rig.work.clear()
+    exact = record.family in ("view", "embedding")
+    before, references = [x.detach().clone() for x in operands], doubles(operands)
+    outputs = as_tuple(sample(op or record.op, operands))
+    expected = as_tuple(sample(record.reference, references))
+    assert idle or bool(rig.work) == (record.family != "view")
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert output.requires_grad == wanted.requires_grad
+        assert_accurate(output, wanted, exact=exact or record.name in ("cummax", "cummin"), slack=slack)
+
+    if used := [at for at, output in enumerate(outputs) if output.requires_grad and (use is None or use(at))]:
+        forward = len(rig.work)
+        incoming = [(lay or LAYOUTS["dense"])(record.incoming(outputs[at])) for at in used]
+        before += [grad.clone() for grad in incoming]
+        leaves, twins = ([x for x in each if x.requires_grad] for each in (operands, references))
+        grads = torch.autograd.grad([outputs[at] for at in used], leaves, incoming)
+        wanted = torch.autograd.grad([expected[at] for at in used], twins, doubles(incoming))
+        assert idle or len(rig.work) > forward
+        # Terms may cancel in a gradient, so its error is judged against the incoming gradient too.
+        scale = max(x.abs().max().item() if x.numel() else 0 for x in (*wanted, *incoming))
+        for grad, each, leaf in zip(grads, wanted, leaves, strict=True):
+            assert grad.dtype == leaf.dtype
+            assert_accurate(grad, each, exact=exact, scale=scale, slack=slack)
+        operands = [*operands, *incoming]
+    for x, copy in zip(operands, before, strict=True):
+        assert_same_bits(x, copy)
+    assert rig.backend != "triton" or sample.reaches <= reached(rig.work)
+
+
+def _either_way(scan):
+    def reference(x, dim, *, reverse=False, return_indices=True, **options):
+        result = scan(x.flip(dim) if reverse else x, dim, **options)
+        if isinstance(result, torch.Tensor):
+            return result.flip(dim) if reverse else result
+        if reverse:
+            last = x.size(dim) - 1 if x.ndim else 0
+            result = type(result)((result.values.flip(dim), last - result.indices.flip(dim)))
+        return result if return_indices else result.values
+
+    return reference
+
+
+def _dist(a, b, p=2, *, dim=None, keepdim=False):
+    return torch.dist(a, b, p) if dim is None and not keepdim else torch.linalg.vector_norm(a - b, p, dim, keepdim)
+
+
+def _cdist(a, b, p=2.0, compute_mode="donot_use_mm_for_euclid_dist"):
+    return torch.cdist(a, b, p, compute_mode)
+
+
+def _views(x, *keys):
+    return tuple(x[key] for key in keys)
+
+
+S = Sample
+small = functools.partial(Sample, tiles=SERIAL)
+cut = functools.partial(Sample, tiles=CUT)
+wide = functools.partial(Sample, tiles=WIDE, reaches="wide")
+
+_SCANS = [
+    S((3, 4), 1, reaches="rows"),
+    small((2, 8, 8), 1, reaches="columns"),
+    small((3, 40), -1, reverse=True, reaches="rows"),
+    small((3, 37), 1, reaches="rows"),
+    small((2, 11, 5), -2, reverse=True, reaches="columns"),
+    cut((75,), 0, reaches="chunks"),
+    cut((2, 48), 1, reverse=True, reaches="chunks"),
+    cut((19, 3), 0, reverse=True, reaches="chunks"),
+    wide((2, 13, 3), 1, reaches="wide chunks"),
+    S((2, 1, 3), 1),
+    S((), -1),
+]
+_SCAN_ERRORS = [S((3, 4), 2), S((3, 4), -3), S((), 1), S((3, 4), 1.0), S((3, 4), (0,)), S((3, 4)), S((3, 4), True)]
+_EXTREMA = [*_SCANS, small((3, 20), 1, return_indices=False), cut((40,), 0, reverse=True, return_indices=False)]
+
+RECORDS = [
+    Record(
+        "diagonal",
+        "Diagonal",
+        "view",
+        torch.diagonal,
+        [
+            S((3, 4), 1),
+            small((8, 2, 8), -2, 2, 0),
+            S((5, 5)),
+            small((3, 4, 8), offset=1, dim1=0, dim2=1),
+            S((2, 3, 2, 4, 3), -1, -2, 1),
+            S((1, 5), 3),
+            S((3, 4), 4),
+            wide((4, 3, 5), 2, 0, -1),
+        ],
+        [S((3,)), S(()), S((3, 4), 0, 1, 1), S((3, 4), 0, 0, -2), S((3, 4), 0, 0, 2), S((3, 4), 0.5), S((3, 4), None)],
+    ),
+    Record(
+        "slice",
+        "Slice",
+        "view",
+        aten.slice.Tensor,
+        [
+            S((3, 4), 1, 1, 3),
+            small((4, 24), 1, 8, 16),
+            small((3, 11, 4), -2, 1, None, 3),
+            S((7, 2), start=-3, end=99),
+            S((3, 4), 1, 3, 1),
+            S((3, 4), 0, 1, 2**63 - 1, 2**40),
+            wide((5, 9), 1, -99, -2, 2),
+        ],
+        [S((3, 4), 2), S((3, 4), 0, 0, 2, 0), S((3, 4), 0, 2, 0, -1), S(()), S((3, 4), 0, 0.5)],
+    ),
+    Record(
+        "narrow",
+        "Narrow",
+        "view",
+        torch.narrow,
+        [S((3, 4), 1, 1, 2), small((6, 2, 8), 0, -4, 3), S((3, 4), dim=-1, start=4, length=0), wide((3, 7), 1, 2, 5)],
+        [S((3, 4), 1, 3, 2), S((3, 4), 1, 5, 0), S((3, 4), 1, 0, -1), S((3, 4), 2, 0, 1), S((), 0, 0, 1), S((3,), 0)],
+    ),
+    Record(
+        "select",
+        "Select",
+        "view",
+        torch.select,
+        [S((3, 4), 1, 2), small((4, 3, 8), 1, -1), S((5,), dim=0, index=3), wide((3, 2, 5), 0, 1)],
+        [S((3, 4), 1, 4), S((3, 4), 1, -5), S((3, 4), 2, 0), S((), 0, 0), S((3, 4), 0, 1.0), S((3, 4), 0, None)],
+    ),
+    Record(
+        "index",
+        "Index",
+        "view",
+        operator.getitem,
+        [
+            S((3, 4), s_[1:, ::2]),
+            small((4, 3, 16), s_[1:3, ..., 8:]),
+            S((3, 4, 5), s_[None, -1, ..., None, 1::3]),
+            S((3, 4), (2, -1)),
+            S((3, 4), s_[2:1]),
+            S((2, 1, 3, 4), s_[1, 0, :, 1:]),
+            wide((5, 4, 6), s_[::2, 1:, 1::2]),
+        ],
+        [S((3, 4), 3), S((3, 4), (0, 0, 0)), S((3, 4), s_[::-1]), S((3, 4), s_[::0]), S((3,), 0.5), S((), s_[:1])],
+    ),
+    Record(
+        "views",
+        "Views",
+        "view",
+        _views,
+        [
+            S((3, 4), s_[:2], s_[1:], s_[:, 1]),
+            small((4, 32), s_[:, 16:24], s_[:, :8]),
+            small((5, 3, 4), 3, 0, s_[1:3]),
+            S((4, 5), s_[None, 1], s_[2], s_[3:3]),
+            S((4, 6), s_[::2, ::3], s_[...], s_[1, 1], s_[1, 1]),
+            S((4, 6), s_[0:0], s_[:, 4:], s_[:, :2], s_[1:3]),
+            wide((6, 5), s_[:3], s_[2:5]),
+        ],
+        [S((3, 4), 0, 3), S((3, 4), s_[:1], s_[::-1])],
+        overlaps=True,
+    ),
+    Record(
+        "split",
+        "Split",
+        "view",
+        torch.split,
+        [
+            S((3, 4), [1, 3], 1),
+            small((4, 24), 8, -1),
+            small((2, 7, 3), [1, 0, 4, 2], dim=1),
+            S((9,), 2),
+            S((3, 4), 5),
+            S((2, 41), 1, 1),
+            wide((5, 6), (2, 3)),
+        ],
+        [S((3, 4), [1, 1]), S((3, 4), [4, -1]), S((3, 4), 0), S((3, 4), -1), S((3, 4), 1, 2), S((), 1), S((3,), 1.5)],
+    ),
+    Record(
+        "split_with_sizes",
+        "SplitWithSizes",
+        "view",
+        torch.split_with_sizes,
+        [S((3, 4), [1, 3], 1), small((4, 24), (16, 0, 8), dim=1), wide((5, 2, 3), [0, 5])],
+        [S((3, 4), [1, 1]), S((3, 4), [4, -1]), S((3, 4), []), S((3, 4), 3), S((3, 4), [3], -3), S((), [1])],
+    ),
+    Record(
+        "chunk",
+        "Chunk",
+        "view",
+        torch.chunk,
+        [S((3, 4), 2, 1), small((4, 24), 3, dim=-1), S((6, 2), 4), S((2, 3), 7, 1)],
+        [S((3, 4), 0), S((3, 4), -2), S((3, 4), 2, 2), S((), 1), S((3, 4), [1, 2]), S((3, 4), 2.0)],
+    ),
+    Record(
+        "unbind",
+        "Unbind",
+        "view",
+        torch.unbind,
+        [S((3, 4)), small((4, 3, 8), 1), S((5,)), S((2, 3, 4), dim=-1), wide((3, 1, 2), 1)],
+        [S((3, 4), 2), S(()), S((3, 4), 0.0), S((3, 4), None)],
+    ),
+    Record(
+        "tensor_split",
+        "TensorSplit",
+        "view",
+        torch.tensor_split,
+        [
+            S((3, 4), 3, 1),
+            small((4, 24), [8, 16], -1),
+            S((7, 2), [5, 2, -1, 99]),
+            S((2, 3), 5, dim=1),
+            S((3, 6), torch.tensor([1, 4]), 1),
+            S((5, 2), torch.tensor(2)),
+        ],
+        [S((3, 4), 0), S((3, 4), 2, 2), S((), 1), S((3, 4), torch.tensor([1.0])), S((3, 4), [0.5]), S((3, 4))],
+        overlaps=True,
+    ),
+    Record("cummax", "CumMax", "scan", _either_way(torch.cummax), _EXTREMA, _SCAN_ERRORS),
+    Record("cummin", "CumMin", "scan", _either_way(torch.cummin), _EXTREMA, _SCAN_ERRORS),
+    Record("cumsum", "CumSum", "scan", _either_way(torch.cumsum), _SCANS, [*_SCAN_ERRORS, S((3,), 0, dtype="float")]),
+    Record("cumprod", "CumProd", "scan", _either_way(torch.cumprod), _SCANS, _SCAN_ERRORS, near_one),
+    Record("logcumsumexp", "LogCumSumExp", "scan", _either_way(torch.logcumsumexp), _SCANS, _SCAN_ERRORS),
+    Record(
+        "dist",
+        "Dist",
+        "distance",
+        _dist,
+        [
+            S([(3, 4), (3, 4)]),
+            small([(4, 2, 8), (2, 8)], 3, dim=-1),
+            *(cut([(5, 9), (5, 9)], p, reaches="split") for p in (1, 2, 2.5, 0.5, -1.5, inf, -inf)),
+            cut([(12, 8), (8,)], reaches="split"),
+            small([(3, 1, 5), (4, 1)], 1.5),
+            cut([(19, 3), (19, 1)], inf, dim=0, keepdim=True, reaches="split"),
+            S([(3, 4, 5), (4, 5)], 1, dim=(0, -1)),
+            S([(9, 1, 6), (10, 6)], dim=2, reaches="outer"),
+            S([(3, 4), ()], p=-2, keepdim=True),
+            S([(), ()], 3),
+            wide([(3, 1, 7), (3, 4, 7)], dim=[0, 2]),
+        ],
+        [
+            S([(3, 4), (3,)]),
+            S([(3,), (3,)], "fro"),
+            S([(3,), (3,)], None),
+            S([(3,), (3,)], dim=1),
+            S([(3, 4), (4,)], dim=(1, -1)),
+            S([(3,), (3,)], dim=0, keepdim=1),
+            S([(3,)], 1.0),
+            *(S([(0,), (0,)], p) for p in (inf, -inf, -1)),
+        ],
+    ),
+    Record(
+        "cdist",
+        "CDist",
+        "distance",
+        _cdist,
+        [
+            S([(3, 4), (2, 4)]),
+            S([(8, 8), (16, 8)], 1, tiles={"max_tile": 256}, reaches="outer"),
+            *(S([(9, 5), (11, 5)], p, tiles={"max_tile": 256}, reaches="outer") for p in (2, 3, 0.5, inf)),
+            S([(2, 1, 3, 5), (3, 4, 5)], 1.5),
+            cut([(2, 40), (1, 40)], compute_mode="donot_use_mm_for_euclid_dist", reaches="split"),
+            S([(27, 3), (2, 3)]),
+            S([(4, 1), (3, 1)], p=3),
+            wide([(2, 3, 6), (2, 6)], inf),
+        ],
+        [
+            S([(3, 4), (3, 5)]),
+            S([(4,), (3, 4)]),
+            S([(2, 3, 4), (3, 3, 4)]),
+            S([(3, 4), (3, 4)], -1),
+            S([(3, 4), (3, 4)], nan),
+            S([(3, 4), (3, 4)], "fro"),
+            S([(3, 4), (3, 4)], 2, "fastest"),
+        ],
+    ),
+    Record(
+        "pdist",
+        "PDist",
+        "distance",
+        torch.pdist,
+        [
+            S((4, 3)),
+            S((16, 8), 1, tiles={"max_tile": 256}, reaches="outer"),
+            *(S((11, 5), p, tiles={"max_tile": 256}, reaches="outer") for p in (2, 3, 0.5, inf)),
+            cut((2, 40), reaches="split"),
+            S((5, 1), p=1.5),
+            wide((5, 6), 3),
+        ],
+        [S((3,)), S((2, 3, 4)), S((3, 4), -1), S((3, 4), nan), S((3, 4), "fro")],
+    ),
+    Record(
+        "diagonal_backward",
+        None,
+        "embedding",
+        aten.diagonal_backward,
+        [
+            S((3,), (3, 4), 1, 0, 1),
+            small((2, 6), [8, 2, 8], -2, 2, 0),
+            S((0,), input_sizes=(3, 4), offset=4, dim1=0, dim2=1),
+            S((1,), (1, 1), 0, 0, 1),
+            wide((3, 3), torch.Size([4, 3, 5]), 2, 0, -1),
+        ],
+        [S((2,), (3, 4), 0, 0, 1), S((3,), (3, 4), 0, 1, 1), S((3,), (3, 4), 0, 0, 2), S((3,), (3, -4), 0, 0, 1)],
+    ),
+    Record(
+        "slice_backward",
+        None,
+        "embedding",
+        aten.slice_backward,
+        [S((3, 2), (3, 4), 1, 1, 3, 1), small((4, 8), (4, 24), -1, 8, 16, 1), wide((3, 4), (8, 4), 0, 1, 2**63 - 1, 3)],
+        [S((3, 3), (3, 4), 1, 1, 3, 1), S((3, 2), (3, 4), 1, 1, 3, 0), S((3, 2), (3, 4), 2, 1, 3, 1)],
+    ),
+    Record(
+        "select_backward",
+        None,
+        "embedding",
+        aten.select_backward,
+        [S((3,), (3, 4), 1, 2), small((4, 8), (4, 3, 8), 1, -1), S((), (5,), 0, 3), wide((2, 5), (3, 2, 5), 0, 1)],
+        [S((2,), (3, 4), 1, 2), S((3,), (3, 4), 1, 4), S((3,), (3, 4), 2, 0)],
+    ),
+    Record(
+        "cummaxmin_backward",
+        None,
+        "scatter",
+        aten.cummaxmin_backward,
+        [
+            S([(3, 4)] * 3, 1),
+            small([(2, 8, 8)] * 3, 1, reaches="columns"),
+            cut([(75,)] * 3, -1, reaches="chunks"),
+            S([()] * 3, 0),
+            wide([(2, 13, 3)] * 3, 1),
+        ],
+        [],
+        scattered,
+    ),
+]
+BY_NAME = {record.name: record for record in RECORDS}
+
+
+def backends_of(record):
+    return ("triton", "portable", "numpy") if record.family in ("view", "embedding") else ("triton",)

@@ -1,0 +1,146 @@
+"""Layouts, tile settings and comparisons that the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tritongrad.strided import Backend
+
+ROOT = Path(__file__).parent.parent
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+SERIAL = {"max_tile": 16, "scan_serial_tiles": 1 << 20, "norm_serial_tiles": 1 << 20}
+"""Small inputs span several tiles, and one program walks a whole line."""
+CUT = {"max_tile": 16, "scan_serial_tiles": 1, "scan_programs": 16, "norm_serial_tiles": 1, "norm_programs": 16}
+"""Small inputs are scanned in chunks, and their reductions are split."""
+
+FEW = os.environ.get("TRITONGRAD_TEST_CASES", "few" if torch.cuda.is_available() else "all") == "few"
+"""On a GPU each new kernel variant takes seconds to compile, so sweeps are thinned unless the variable says "all"."""
+
+
+def thinned(cases, count):
+    """All of `cases`, or `count` of them where kernels are compiled. Golden-ratio steps fall in with no period."""
+    cases = list(cases)
+    if not FEW:
+        return cases
+    return [cases[at] for at in sorted(sorted(range(len(cases)), key=lambda at: at * 0.6180339887 % 1)[:count])]
+
+
+def name_of(value):
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else None
+
+
+def as_tuple(outputs):
+    return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
+
+
+def poison(x):
+    """Set every bit behind `x`: NaN in each float type."""
+    x.untyped_storage().fill_(255)
+    return x
+
+
+def _within(x, shape, key):
+    return poison(x.new_empty(shape))[key].copy_(x)
+
+
+def _permuted(x, order):
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+
+
+LAYOUTS = {
+    "dense": lambda x: x.contiguous(),
+    "transposed": lambda x: _permuted(x, list(range(x.ndim))[::-1]),
+    "rotated": lambda x: _permuted(x, [*range(1, x.ndim), 0][: x.ndim]),
+    "stepped": lambda x: _within(x, [2 * size for size in x.shape], (slice(None, None, 2),) * x.ndim),
+    "padded": lambda x: _within(x, [size + 1 for size in x.shape], tuple(map(slice, x.shape))),
+    "misaligned": lambda x: _within(x.flatten(), [x.numel() + 1], slice(1, None)).view(x.shape),
+    "expanded": lambda x: x[:1].expand(x.shape) if x.ndim else x,
+    "constant": lambda x: x[(slice(1),) * x.ndim].expand(x.shape),
+}
+"""Each lays a tensor out anew, with poison in the gaps. The last two also change its values."""
+
+
+def bits(x):
+    x = torch.view_as_real(x) if x.is_complex() else x
+    return x.detach().cpu().view(INTEGERS[x.element_size()])
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == expected.dtype
+    torch.testing.assert_close(bits(actual), bits(expected), rtol=0, atol=0)
+
+
+def assert_accurate(actual, expected, *, exact=False, scale=None, slack=1):
+    """`actual` is the float64 `expected` but for one rounding and the error of sums taken in fp32 or better.
+
+    That error is judged against `scale`, by default the largest expected value. Long sums get more `slack`.
+    """
+    expected = expected.detach()
+    rtol = atol = 0.0
+    if actual.is_floating_point():
+        rounded = expected.to(actual.dtype)
+        expected = torch.where(rounded.isinf(), rounded.double(), expected)
+    if actual.is_floating_point() and not exact:
+        if scale is None:
+            scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+        own = torch.finfo(actual.dtype)
+        summing = 32 * slack * min(own.eps, torch.finfo(torch.float32).eps)
+        rtol, atol = own.eps / 2 + summing, summing * scale + own.smallest_normal * own.eps
+    actual = actual.detach().to(expected.device, expected.dtype)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def reached(launches):
+    """The names of the kernels and of the schedules among `launches`."""
+    names = set()
+    for launch in launches:
+        name, constants = launch.kernel.__name__.strip("_").removesuffix("_kernel"), launch.constants
+        names |= {name, "wide" if constants["INDEX"].primitive_bitwidth == 64 else "narrow"}
+        if name == "scan":
+            names.add("chunks" if constants["PHASE"] else "columns" if constants["INNERS"] > 1 else "rows")
+        elif name == "merge":
+            names.add("split")
+        elif name == "norm":
+            a, b = (access[3:] for access in constants["ACCESS"][:2])
+            moves = {(x, y) for x, y, extent in zip(a, b, constants["SHAPE"][0], strict=True) if extent > 1}
+            names |= {"outer"} if {(True, False), (False, True)} <= moves else set()
+    return names
+
+
+def run_python(*arguments, before=(), timeout=900, **variables):
+    """Run a fresh interpreter to success and give its output. A variable set to None is removed."""
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **variables}
+    environment = {name: value for name, value in merged.items() if value is not None}
+    command = [*before, sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+class NumPyBackend(Backend):
+    """A third device, as far as tritongrad can tell: the three primitives and nothing else."""
+
+    @staticmethod
+    def _array(x):
+        return (x.detach().view(torch.int16) if x.dtype == torch.bfloat16 else x.detach()).numpy()
+
+    def fill(self, dst, value):
+        self._array(dst)[...] = self._array(torch.tensor(value, dtype=dst.dtype))
+
+    def contiguous(self, src):
+        return torch.from_numpy(np.array(self._array(src), order="C")).view(src.dtype)
+
+    def strided_copy(self, dst, src, accumulate=False):
+        target, source = self._array(dst), self._array(src)
+        if accumulate and dst.dtype == torch.bfloat16:
+            a, b = (np.asarray(each.astype(np.int32) << 16).view(np.float32) for each in (target, source))
+            total = np.asarray(a + b).view(np.int32)
+            target[...] = (total + 0x7FFF + (total >> 16 & 1)) >> 16
+        else:
+            target[...] = target + source if accumulate else source
