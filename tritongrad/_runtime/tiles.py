@@ -60,8 +60,11 @@ def pointers(
     ALIGNMENT: tl.constexpr = min(VECTOR * BYTES, 16) if ALIGNED else BYTES
     RANK: tl.constexpr = len(offsets.shape)
     # A hint sticks to the instruction that made the value, so the sum has to be taken here.
-    hinted = tl.multiple_of(base + offsets, [ALIGNMENT if axis == AXIS else BYTES for axis in (0, 1, 2, 3)[:RANK]])
-    return tl.max_contiguous(hinted, [max(VECTOR, 2) if axis == AXIS else 1 for axis in (0, 1, 2, 3)[:RANK]])
+    ptrs = base + offsets
+    if offsets.shape[AXIS] > 1:  # else the sum may become a scalar, on which a hint of this rank crashes the compiler
+        ptrs = tl.multiple_of(ptrs, [ALIGNMENT if axis == AXIS else BYTES for axis in (0, 1, 2, 3)[:RANK]])
+        ptrs = tl.max_contiguous(ptrs, [max(VECTOR, 2) if axis == AXIS else 1 for axis in (0, 1, 2, 3)[:RANK]])
+    return ptrs
 
 
 @triton.jit

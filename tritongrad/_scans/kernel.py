@@ -113,34 +113,30 @@ def _read(
 
 
 @triton.jit
-def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
+def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr, DIRECT: tl.constexpr) -> None:
     """`run` is in the order of memory."""
-    if WRITE[2] == 1 and len(run) > 1:
+    if DIRECT and WRITE[2] == 1 and WRITE[3] > 1:
+        W: tl.constexpr = min(WRITE[3], 128 // place[0][WRITE[0]].dtype.element_ty.primitive_bitwidth)
+        for at in tl.static_range(0, len(run), W):
+            target, mask = _locate(place, low + at, W, (WRITE[0], WRITE[1], 1, W), ALIGNED)
+            tl.store(target, convert(_together(run[at : at + W]), target.dtype.element_ty), mask)
+    elif WRITE[2] == 1 and len(run) > 1:
         # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
         target, mask = _locate(place, low, len(run), WRITE, ALIGNED)
-        tl.store(target, _together(run), mask)
+        tl.store(target, convert(_together(run), target.dtype.element_ty), mask)
     else:
         for at in tl.static_range(len(run)):
             target, mask = _locate(place, low + at, 1, WRITE, ALIGNED)
-            tl.store(target, run[at], mask)
+            tl.store(target, convert(run[at], target.dtype.element_ty), mask)
 
 
 @triton.jit
-def _interleave(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(a, b), (0, 1, 3, 2)), (a.shape[0], 2 * a.shape[1], a.shape[2]))
-
-
-@triton.jit
-def _deinterleave(x: tl.tensor) -> tl.tuple:
-    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2, x.shape[2])), (0, 1, 3, 2)))
-
-
-@triton.jit
-def _last_group(x: tl.tensor) -> tl.tensor:
-    """x[:, -1:, :], bit for bit."""
-    bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, signed=True), bitcast=True)
-    last = (tl.arange(0, x.shape[1]) == x.shape[1] - 1)[None, :, None]
-    return tl.sum(tl.where(last, bits, 0), 1, keep_dims=True).to(bits.dtype).to(x.dtype, bitcast=True)
+def _from_group(x: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """x[:, group, :] for every group, where -1 is the last."""
+    # For a gather of more than one dim Triton would move the whole axis into one warp, and every run with it.
+    outer, inner = tl.arange(0, x.shape[0])[:, None, None], tl.arange(0, x.shape[2])[None, None, :]
+    index = tl.broadcast_to((outer * x.shape[1] + (group & (x.shape[1] - 1))) * x.shape[2] + inner, x.shape)
+    return tl.reshape(tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(index, (x.numel,)), 0), x.shape)
 
 
 @triton.jit
@@ -200,7 +196,7 @@ def scan_kernel(
 
     group = tl.arange(0, GROUPS)[None, :, None]
     everywhere = tl.zeros((OUTERS, GROUPS, INNERS), tl.int32)
-    slots = (chunk * outer[0] + outers[:, None, None]) * inner[0] + inners[None, None, :]
+    slots = (chunk * outer[0] + outers[:, None, None]) * inner[0] + inners[None, None, :] + everywhere
     carry = ()
     for word in tl.static_range(WORDS):
         if PHASE == RESUME:
@@ -210,7 +206,7 @@ def scan_kernel(
             carry += (tl.full(slots.shape, START[word], STATE[word]),)
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
-    for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN)), num_stages=STAGES):
+    for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN)), num_stages=max(STAGES, 1)):
         step = first + (tile * GROUPS + group) * RUN
         low = length - RUN - step if REVERSE else step
         runs = ()
@@ -229,14 +225,12 @@ def scan_kernel(
         if GROUPS == 1:
             before, carry = carry, _as_tuple(OP.combine(*carry, *state), WORDS)
         else:
-            # Triton's scan is inclusive. With the identity set before each total, it gives the exclusive result too.
-            pairs = ()
+            through = _as_tuple(tl.associative_scan(state[0] if WORDS == 1 else state, 1, OP.combine), WORDS)
+            through = _as_tuple(OP.combine(*carry, *through), WORDS)
+            before = ()
             for word in tl.static_range(WORDS):
-                pairs += (_interleave(tl.full(everywhere.shape, START[word], STATE[word]), state[word]),)
-            pairs = _as_tuple(tl.associative_scan(pairs[0] if WORDS == 1 else pairs, 1, OP.combine), WORDS)
-            pairs = [_deinterleave(pair) for pair in pairs]
-            before = _as_tuple(OP.combine(*carry, *[pair[0] for pair in pairs]), WORDS)
-            carry = _as_tuple(OP.combine(*carry, *[_last_group(pair[1]) for pair in pairs]), WORDS)
+                before += (tl.where(group == 0, carry[word], _from_group(through[word], group - 1)),)
+            carry = [_from_group(each, everywhere - 1) for each in through]
 
         if PHASE != TOTALS:
             results = ()
@@ -245,12 +239,12 @@ def scan_kernel(
                 results += (OP.leave(state, values[at], positions[at]),)
             for write in tl.static_range(len(WRITES)):
                 if WRITES[write][0] >= 0:
-                    written = [convert(result[write], ptrs[WRITES[write][0]].dtype.element_ty) for result in results]
-                    _write(place, low, _in_order(written, REVERSE), WRITES[write], ALIGNED)
+                    written = [result[write] for result in results]
+                    _write(place, low, _in_order(written, REVERSE), WRITES[write], ALIGNED, STAGES == 0)
 
     if PHASE == TOTALS:
         for word in tl.static_range(WORDS):
-            tl.store(ptrs[len(ptrs) - WORDS + word] + slots, carry[word], lines)
+            tl.store(ptrs[len(ptrs) - WORDS + word] + slots, carry[word], lines & (group == 0))
 
 
 @triton.jit

@@ -43,7 +43,7 @@ class Tile(NamedTuple):
     run: int
     """How many consecutive steps a thread takes."""
     vector: int
-    """The most elements that one access may move."""
+    """The most lines that one access may span."""
     warps: int
     chunks: int
 
@@ -79,7 +79,7 @@ def _tile(space: Space, itemsize: int, tuning: Tuning) -> Tile:
     fast = {space.axis(strides) for strides in range(len(space.step.strides))}
     if fast == {STEP}:
         budget, run, width = tuning.row_tile, tuning.row_run, 1
-        vector, per_thread = tuning.vector_bytes // max(itemsize, 2), run
+        vector, per_thread = 1, run
     else:
         budget, run, vector = tuning.column_tile, tuning.column_run, min(tuning.column_vector, 16 // itemsize)
         per_thread = run * vector
@@ -120,7 +120,7 @@ def _launch(
     def access(pointer: int) -> Ints:
         strides = layouts[pointer]
         axis = space.axis(strides)
-        most = min(tile.vector, tile.run if axis == STEP else tile.extents[axis])
+        most = min(16 // dtypes[pointer].itemsize, tile.run) if axis == STEP else min(tile.vector, tile.extents[axis])
         vector = layout.vector_width(dims, axis, strides, most)
         vectors[axis] = max(vectors[axis], vector)
         return pointer, strides, axis, vector
