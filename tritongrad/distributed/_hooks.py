@@ -6,7 +6,7 @@ Importing torch.distributed.tensor takes a second, so the modules that need it a
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from torch import Tensor
 from tritongrad._runtime.modes import routing
 from tritongrad.distributed import _rules
 from tritongrad.distributed._rule import Rule
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Run = Callable[..., Any]
 """The op itself, for local tensors."""
@@ -46,7 +49,7 @@ def checks_operands(count: int) -> Callable[[Hook], Hook]:
 
 def _view(take: Callable[..., Any], rule: ViewRule) -> Hook:
     @checks_operands(1)
-    def hook(run: Run, x: Tensor, *args: Any) -> Any:
+    def hook(run: Run, x: "DTensor", *args: Any) -> Any:
         from tritongrad.distributed._linear import view
 
         return view(run, take, rule, x, args)
@@ -87,7 +90,7 @@ def views(take: Callable[..., Any], basic_key: Callable[[Any], Any]) -> Hook:
 
 def view_gradient(name: str) -> Hook:
     @checks_operands(1)
-    def hook(run: Run, grad: Tensor, input_sizes: Sequence[int], *args: Any) -> Tensor:
+    def hook(run: Run, grad: "DTensor", input_sizes: Sequence[int], *args: Any) -> Tensor:
         from tritongrad.distributed._linear import embedded
 
         return embedded(run, getattr(torch.ops.aten, name), _RULES[name], grad, input_sizes, args)

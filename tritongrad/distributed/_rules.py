@@ -101,6 +101,10 @@ def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[Labels, Labels]:
     return labels(a), labels(b)
 
 
+def elementwise_rule(a: Sequence[int], b: Sequence[int]) -> Rule:
+    return Rule(_broadcast(a, b), (_axes(max(len(a), len(b))),))
+
+
 def reduced_axes(ndim: int, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     """The axes that `dim` names, rising. None and no dims at all mean every axis, as in torch."""
     dims = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)

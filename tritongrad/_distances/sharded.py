@@ -1,0 +1,145 @@
+"""dist on DTensors. A p-norm is the p-norm of its parts' p-norms, so the ranks exchange only those."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from tritongrad._distances import engine, formulas
+from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._runtime import gate
+from tritongrad.distributed import _layouts
+from tritongrad.distributed._boundary import Frame, assembled, moved, shard_of, unwrap, wrap
+from tritongrad.distributed._local import frames, on_shards
+from tritongrad.distributed._rules import dist_rule, elementwise_rule, reduced_axes
+
+Part = tuple[list[Tensor], bool]
+"""A rank's norm, then its number of ties if they share the gradient; and whether the kernels measured them."""
+
+
+def _by_kernels(a: Tensor, b: Tensor, problem: Problem) -> Part:
+    return engine.measure(a, b, problem, True), True
+
+
+def _by_torch(a: Tensor, b: Tensor, problem: Problem) -> Part:
+    d = formulas.difference(a, b, problem)
+    shape = problem.result_shape(d.shape)
+    if d.numel() == 0:
+        parts = [d.new_full(shape, math.inf if problem.p < 0 else 0), d.new_zeros(shape)]
+        return parts[: 1 + problem.shares_ties], False
+    norm = formulas.norm(d, problem)
+    parts = [norm, formulas.ties(d, norm, problem)] if problem.shares_ties else [norm]
+    return [each.reshape(shape) for each in parts], False
+
+
+def _gathered(part: Tensor, mesh: DeviceMesh, mesh_dims: list[int]) -> Tensor:
+    """`part` from every rank along `mesh_dims`, stacked in one order for all."""
+    groups: list[Any] = [mesh.get_group(dim) for dim in mesh_dims]
+    ranks = math.prod(group.size() for group in groups)
+    if len(groups) > 1 and ranks == c10d.get_world_size() and c10d.get_backend(groups[0]) == c10d.get_backend():
+        groups = [c10d.group.WORLD]
+    parts = part[None]
+    for group in groups:
+        received = [torch.empty_like(parts) for _ in range(group.size())]
+        if parts.numel():  # the ranks of a group share their kept positions, so all skip or none does
+            c10d.all_gather(received, parts, group)
+        parts = torch.cat(received)
+    return parts
+
+
+def _merged(parts: Tensor, problem: Problem) -> list[Tensor]:
+    """From ranks x (norm, ties) x the result's shape. A max all-reduce would lose NaN, and a sum of powers overflow."""
+    norms = parts[:, 0]
+    if problem.p == 0:
+        return [norms.sum(0)]
+    norm = formulas.norm(norms, problem._replace(dims=(0,)))[0]
+    return [norm, (parts[:, 1] * (norms == norm)).sum(0)] if problem.shares_ties else [norm]
+
+
+class _AcrossRanks(torch.autograd.Function):
+    """The unrounded norm over axes that are sharded. Backward needs only that norm and the local operands."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: DTensor, b: DTensor, measure: gate.Op, problem: Problem, frame: Frame, mesh_dims: list[int]
+    ) -> DTensor:
+        # Beside a collective, host time is no reason to use torch: the size rule is off.
+        part, ctx.kernels = gate.route(measure, (shard_of(a), shard_of(b), problem), True)
+        norm, *ties = _merged(_gathered(torch.stack(part), frame.mesh, mesh_dims), problem)
+        result = assembled(norm, frame.mesh, frame.value, frame.shape)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(a, b, result, *ties)
+        ctx.problem, ctx.frame = problem, frame
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor | None) -> tuple[DTensor | None, ...]:
+        a, b, norm, *ties = ctx.saved_tensors
+        problem, wanted = ctx.problem, ctx.needs_input_grad[:2]
+        if grad is None or problem.p == 0:
+            return (None,) * 6
+        sides = frames((a, b), (a.placements, b.placements))
+        x, y = unwrap(a, sides[0]), unwrap(b, sides[1])
+        weight, norm = unwrap(grad, ctx.frame), unwrap(norm, ctx.frame)
+        if ctx.kernels and gate.first_order(weight, x, y):
+            results = engine.gradients(weight, x, y, [norm, *ties], problem, wanted)
+        else:
+            d = formulas.difference(x, y, problem)
+            kept = problem._replace(keepdim=True).result_shape(d.shape)
+            tied = ties[0].reshape(kept) if ties else None
+            each = formulas.slope(d, norm.reshape(kept), tied, problem.p) * weight.reshape(kept)
+            results = [each.sum_to_size(x.shape).to(x.dtype), (-each.sum_to_size(y.shape)).to(y.dtype)]
+        grads = zip(results, sides, wanted, strict=True)
+        return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None, None
+
+
+def _miniature(x: Tensor) -> Tensor:
+    return torch.zeros([min(size, 1) for size in x.shape], dtype=x.dtype, device="cpu")
+
+
+def _magnitudes(a: DTensor, b: DTensor) -> tuple[DTensor, DTensor]:
+    """Real operands that are as far apart as the complex ones."""
+    d = on_shards(lambda x, y: (x - y).abs(), elementwise_rule(a.shape, b.shape), (a, b), ())
+    everywhere = (Replicate(),) * d.device_mesh.ndim
+    return d, assembled(shard_of(d).new_zeros(()), d.device_mesh, everywhere, ())
+
+
+def dist(
+    run: Callable[..., Tensor],
+    stock: Callable[..., Tensor],
+    choose: Callable[..., gate.Verdict],
+    a: DTensor,
+    b: DTensor,
+    p: float,
+    dim: Any,
+    keepdim: bool,
+) -> DTensor:
+    # torch checks the arguments here, so that every rank raises, and before any collective.
+    dtype = gate.autocast_result(a, stock(_miniature(a), _miniature(b), p, dim, keepdim).dtype)
+    rule = dist_rule(a.shape, b.shape, dim, keepdim)
+    inputs, (output,) = _layouts.forward(rule, (a, b))
+    partial = _layouts.of_gradient(output, inputs)
+    mesh_dims = [mesh_dim for mesh_dim, each in enumerate(partial) if each.is_partial()]
+    if not mesh_dims:
+        return on_shards(run, rule, (a, b), (p, dim, keepdim))
+
+    mesh, shape = a.device_mesh, broadcast(a.shape, b.shape) or ()
+    a, b = moved(a, inputs[0]), moved(b, inputs[1])
+    if a.is_complex() or b.is_complex():
+        a, b = _magnitudes(a, b)
+    problem = Problem(
+        "dist", float(p), torch.promote_types(dtype, torch.float32), reduced_axes(len(shape), dim), keepdim
+    )
+    measure = gate.Op("dist", _by_torch, _by_kernels, functools.partial(_choose, choose), operands=2)
+    frame = Frame(mesh, problem.result_shape(shape), output, partial)
+    return _AcrossRanks.apply(a, b, measure, problem, frame, mesh_dims).to(dtype)
+
+
+def _choose(choose: Callable[..., gate.Verdict], sized: bool, a: Tensor, b: Tensor, problem: Problem) -> gate.Verdict:
+    return choose(sized, a, b, problem.p, problem.dims, problem.keepdim)

@@ -1,0 +1,124 @@
+"""Differentiable steps between a DTensor and its local shard.
+
+torch's `to_local`, `from_local` and `redistribute` are used only where no gradient is recorded. Their own backward
+passes drop the graph, so that second derivatives come out silently wrong, and they hide in-place writes from autograd.
+
+The gradient of a DTensor is always the whole gradient of its global value, in whichever placements are at hand.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tritongrad._runtime.layout import dense_strides
+from tritongrad.distributed._layouts import Placements
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
+
+
+class _Answer(TorchDispatchMode):
+    def __init__(self, answer: Tensor) -> None:
+        super().__init__()
+        self.answer = answer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
+        return self.answer
+
+
+def related(fresh: _Tensor, source: Tensor, by: Callable[[Tensor], Any] = Tensor.detach) -> _Tensor:
+    """`fresh`, which autograd now takes for `by(source)`, so that a write to either counts as a write to both.
+
+    A DTensor and its shard have separate version counters. Without this, changing a saved tensor or the base of a view
+    would give a wrong gradient instead of an error.
+    """
+    if fresh.is_inference() or source.is_inference():
+        return fresh
+    with _Answer(fresh):
+        return by(source)
+
+
+def shard_of(x: DTensor) -> Tensor:
+    """The local tensor, outside autograd."""
+    with torch.no_grad():
+        local = x.to_local()
+    wait = getattr(local, "wait", None)  # the result of a pending collective has no memory to read yet
+    return (local if wait is None else wait()).detach()
+
+
+def assembled(
+    local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int], stride: Sequence[int] | None = None
+) -> DTensor:
+    """A DTensor, outside autograd. Without a `stride` it is contiguous, which is the same claim on every rank."""
+    if stride is None:
+        local, stride = local.contiguous(), dense_strides(shape)
+    return DTensor.from_local(local.detach(), mesh, placements, shape=torch.Size(shape), stride=tuple(stride))
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, placements: Placements) -> DTensor:
+        ctx.set_materialize_grads(False)
+        ctx.origin = x.placements
+        local = shard_of(x.redistribute(placements=placements))
+        return related(assembled(local, x.device_mesh, placements, x.shape), x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor | None) -> tuple[DTensor | None, None]:
+        if grad is None:
+            return None, None
+        # A sharded tensor gets its gradient in the same shards, as optimizers and FSDP expect.
+        pairs = zip(ctx.origin, grad.placements, strict=True)
+        return moved(grad, tuple(now if old.is_replicate() or old.is_partial() else old for old, now in pairs)), None
+
+
+def moved(x: DTensor, placements: Placements) -> DTensor:
+    return x if x.placements == placements else _Move.apply(x, placements)
+
+
+class Frame(NamedTuple):
+    """How the local tensors of the ranks make up a global tensor, and how their gradients make up its gradient."""
+
+    mesh: DeviceMesh
+    shape: Sequence[int]
+    value: Placements
+    gradient: Placements
+
+    def dual(self) -> "Frame":
+        return self._replace(value=self.gradient, gradient=self.value)
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, frame: Frame) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.frame = frame
+        return related(shard_of(x), x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[DTensor | None, None]:
+        return None if grad is None else wrap(grad, ctx.frame.dual()), None
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, frame: Frame) -> DTensor:
+        ctx.set_materialize_grads(False)
+        ctx.frame = frame
+        return related(assembled(local, frame.mesh, frame.value, frame.shape), local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else unwrap(grad, ctx.frame.dual()), None
+
+
+def unwrap(x: DTensor, frame: Frame) -> Tensor:
+    return _Unwrap.apply(moved(x, frame.value), frame)
+
+
+def wrap(local: Tensor, frame: Frame) -> DTensor:
+    return _Wrap.apply(local, frame)

@@ -1,0 +1,57 @@
+"""Running a scan or a distance on each rank's shards, where no rank needs another's data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from tritongrad.distributed import _layouts
+from tritongrad.distributed._boundary import Frame, unwrap, wrap
+from tritongrad.distributed._layouts import Placements, sharded_axes
+from tritongrad.distributed._rule import Rule
+
+
+def frames(operands: Sequence[DTensor], placements: Sequence[Placements]) -> list[Frame]:
+    return [
+        Frame(x.device_mesh, x.shape, each, _layouts.of_gradient(each, placements))
+        for x, each in zip(operands, placements, strict=True)
+    ]
+
+
+def _made_up(x: Tensor, frame: Frame) -> Tensor:
+    """A tensor with one position where the shard `x` has none. It depends on `x`, with a gradient of exactly zero."""
+    for axis in sharded_axes(frame.value):
+        if x.shape[axis] == 0 < frame.shape[axis]:
+            x = torch.cat([x, x.new_zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis)
+    return x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
+
+
+def on_shards(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], args: Sequence[Any]) -> Any:
+    """`run(*operands, *args)`. Every axis that `rule` lets stay sharded must be an axis of the outputs."""
+    inputs, outputs = _layouts.forward(rule, operands)
+    sides = frames(operands, inputs)
+    shards = list(map(unwrap, operands, sides))
+    sizes, empty = {}, set()
+    for local, frame, labels in zip(shards, sides, rule._inputs, strict=True):
+        for axis in sharded_axes(frame.value):
+            sizes[labels[axis]] = frame.shape[axis]
+            if local.shape[axis] == 0 < frame.shape[axis]:
+                empty.add(labels[axis])
+    if empty:
+        # An empty input takes another path, with other errors and another graph. This rank could then miss a collective
+        # in backward and hang the others. So it goes through the same motions, and drops the result.
+        shards = list(map(_made_up, shards, sides))
+
+    result = run(*shards, *args)
+    results = []
+    for local, placements, labels in zip(
+        (result,) if isinstance(result, Tensor) else result, outputs, rule._outputs, strict=True
+    ):
+        shape = [sizes.get(label, size) for label, size in zip(labels, local.shape, strict=True)]
+        for axis, label in enumerate(labels):
+            if label in empty:
+                local = local.narrow(axis, 0, 0)
+        results.append(wrap(local, Frame(operands[0].device_mesh, shape, placements, placements)))
+    return results[0] if isinstance(result, Tensor) else type(result)(results)
