@@ -59,7 +59,7 @@ def always():
 
 
 @pytest.fixture
-def backend():
+def counting(poisoned):
     """Serves the CPU with torch's ops, which are far faster than Triton's interpreter."""
     counting = Counting()
     earlier = tritongrad.strided.register_backend("cpu", counting)
@@ -217,12 +217,12 @@ def check_programs(seeds, device):
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
-def test_random_programs_match_torch(first, backend):
+def test_random_programs_match_torch(first, counting):
     check_programs(range(first, first + 100), "cpu")
-    assert backend.written
+    assert counting.written
 
 
-def test_batched_gradients_of_random_views(backend):
+def test_batched_gradients_of_random_views(counting):
     rng, x = random.Random(0), leaf(shape=(3, 1, 4))
     for _ in range(150):
         name, args = random_view(rng, x.shape)
@@ -237,7 +237,7 @@ def test_batched_gradients_of_random_views(backend):
 
 
 @pytest.mark.parametrize("seed", [1, 2, 4])
-def test_random_programs_match_torch_on_the_kernels(seed, device, launches):
+def test_random_programs_match_torch_on_the_kernels(seed, device, launches, poisoned):
     check_programs([seed], device)
     assert launches
 
@@ -440,14 +440,14 @@ SCENARIOS = [
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_matches_torch(scenario, device):
+def test_matches_torch(scenario, device, poisoned):
     agree(scenario, device)
 
 
-def test_reentrant_checkpoint(backend):
+def test_reentrant_checkpoint(counting):
     # On the CPU, where the recomputation runs on this thread and so keeps its routing.
     assert_close(checkpointed(tritongrad, "cpu", True), checkpointed(TORCH, "cpu", True), rtol=0, atol=0)
-    assert len(backend.buffers) == 4  # each of two tensors, in the outer and the inner pass
+    assert len(counting.buffers) == 4  # each of two tensors, in the outer and the inner pass
 
 
 @pytest.mark.parametrize(
@@ -460,27 +460,27 @@ def test_reentrant_checkpoint(backend):
         lambda x: tritongrad.tensor_split(x, 1)[0],
     ],
 )
-def test_leaves_do_not_share_the_gradient_of_a_view_of_everything(whole, backend):
+def test_leaves_do_not_share_the_gradient_of_a_view_of_everything(whole, counting):
     x, y = leaf(shape=(1, 4)), leaf(shape=(1, 4))
     for _ in range(2):
         (2 * (whole(x) + whole(y))).sum().backward()
     assert x.grad.tolist() == y.grad.tolist() == [[4] * 4]
 
 
-def test_a_key_that_torch_skips_costs_no_copy(backend):
+def test_a_key_that_torch_skips_costs_no_copy(counting):
     x, incoming = leaf(), torch.ones(4, 4)
     (grad,) = torch.autograd.grad(tritongrad.index(x, (..., slice(4))), x, incoming)
     assert grad.data_ptr() == incoming.data_ptr()
 
 
-def test_a_hook_on_a_fused_node_sees_no_input_gradient(backend):
+def test_a_hook_on_a_fused_node_sees_no_input_gradient(counting):
     views, seen = take(tritongrad, leaf()), []
     views[0].grad_fn.register_hook(lambda inputs, outputs: seen.append((inputs[0], outputs[0].tolist())))
     loss(views).backward()
     assert seen == [(None, [2, 4, 6, 8])]
 
 
-def test_the_buffer_is_handed_on_before_newer_nodes_run(backend):
+def test_the_buffer_is_handed_on_before_newer_nodes_run(counting):
     x, order = leaf(), []
     earlier = take(tritongrad, x)
     other = leaf() * 2
@@ -493,14 +493,14 @@ def test_the_buffer_is_handed_on_before_newer_nodes_run(backend):
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected", "ignore:.*No forward pass")
 @pytest.mark.parametrize("in_forward", [True, False])
-def test_anomaly_mode_names_the_view(in_forward, backend):
+def test_anomaly_mode_names_the_view(in_forward, counting):
     x = leaf()
     with torch.autograd.set_detect_anomaly(in_forward):
         views = take(tritongrad, x)
     assert collectors(*views) == (not in_forward)
     with torch.autograd.detect_anomaly():
         assert_close(torch.autograd.grad(loss(views), x, retain_graph=True)[0], plain(TORCH, "cpu")[0] - 1)
-        with pytest.raises(RuntimeError, match="SelectBackward.* returned nan"):
+        with pytest.raises(RuntimeError, match=r"SelectBackward.* returned nan"):
             views[0].backward(torch.full((4,), torch.nan))
 
 
@@ -518,7 +518,7 @@ def test_compiled_autograd(device):
 
 @pytest.mark.parametrize("broken", [lambda: False, lambda: torch._C._no_such_function()], ids=["changed", "gone"])
 @pytest.mark.parametrize(("group", "path"), [("routing", "torch"), ("views", "torch"), ("fusion", "portable")])
-def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, backend, monkeypatch, request):
+def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, counting, monkeypatch, request):
     monkeypatch.setitem(private._PROBES, group, (broken, private._PROBES[group][1]))
     private.works.cache_clear()
     request.addfinalizer(private.works.cache_clear)
@@ -545,7 +545,7 @@ def test_probes_pass_whatever_the_caller_has_set(group):
 
 
 @pytest.mark.parametrize("ending", ["none", "backward", "stopped", "failed"])
-def test_nothing_leaks_without_the_garbage_collector(ending, backend, no_gc):
+def test_nothing_leaks_without_the_garbage_collector(ending, counting, no_gc):
     x = leaf()
     views = take(tritongrad, x)
     total = loss(views)
@@ -556,13 +556,13 @@ def test_nothing_leaks_without_the_garbage_collector(ending, backend, no_gc):
     elif ending != "none":
         total.backward(inputs=views if ending == "stopped" else x)
         x.grad = None
-    assert [buffer() for buffer in backend.buffers] == [None] * (ending != "none")
+    assert [buffer() for buffer in counting.buffers] == [None] * (ending != "none")
     watched = [weakref.ref(each) for each in (x, views[0].grad_fn.collector)]
     del x, views, total
     assert [each() for each in watched] == [None, None]
 
 
-def test_a_long_chain_of_views_is_freed_without_recursion(backend, no_gc):
+def test_a_long_chain_of_views_is_freed_without_recursion(counting, no_gc):
     x = leaf()
     watched = weakref.ref(x)
     for _ in range(20000):
@@ -572,21 +572,21 @@ def test_a_long_chain_of_views_is_freed_without_recursion(backend, no_gc):
 
 
 @pytest.mark.parametrize("rows", [range(6), [4, 0, 5, 2], [1, 2]])
-def test_disjoint_views_write_each_element_once(rows, backend):
+def test_disjoint_views_write_each_element_once(rows, counting):
     x = leaf(shape=(3, 6, 2))
     sum(tritongrad.index(x, (slice(None), row)).sum() for row in rows).backward()
-    assert backend.written == x.numel()
+    assert counting.written == x.numel()
     assert x.grad[0, :, 0].tolist() == [row in rows for row in range(6)]
-    assert [buffer().data_ptr() for buffer in backend.buffers if buffer() is not None] in ([], [x.grad.data_ptr()])
+    assert [buffer().data_ptr() for buffer in counting.buffers if buffer() is not None] in ([], [x.grad.data_ptr()])
 
 
-def test_default_routing_fuses_on_the_cpu(backend):
+def test_default_routing_fuses_on_the_cpu(counting):
     x = torch.ones(16, 64, 2048, requires_grad=True)
     with tritongrad.routing("auto"), tritongrad.enabled(), tritongrad.record() as calls:
         total = sum(x[:, step].sum() * step for step in range(64))
     total.backward()
     assert [call.path for call in calls] == ["portable"] * 64
-    assert (collectors(total), backend.written) == (1, x.numel())
+    assert (collectors(total), counting.written) == (1, x.numel())
     assert torch.equal(x.grad, torch.arange(64.0)[:, None].expand_as(x))
 
 

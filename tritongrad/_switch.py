@@ -46,7 +46,10 @@ class enabled(gate.Switch):
         ours = _OURS.get(func)
         if ours is None or not _reroutes(ours, types, args):
             return func(*args, **kwargs) if kwargs else func(*args)
-        return ours(*args, **kwargs) if kwargs else ours(*args)
+        if not kwargs:
+            return ours(*args)
+        # Only torch knows the overload of diagonal for named dims.
+        return func(*args, **kwargs) if "outdim" in kwargs else ours(*args, **kwargs)
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
@@ -69,6 +72,7 @@ def _reroutes(ours: Callable[..., Any], types: Any, args: tuple[Any, ...]) -> bo
         reason = "saved-tensor hooks are set, as in a checkpoint"
     else:
         return True
-    if calls.listening.logs:
+    # An enclosing switch sees this call next, and then notes it.
+    if calls.listening.logs and not (private.works("routing") and gate.switch_among(private.function_modes())):
         calls.note("split" if ours is _split_method else ours.__name__, args[:2], "torch", reason)
     return False

@@ -23,9 +23,12 @@ class Calls(list[Call]):
 
     def __repr__(self) -> str:
         rows = [("op", "shapes", "calls", "path", "reason")]
-        for call, count in Counter(self).items():
-            shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in call.shapes)
-            rows.append((call.op, shapes, str(count), call.path, call.reason))
+        # Counted as text, since a symbolic size has no hash.
+        counts = Counter(
+            (op, ", ".join("x".join(map(format, shape)) or "scalar" for shape in shapes), path, reason)
+            for op, shapes, path, reason in self
+        )
+        rows += [(op, shapes, str(count), path, reason) for (op, shapes, path, reason), count in counts.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -1,14 +1,15 @@
 """The one gate that sends each call to our Function or to the torch op."""
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import TorchFunctionMode
 
 from tritongrad._runtime import calls, modes, private
 from tritongrad._runtime.launch import has_kernels
@@ -44,6 +45,10 @@ class Switch(TorchFunctionMode):
     """The base of `enabled`, by which the gate knows it."""
 
 
+def switch_among(stack: Sequence[object]) -> bool:
+    return any(isinstance(mode, Switch) for mode in stack)
+
+
 def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
     """Run `op`. `forced` skips the size rule."""
     mode = modes.current.mode
@@ -57,20 +62,22 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
     run = op.stock
     if not private.works("routing"):
         path, reason = "torch", "a private torch API changed"
-    elif isinstance(private.innermost_function_mode(), Switch):
+    elif (stack := private.function_modes()) and switch_among(stack):
         # Come back with the switch lifted, or it would reroute the torch calls made below.
-        return handle_torch_function(route, (), op, args, forced)
+        return private.under_function_modes([m for m in stack if not isinstance(m, Switch)], route, op, args, forced)
     elif obstacle := _obstacle(operands):
         if op.sharded is not None and mode != "never" and _any_dtensor(operands):
             return op.sharded(lambda *local: route(op, local, forced), *args)
         path, reason = "torch", obstacle
+        if op.stand_in is not None and _recomputable_by_us(op, args):
+            run = functools.partial(private.outside_transforms, op.stand_in)
     else:
         path, reason = op.choose(mode == "auto" and not forced, *args)
         if path != "torch":
             run = op.ours
         if mode == "never" or private.in_dispatch_mode():
             # A checkpoint may recompute outside this mode, and must then find the same tensors saved.
-            recomputed = path != "torch" and private.saved_tensor_hooks()
+            recomputed = path != "torch" and private.saved_tensor_hooks() and needs_grad(*operands)
             run = op.stand_in if recomputed and op.stand_in is not None else op.stock
             path, reason = "torch", "routing is 'never'" if mode == "never" else "a dispatch mode is active"
     if calls.listening.logs:
@@ -89,6 +96,19 @@ def _obstacle(operands: tuple[Any, ...]) -> str | None:
         if not private.is_plain(x):
             return "the input is not plain strided memory"
     return None
+
+
+def _recomputable_by_us(op: Op, args: tuple[Any, ...]) -> bool:
+    """Whether this call under a transform may be one of a checkpoint's two passes, and the other one ours.
+
+    That happens when only backward runs under the transform, as in a vmap over `autograd.grad`.
+    """
+    if not (private.transform() and private.saved_tensor_hooks()):
+        return False
+    operands = args[: op.operands]
+    if not all(type(x) in _PLAIN_TYPES and private.is_plain(x) and not private.has_tangent(x) for x in operands):
+        return False
+    return needs_grad(*operands) and op.choose(True, *args)[0] != "torch"
 
 
 def _any_dtensor(operands: tuple[Any, ...]) -> bool:

@@ -7,7 +7,7 @@ torch op when the answer is no.
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,17 @@ def transform() -> str | None:
     if forward_ad._current_level >= 0:
         return "forward-mode AD is on"
     return None
+
+
+def has_tangent(x: Tensor) -> bool:
+    with _C._DisableTorchDispatch():  # a selective checkpoint would count the look as an op
+        return forward_ad.unpack_dual(x).tangent is not None
+
+
+def outside_transforms(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, whose arguments torch.func has not wrapped, as if no transform were active."""
+    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        return function(*args)
 
 
 def exporting() -> bool:
@@ -51,10 +62,25 @@ def saved_tensor_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def innermost_function_mode() -> object:
+def function_modes() -> Sequence[object]:
+    """The active torch function modes, outermost first."""
     if not _C._is_torch_function_mode_enabled():
-        return None
-    return _C._get_function_stack_at(_C._len_torch_function_stack() - 1)
+        return ()
+    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
+
+
+def under_function_modes(modes: Sequence[object], function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` with `modes` in place of the active ones."""
+    active = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+    try:
+        return function(*args)
+    finally:
+        for _ in modes:
+            _C._pop_torch_function_stack()
+        for mode in reversed(active):
+            _C._push_on_torch_function_stack(mode)
 
 
 def is_plain(x: Tensor) -> bool:
@@ -80,9 +106,10 @@ def _probe_routing() -> bool:
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         sees_hooks = saved_tensor_hooks()
     with torch.device("cpu"):
-        sees_mode = innermost_function_mode() is not None
-    transform()  # the forward AD level is shared between threads, so any answer may be right
-    idle = not (jit_tracing() or in_dispatch_mode() or saved_tensor_hooks() or innermost_function_mode())
+        sees_mode = not under_function_modes((), function_modes) and len(function_modes()) == 1
+    outside_transforms(transform)  # the forward AD level is shared between threads, so any answer may be right
+    has_tangent(x)
+    idle = not (jit_tracing() or in_dispatch_mode() or saved_tensor_hooks() or function_modes())
     disguised = (x.conj(), x.conj().imag, x.real.to_sparse(), torch._efficientzerotensor(2))
     return sees_hooks and sees_mode and idle and is_plain(x) and not any(map(is_plain, disguised))
 

@@ -1,0 +1,97 @@
+"""One small call of every op, in each of its public forms, for the tests of how the ops fit into torch."""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import tritongrad
+
+
+class Case(NamedTuple):
+    name: str
+    title: str
+    """The name of its Function and its Module."""
+    args: tuple
+    operands: int = 1
+    stock: Callable | None = None
+
+    def function(self, x, y):
+        return getattr(tritongrad, self.name)(*(x, y)[: self.operands], *self.args)
+
+    def apply(self, x, y):
+        return getattr(tritongrad, self.title).apply(*(x, y)[: self.operands], *self.args)
+
+    def torch(self, x, y):
+        return (self.stock or getattr(torch, self.name))(*(x, y)[: self.operands], *self.args)
+
+    def module(self):
+        return getattr(tritongrad.nn, self.title)(*self.args)
+
+
+VIEWS = [
+    Case("diagonal", "Diagonal", (1, 0, 1)),
+    Case("slice", "Slice", (1, 1, 4, 2), stock=torch.ops.aten.slice.Tensor),
+    Case("narrow", "Narrow", (1, 1, 2)),
+    Case("select", "Select", (0, -1)),
+    Case("index", "Index", ((slice(1, None), None, 2),), stock=operator.getitem),
+    Case("views", "Views", (0, slice(None, 2)), stock=lambda x, *keys: tuple(x[key] for key in keys)),
+    Case("split", "Split", (2, 1)),
+    Case("split_with_sizes", "SplitWithSizes", ([1, 3], 1)),
+    Case("chunk", "Chunk", (2, 1)),
+    Case("unbind", "Unbind", (1,)),
+    Case("tensor_split", "TensorSplit", ([3, 1], 1)),
+]
+SAVING = [
+    Case("cummax", "CumMax", (1,)),
+    Case("cummin", "CumMin", (1,)),
+    Case("cumsum", "CumSum", (1,)),
+    Case("cumprod", "CumProd", (1,)),
+    Case("logcumsumexp", "LogCumSumExp", (1,)),
+    Case("dist", "Dist", (2,), operands=2),
+    Case("cdist", "CDist", (2.0,), operands=2),
+    Case("pdist", "PDist", (2.0,)),
+]
+"""The ops that save tensors for backward."""
+CASES = VIEWS + SAVING
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def operands(device, rows=3, dtype=torch.float32):
+    """Two leaves with 4 columns, whose values do not depend on the device."""
+    return [torch.randn(rows, 4).to(device, dtype).requires_grad_() for _ in range(2)]
+
+
+def tensors(result):
+    return [result] if isinstance(result, torch.Tensor) else [x for part in result for x in tensors(part)]
+
+
+def scalar(result):
+    """A loss that weighs each output differently, and whose gradient depends on the values."""
+    return sum((x * weight).sin().sum() for weight, x in enumerate(tensors(result), 1) if x.is_floating_point())
+
+
+def step(function, *inputs):
+    """The outputs of `function`, and the gradients of a loss on them."""
+    result = function(*inputs)
+    return tensors(result), torch.autograd.grad(scalar(result), inputs, allow_unused=True)
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def raw_gradients(ops, grad, x):
+    """Every raw gradient, from `tritongrad` or `torch.ops.aten`."""
+    rows, columns = grad.shape
+    return (
+        ops.diagonal_backward(grad, [rows, columns, columns], 0, 1, 2),
+        ops.slice_backward(grad, [rows, 2 * columns], 1, 0, 2 * columns, 2),
+        ops.select_backward(grad, [2, rows, columns], 0, 1),
+        ops.cummaxmin_backward(grad, x, torch.cummax(x, 1).indices, 1),
+    )

@@ -1,0 +1,269 @@
+"""torch.compile, torch.export and torch.jit.trace."""
+
+import re
+
+import pytest
+import torch
+from public import CASES, SAVING, VIEWS, close, each, operands, raw_gradients, scalar, step, tensors
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import tritongrad
+
+OPAQUE = [case for case in SAVING if case.name != "dist"]
+"""The ops that keep our kernels in a compiled graph."""
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    # The caches know nothing of changes to this package. Worker processes would take longer to start than they save.
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def compiled(function, **options):
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+class Everything(torch.nn.Module):
+    """The function, the Function and the Module of each case."""
+
+    def __init__(self, *cases):
+        super().__init__()
+        self.cases = cases
+        self.ops = torch.nn.ModuleList(case.module() for case in cases)
+
+    def forward(self, x, y):
+        return [
+            (case.function(x, y), case.apply(x, y), op(*(x, y)[: case.operands]))
+            for case, op in zip(self.cases, self.ops, strict=True)
+        ]
+
+    def stock(self, x, y):
+        return [[case.torch(x, y)] * 3 for case in self.cases]
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@each(CASES)
+def test_every_form_compiles_to_one_graph(case, dynamic, device, launches):
+    model = Everything(case)
+    fast = compiled(model, dynamic=dynamic)
+    for rows in (5, 6) if dynamic else (3,):
+        x, y = operands(device, rows)
+        with tritongrad.routing("always"), torch._dynamo.config.patch(error_on_recompile=True):
+            result = fast(x, y)
+        forward = len(launches)
+        close(step(lambda *_, result=result: result, x, y), step(model.stock, x, y))
+        assert list(map(type, result[0])) == [type(case.function(x.detach(), y.detach()))] * 3
+    assert 0 < forward < len(launches) if case in OPAQUE else not launches
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_raw_gradients_compile(dynamic, device):
+    grad, x = (operand.detach() for operand in operands(device))
+    fast = compiled(lambda grad, x: raw_gradients(tritongrad, grad, x), dynamic=dynamic)
+    close(fast(grad, x), raw_gradients(torch.ops.aten, grad, x))
+
+
+OPTIONS = {
+    "reverse": lambda x, y, dim, p: tritongrad.cummax(x, axis=dim, reverse=True),
+    "return_indices": lambda x, y, dim, p: tritongrad.cummin(x, dim, return_indices=False),
+    "dtype": lambda x, y, dim, p: tritongrad.cumsum(x, dim, dtype=x.dtype, reverse=True),
+    "keepdim": lambda x, y, dim, p: tritongrad.dist(x, y[0], p, dim=dim, keepdim=True),
+    "p": lambda x, y, dim, p: tritongrad.cdist(x, y, p),
+    "sizes": lambda x, y, dim, p: tritongrad.tensor_split(tritongrad.narrow(x, 0, 1, len(x) - 1), sections=2, dim=dim),
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_options_compile_with_symbolic_arguments(option, device):
+    fast, stock = compiled(OPTIONS[option], dynamic=True), tritongrad.routing("never")(OPTIONS[option])
+    x, y = operands(device)
+    close(step(lambda x, y: fast(x, y, 1, 2.0), x, y), step(lambda x, y: stock(x, y, 1, 2.0), x, y))
+
+
+@each([VIEWS[0], SAVING[0], SAVING[5]])
+def test_an_op_compiles_on_its_own(case, device):
+    x, y = operands(device)
+    fast = compiled(getattr(tritongrad, case.name))
+    close(step(lambda *inputs: fast(*inputs[: case.operands], *case.args), x, y), step(case.torch, x, y))
+
+
+def test_without_gradients(device, launches):
+    x, y = operands(device)
+    with torch.no_grad():
+        close(
+            tensors(compiled(lambda x, y: [case.function(x, y) for case in OPAQUE])(x, y)),
+            tensors([case.torch(x, y) for case in OPAQUE]),
+        )
+    assert len(launches) >= len(OPAQUE)
+
+
+def test_a_write_to_a_view_and_a_checkpoint_compile(device):
+    def model(ops, x):
+        x = x * 2
+        ops.diagonal(x).add_(1)
+        return checkpoint(lambda x: ops.cummax(x.sin(), 1).values.cos(), x, use_reentrant=False)
+
+    x, _ = operands(device)
+    close(step(compiled(lambda x: model(tritongrad, x)), x), step(lambda x: model(torch, x), x))
+
+
+def test_routing_is_honoured_after_compiling(device, launches):
+    x, _ = operands(device)
+    fast = compiled(lambda x: tritongrad.cumsum(x, 1))
+    for mode in ("auto", "never", "always", "never"):
+        launches.clear()
+        with tritongrad.routing(mode):
+            close(fast(x), x.cumsum(1))
+        assert bool(launches) == (mode != "never")
+
+
+def test_routing_inside_a_compiled_function(device, launches):
+    def model(x):
+        with tritongrad.routing("never"):
+            x = tritongrad.cumsum(x, 1)
+        return tritongrad.cumsum(x, 1)
+
+    x, _ = operands(device)
+    close(compiled(model)(x), x.cumsum(1).cumsum(1))
+    assert len(launches) == 1
+
+
+def test_ops_called_from_a_frame_that_dynamo_skips(device):
+    model = Everything(*CASES)
+    x, y = operands(device)
+
+    @torch.compiler.disable(recursive=False)
+    def skipped(x, y):
+        return [getattr(tritongrad, case.name)(*(x, y)[: case.operands], *case.args) for case in CASES[::3]]
+
+    with tritongrad.routing("always"):
+        ours = step(compiled(lambda x, y: skipped(x, y), fullgraph=False), x, y)
+    close(ours, step(lambda x, y: [forms[0] for forms in model.stock(x, y)[::3]], x, y))
+
+
+def test_torch_func_inside_compile(device):
+    def gradient(ops, x):
+        return torch.func.vmap(torch.func.grad(lambda row: scalar(ops.cumsum(ops.narrow(row, 0, 1, 2), 0))))(x)
+
+    x = operands(device)[0].detach()
+    close(compiled(gradient)(tritongrad, x), gradient(torch, x))
+
+
+def test_compiled_autograd_over_an_eager_forward(device, launches):
+    x, y = operands(device)
+    total = scalar([case.function(x, y) for case in SAVING])
+    assert launches
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        total.backward()
+    close((x.grad, y.grad), step(lambda x, y: [case.torch(x, y) for case in SAVING], x, y)[1])
+
+
+@each([SAVING[0], SAVING[3], SAVING[6]])
+def test_inductor_keeps_our_kernels(case, device, launches):
+    x, y = operands(device)
+    ours = step(compiled(case.function, backend="inductor"), x, y)
+    assert len(launches) >= 2
+    close(ours, step(case.torch, x, y))
+
+
+@pytest.mark.gpu
+@each([VIEWS[0], SAVING[0], SAVING[3], SAVING[5], SAVING[6]])
+def test_reduce_overhead_replays_on_new_data(case, device, launches):
+    counters.clear()
+    fast = torch.compile(lambda x, y: tensors(case.function(x, y))[0] * 2, fullgraph=True, mode="reduce-overhead")
+    for _ in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        before = len(launches)
+        x, y = operands(device)
+        close(step(fast, x, y), step(lambda x, y: tensors(case.torch(x, y))[0] * 2, x, y))
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert bool(launches) == (case in OPAQUE)
+    assert len(launches) == before  # a replay runs no Python
+
+
+def test_inductor_fuses_dist_with_its_neighbours(device, launches):
+    x, y = (operand.detach() for operand in operands(device))
+    fast = compiled(lambda x, y: tritongrad.dist(x.sin(), y * 2).exp(), backend="inductor")
+    result, (code,) = run_and_get_code(fast, x, y)
+    close(result, torch.dist(x.sin(), y * 2).exp())
+    (kernel,) = re.findall(r"^(\w+) = async_compile\.", code, re.MULTILINE)
+    assert {"sin", "mul", "sub", "norm", "exp"} <= set(kernel.split("_"))
+    # The result is the only allocation.
+    assert re.findall(r"= empty_strided_\w+\((\(.*?\))", code) == ["()"]
+    assert not launches
+
+
+def test_compiled_dist_widens_half_types(device):
+    x = torch.tensor([6e4, 0], dtype=torch.float16, device=device, requires_grad=True)
+    result = compiled(tritongrad.dist)(x, torch.zeros_like(x), 3)
+    assert (result.item(), result.dtype) == (6e4, torch.float16)
+    assert torch.autograd.grad(result, x)[0].tolist() == [1, 0]
+
+
+def opcheck_samples(x, y):
+    grad, ops = torch.randn_like(x), torch.ops.tritongrad
+    a, b = x.detach(), y.detach()
+    norms = torch.cdist(a, b)
+    return {
+        "extremum": (ops.extremum, (x, "cummax", 1, False, True, True)),
+        "segment_sum": (ops.segment_sum, (grad, a == a.cummax(1).values, 1, False)),
+        "cumsum": (ops.cumulative, (x, "cumsum", 1, x.dtype, False, False)),
+        "cumprod": (ops.cumulative, (x, "cumprod", 1, x.dtype, False, False)),
+        "cumprod_backward": (ops.cumulative_backward, (grad, [a, a.cumprod(1)], "cumprod", 1, x.dtype, False)),
+        "cdist": (ops.pairwise, (x, y, 2.0, x.dtype, True)),
+        "pdist": (ops.pairwise, (x, None, 2.0, x.dtype, True)),
+        "cdist_backward": (ops.pairwise_backward, (torch.randn_like(norms), a, b, norms, 2.0, 1)),
+    }
+
+
+@pytest.mark.parametrize("name", list(opcheck_samples(*operands("cpu"))))
+def test_opcheck(name, device, launches):
+    results = torch.library.opcheck(*opcheck_samples(*operands(device))[name])
+    assert set(results.values()) == {"SUCCESS"}
+    assert launches
+
+
+@pytest.mark.parametrize("strict", [True, False], ids=["strict", "loose"])
+@pytest.mark.parametrize("cases", [VIEWS, SAVING], ids=["views", "saving"])
+def test_export_gives_aten_ops_with_right_gradients(cases, strict, device, launches):
+    model = Everything(*cases)
+    with tritongrad.routing("always"):
+        program = torch.export.export(model, tuple(operands(device)), strict=strict)
+    targets = {str(node.target) for node in program.graph.nodes if node.op == "call_function"}
+    assert all(target.startswith("aten.") or "getitem" in target for target in targets), targets
+    x, y = operands(device)
+    close(step(program.module(), x, y), step(model.stock, x, y))
+    assert not launches
+
+
+@pytest.mark.parametrize("strict", [True, False], ids=["strict", "loose"])
+def test_export_under_the_switch(strict, device, launches):
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            return x[0], x[:, 1:], x.cummax(1).values, x.dist(y), y.split(2)
+
+    with tritongrad.enabled():
+        program = torch.export.export(Model(), tuple(operands(device)), strict=strict)
+    x, y = operands(device)
+    close(step(program.module(), x, y), step(Model(), x, y))
+    assert not launches
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_gives_aten_ops_with_right_gradients(device):
+    model = Everything(*CASES)
+    with tritongrad.routing("always"), tritongrad.record() as calls:
+        traced = torch.jit.trace(lambda x, y: tuple(tensors(model(x, y))), tuple(operands(device)), check_trace=False)
+    assert {call.reason for call in calls} == {"inside torch.jit.trace"}
+    assert str(calls).splitlines()[1].split()[:3] == ["diagonal", "3x4", "3"]
+    assert "PythonOp" not in str(traced.graph)
+    x, y = operands(device)
+    with torch.jit.optimized_execution(False):
+        close(step(traced, x, y), step(model.stock, x, y))

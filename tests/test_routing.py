@@ -1,0 +1,144 @@
+"""routing(), the variable TRITONGRAD and record()."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from public import CASES, SAVING, VIEWS, close, each, operands, step
+from torch.utils.flop_counter import FlopCounterMode
+
+import tritongrad
+from tritongrad import record, routing
+
+REASONS = {"too small to gain": "auto", "the size rule is off": "always", "routing is 'never'": "never"}
+
+
+def mode():
+    """The mode in force, as a small view shows it."""
+    with record() as calls:
+        tritongrad.diagonal(torch.ones(2, 2, requires_grad=True))
+    return REASONS[calls[0].reason]
+
+
+@each(CASES)
+def test_never_is_stock_torch(case, device, launches):
+    x, y = operands(device)
+    with routing("never"), record() as calls:
+        results = [step(form, x, y) for form in (case.function, case.apply)]
+    close(results, [step(case.torch, x, y)] * 2)
+    assert results[0][0][0].grad_fn.name() == step(case.torch, x, y)[0][0].grad_fn.name()
+    assert [(call.op, call.path) for call in calls] == [(case.name, "torch")] * 2
+    assert not launches
+
+
+@each(CASES)
+def test_auto_has_a_size_rule_that_always_and_apply_skip(case, device):
+    x, y = (operand.requires_grad_(case in VIEWS) for operand in operands(device))
+    with record() as calls:
+        case.function(x, y)
+        case.apply(x, y)
+        with routing("always"):
+            case.function(x, y)
+    assert [call.path for call in calls] == ["torch", "triton", "triton"]
+
+
+@each(SAVING)
+def test_a_gradient_takes_the_kernels_at_any_size_and_forward_decides(case, device, launches):
+    x, y = operands(device)
+    result = case.function(x, y)
+    forward = len(launches)
+    with routing("never"):
+        ours = step(lambda *_: result, x, y)
+    assert 0 < forward < len(launches)
+    close(ours, step(case.torch, x, y))
+
+
+def test_routing_nests_and_survives_an_exception():
+    with routing("always"):
+        with pytest.raises(ZeroDivisionError), routing("never"):
+            assert mode() == "never"
+            raise ZeroDivisionError
+        assert mode() == "always"
+    assert mode() == "auto"
+
+
+def test_routing_as_a_call_a_reused_context_and_a_decorator():
+    with routing("auto"):
+        routing("always")
+        assert mode() == "always"
+    never = routing("never")
+    for _ in range(2):
+        with never, never:
+            assert mode() == "never"
+        assert mode() == "auto"
+    decorated = routing("never")(mode)
+    assert (mode(), decorated(), mode(), decorated.__name__) == ("auto", "never", "auto", "mode")
+
+
+def test_routing_and_record_hold_for_one_thread():
+    with routing("never"), record() as calls, ThreadPoolExecutor(1) as thread:
+        assert thread.submit(mode).result() == "auto"
+    assert not calls
+
+
+def test_an_unknown_mode_is_refused():
+    with pytest.raises(ValueError, match="'auto', 'always' or 'never', but got 'on'"):
+        routing("on")
+    assert mode() == "auto"
+
+
+@pytest.mark.parametrize(("value", "output"), [("never", "routing is 'never'"), ("1", "TRITONGRAD must be")])
+def test_the_variable_sets_the_default_of_every_thread(value, output):
+    program = """
+import threading, torch, tritongrad
+def report():
+    with tritongrad.record() as calls:
+        tritongrad.cumsum(torch.ones(2, requires_grad=True), 0)
+    print(calls)
+threading.Thread(target=report).start()
+"""
+    environment = {**os.environ, "TRITONGRAD": value, "PYTHONPATH": os.path.dirname(tritongrad.__path__[0])}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120)
+    assert output in done.stdout + done.stderr
+    assert done.returncode == (value != "never")
+
+
+def test_record_prints_a_table_and_nests(device):
+    x, y = operands(device)
+    with record() as outer:
+        tritongrad.dist(x, y[0, 0])
+        with record() as inner:
+            for row in range(3):
+                tritongrad.select(x, 0, row)
+    tritongrad.select(x, 0, 0)
+    assert inner == [("select", ((3, 4),), "torch", "too small to gain")] * 3
+    assert str(outer).splitlines() == [
+        "op      shapes       calls  path    reason",
+        "dist    3x4, scalar  1      triton  needs a gradient",
+        "select  3x4          3      torch   too small to gain",
+    ]
+
+
+def test_record_says_why_torch_ran(device):
+    x, _ = operands(device)
+    with routing("always"), record() as calls:
+        tritongrad.cumsum(x.to(torch.complex64), 0)
+        tritongrad.cumsum(x.detach(), 0, out=torch.empty_like(x))
+        tritongrad.cumsum(x[:0], 0)
+        tritongrad.select(x.detach(), 0, 0)
+        tritongrad.index(x, [0, 1])
+        tritongrad.select(x.detach().to_sparse(), 0, 0)
+        with FlopCounterMode(display=False):
+            tritongrad.cumsum(x, 0)
+    assert [call[2:] for call in calls] == [
+        ("torch", "no kernel for torch.complex64"),
+        ("torch", "out= is given"),
+        ("torch", "the input is empty"),
+        ("torch", "no gradient is needed"),
+        ("torch", "the key is not a basic index"),
+        ("torch", "the input is not plain strided memory"),
+        ("torch", "a dispatch mode is active"),
+    ]

@@ -1,0 +1,364 @@
+"""enabled(), and activation checkpointing under it and under routing()."""
+
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from public import CASES, SAVING, close, operands, scalar, step, tensors
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+import tritongrad
+from tritongrad import enabled, record, routing
+
+SPELLINGS = {
+    "diagonal": ["torch.diagonal(input=x, offset=1, dim1=1, dim2=0)", "x.diagonal()", "x.diagonal(dim1=1, dim2=0)"],
+    "narrow": ["torch.narrow(input=x, dim=1, start=1, length=2)", "x.narrow(1, -3, 2)"],
+    "select": ["torch.select(input=x, axis=0, index=1)", "x.select(dim=0, index=-1)"],
+    "index": ["x[1]", "x[1:, None, 2]", "x[..., ::2]", "x.__getitem__(0)"],
+    "split": [
+        "torch.split(tensor=x, split_size_or_sections=2, dim=1)",
+        "x.split(split_size=[2, 2], dim=1)",
+        "x.split(2, 1)",
+    ],
+    "split_with_sizes": ["torch.split_with_sizes(input=x, split_sizes=(2, 2), dim=1)", "x.split_with_sizes([2, 2], 1)"],
+    "chunk": ["torch.chunk(input=x, chunks=2, dim=1)", "x.chunk(2, axis=1)"],
+    "unbind": ["torch.unbind(input=x, dim=0)", "x.unbind()", "list(x)"],
+    "tensor_split": [
+        "torch.tensor_split(input=x, sections=2, dim=1)",
+        "x.tensor_split(indices=[2], axis=1)",
+        "x.tensor_split(tensor_indices_or_sections=torch.tensor([2]), dim=1)",
+    ],
+    "cummax": ["torch.cummax(input=x, dim=1, out=None)", "x.cummax(axis=1).values"],
+    "cummin": ["torch.cummin(a=x, axis=-1)", "x.cummin(1)"],
+    "cumsum": ["torch.cumsum(x=x, dim=1, dtype=None)", "x.cumsum(axis=1, dtype=torch.float32)"],
+    "cumprod": ["torch.cumprod(input=x, dim=1, dtype=torch.float32)", "x.cumprod(1)"],
+    "logcumsumexp": ["torch.logcumsumexp(input=x, dim=1)", "x.logcumsumexp(-1)"],
+    "dist": ["torch.dist(input=x, other=y, p=2)", "torch.dist(x1=x, x2=y)", "x.dist(other=y)"],
+    "cdist": ["torch.cdist(x1=x, x2=y, p=2.0, compute_mode='donot_use_mm_for_euclid_dist')", "torch.cdist(x, y)"],
+    "pdist": ["torch.pdist(input=x, p=2)", "torch.nn.functional.pdist(x)"],
+}
+
+
+def written(code):
+    return eval(f"lambda x, y: {code}")
+
+
+def paths(calls):
+    return [(call.op, call.path) for call in calls]
+
+
+@pytest.mark.parametrize("op", SPELLINGS)
+def test_every_spelling_is_rerouted_once(op, device, launches):
+    x, y = operands(device)
+    for function in map(written, SPELLINGS[op]):
+        launches.clear()
+        with routing("always"), enabled(), record() as calls:
+            result = function(x, y)
+            ours = step(lambda *_, result=result: result, x, y)
+        assert paths(calls) == [(op, "triton")]
+        assert launches
+        assert type(result) is type(function(x, y))
+        close(ours, step(function, x, y))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[True]",
+        "x[[0, 0]]",
+        "x[x > 0]",
+        "x[torch.tensor(1)]",
+        "x[:, torch.tensor(1):]",
+        "x.narrow(0, torch.tensor(1), 2)",
+        "x.split(torch.tensor(2))",
+        "x.split([torch.tensor(1), 2])",
+        "x.dist(y, torch.tensor(3.0))",
+        "x.cumsum(1, dtype=torch.complex64).real",
+    ],
+)
+def test_what_we_do_not_cover_goes_to_torch(code, device):
+    x, y = operands(device)
+    with routing("always"), enabled(), record() as calls:
+        ours = step(written(code), x, y)
+    assert [call.path for call in calls] == ["torch"]
+    close(ours, step(written(code), x, y))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[3]",
+        "x[0, 0, 0]",
+        "x[::-1]",
+        "x[::0]",
+        "x[1.5]",
+        "x[2**70]",
+        "x.diagonal(0, 1, 1)",
+        "x.diagonal(0, 0, 2)",
+        "x.narrow(0, 2, 2)",
+        "x.select(2, 0)",
+        "x.split([1, 1])",
+        "x.split(0)",
+        "x.split(-1)",
+        "x.split(1.5)",
+        "x.chunk(0)",
+        "x.sum().unbind()",
+        "x.tensor_split(0)",
+        "x.cummax(2)",
+        "x.cummax(1, reverse=True)",
+        "x.cumsum()",
+        "x.dist(y.t())",
+        "x.dist(1)",
+        "torch.cdist(x, y.t())",
+        "torch.cdist(x, y, -1)",
+        "torch.cdist(x, y, 2, 'fast')",
+        "torch.pdist(x.flatten())",
+        "torch.cumsum(x, 0, out=y)",
+        "x[0].add_(1)",
+        "(x * 1).split(1)[0].add_(1)",
+    ],
+)
+def test_errors_are_torchs(code, device):
+    x, y = operands(device)
+    with pytest.raises((RuntimeError, IndexError, TypeError, ValueError)) as expected:
+        written(code)(x, y)
+    with routing("always"), enabled(), pytest.raises(expected.type) as raised:
+        written(code)(x, y)
+    assert str(raised.value)[:40] == str(expected.value)[:40] or "Backward" in str(expected.value)
+
+
+def test_out_is_written(device):
+    x = torch.randn(3, 4, device=device)
+    values, indices, sums = torch.empty_like(x), torch.empty_like(x, dtype=torch.int64), torch.empty_like(x)
+    with routing("always"), enabled(), record() as calls:
+        assert torch.cummax(x, 1, out=(values, indices)).values is values
+        assert torch.cumsum(x, 1, out=sums) is sums
+    assert [call.reason for call in calls] == ["out= is given"] * 2
+    close((values, indices, sums), (*x.cummax(1), x.cumsum(1)))
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_dims_go_to_torch():
+    x = torch.ones(2, 2, names=("a", "b"), requires_grad=True)
+    with routing("always"), enabled():
+        results = x.diagonal(outdim="c", dim1="a", dim2="b"), x.select("a", 0), x.cumsum("b"), x[0]
+    assert [result.names for result in results] == [("c",), ("b",), ("a", "b"), ("b",)]
+
+
+def test_parameters_are_rerouted_and_subclasses_see_their_own_calls(device):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x, _ = operands(device)
+    watched = x.as_subclass(Watched)
+    with routing("always"), enabled(), enabled(), record() as calls:
+        torch.nn.Parameter(x.detach())[0]
+        results = watched.cumsum(1), watched[0], tritongrad.cumsum(watched, 1)
+    assert paths(calls) == [("index", "triton"), ("cumsum", "torch"), ("index", "torch"), ("cumsum", "torch")]
+    assert {torch.Tensor.cumsum, torch.Tensor.__getitem__, torch.cumsum} <= set(seen)
+    assert all(type(result) is Watched for result in results)
+
+
+def is_on():
+    with record() as calls:
+        torch.ones(2)[0]
+    return len(calls)
+
+
+def test_it_nests_holds_for_one_thread_and_survives_an_exception():
+    with enabled(), ThreadPoolExecutor(1) as thread:
+        with pytest.raises(ZeroDivisionError), enabled():
+            assert is_on() == 1
+            raise ZeroDivisionError
+        with pytest.raises(IndexError):
+            torch.ones(2)[2]
+        assert (is_on(), thread.submit(is_on).result()) == (1, 0)
+    assert not is_on()
+
+
+def test_as_a_decorator():
+    decorated = enabled()(is_on)
+    assert (decorated(), is_on(), enabled()(decorated)(), decorated.__name__) == (1, 0, 1, "is_on")
+
+
+class Passive(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("mode", ["auto", "always", "never"])
+@pytest.mark.parametrize("stack", ["on", "on on", "device on", "on device", "other on", "on other", "on other on"])
+def test_each_call_is_recorded_once_among_other_modes(stack, mode, device):
+    def calls_of(ops, x, y):
+        return x[0], x.tensor_split(2), x.cumsum(1), ops.narrow(x, 0, 0, 1), ops.unbind(x), ops.dist(x, y)
+
+    x, y = operands(device)
+    contexts = {"on": enabled, "device": functools.partial(torch.device, "meta"), "other": Passive}
+    with contextlib.ExitStack() as entered, routing(mode), record() as calls:
+        for name in stack.split():
+            entered.enter_context(contexts[name]())
+        ours = step(functools.partial(calls_of, tritongrad), x, y)
+    view, scan = ("triton" if on else "torch" for on in (mode == "always", mode != "never"))
+    ops = ["index", "tensor_split", "cumsum", "narrow", "unbind", "dist"]
+    assert paths(calls) == list(zip(ops, [view, view, scan, view, view, scan], strict=True))
+    close(ours, step(functools.partial(calls_of, torch), x, y))
+
+
+def test_with_a_default_device(device):
+    x, y = operands(device)
+    function = written("(x[0], x[1], x.cummax(1), x.dist(y), torch.pdist(x))")
+    expected = step(function, x, y)
+    with routing("always"), enabled(), record() as calls:
+        torch.set_default_device("meta")
+        try:
+            ours = step(function, x, y)
+        finally:
+            torch.set_default_device(None)
+    assert [call.path for call in calls] == ["triton"] * 5
+    close(ours, expected)
+
+
+# Checkpointing. A recomputation must save the same tensors as the first pass, whatever has been switched in between.
+
+
+def block(family, ops, x, y):
+    x, y = x.cos(), y * 2
+    cases = [case for case in CASES if case.name in family.split()]
+    return scalar([getattr(ops, case.name)(*(x, y)[: case.operands], *case.args) for case in cases])
+
+
+FAMILIES = ["select narrow cummax", "cumsum cumprod logcumsumexp", "dist cdist pdist"]
+
+
+def selective():
+    return create_selective_checkpoint_contexts([torch.ops.aten.cumsum.default, torch.ops.aten.cummax.default])
+
+
+KINDS = {
+    "reentrant": {"use_reentrant": True},
+    "plain": {"use_reentrant": False},
+    "selective": {"use_reentrant": False, "context_fn": selective},
+}
+SETTINGS = {
+    "switch": (torch, enabled),
+    "switch_direct": (tritongrad, enabled),
+    "always": (tritongrad, functools.partial(routing, "always")),
+    "never": (tritongrad, functools.partial(routing, "never")),
+    "dispatch_mode": (tritongrad, functools.partial(FlopCounterMode, display=False)),
+    "dual_level": (tritongrad, forward_ad.dual_level),
+}
+
+
+@pytest.mark.parametrize("where", ["inside", "forward", "backward", "both"])
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpoint(family, kind, setting, where, device):
+    ops, context = SETTINGS[setting]
+
+    def at(*places):
+        return context() if where in places else contextlib.nullcontext()
+
+    def function(x, y):
+        with at("inside"):
+            return block(family, ops, x, y)
+
+    x, y = operands(device)
+    with record() as calls:
+        with at("forward", "both"):
+            total = checkpoint(function, x, y, **KINDS[kind])
+        with at("backward", "both"):
+            total.backward()
+    assert calls or (ops is torch and where == "backward")
+    close((x.grad, y.grad), torch.autograd.grad(block(family, torch, x, y), (x, y), allow_unused=True))
+
+
+def test_direct_calls_keep_the_kernels_in_a_checkpoint_and_the_switch_keeps_the_views(device):
+    x, y = operands(device)
+    with routing("always"), enabled(), record() as calls:
+        for ops in (tritongrad, torch):
+            checkpoint(block, "select cummax dist", ops, x, y, use_reentrant=False)
+    assert [call.path for call in calls] == ["triton"] * 4 + ["torch"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("case", SAVING, ids=lambda case: case.name)
+def test_checkpoint_recomputed_under_vmap(case, device, launches):
+    x, y = operands(device)
+    result = tensors(checkpoint(case.function, x, y, use_reentrant=False))[0]
+    assert launches
+    incoming = torch.randn(2, *result.shape, device=device)
+    (rows,) = torch.func.vmap(lambda row: torch.autograd.grad(result, x, row))(incoming)
+    close(list(rows), [torch.autograd.grad(tensors(case.torch(x, y))[0], x, row)[0] for row in incoming])
+
+
+# torch.compile.
+
+
+def model(x, y):
+    return x[0], x[:, 1:], x.split(2), list(y), x.cummax(1), torch.cumsum(x, axis=1), x.dist(y), torch.cdist(x, y)
+
+
+def broken(x, y):
+    first = x.cummax(1).values[0]
+    torch._dynamo.graph_break()
+    return first, model(x, y)
+
+
+def switched(x, y):
+    with enabled():
+        return model(x, y)
+
+
+def switched_and_broken(x, y):
+    with enabled():
+        return broken(x, y)
+
+
+@pytest.mark.parametrize(
+    ("function", "around", "reference"),
+    [
+        (model, enabled, model),
+        (broken, enabled, broken),
+        (switched, contextlib.nullcontext, model),
+        (switched, enabled, model),
+        (enabled()(model), contextlib.nullcontext, model),
+        (switched_and_broken, contextlib.nullcontext, broken),
+    ],
+    ids=["around", "around_a_break", "inside", "both", "decorator", "inside_with_a_break"],
+)
+def test_with_compile(function, around, reference, device, launches):
+    torch._dynamo.reset()
+    x, y = operands(device)
+    with around():
+        ours = step(torch.compile(function, backend="aot_eager", fullgraph=reference is model), x, y)
+    assert not is_on()
+    assert launches
+    close(ours, step(reference, x, y))
+
+
+@pytest.mark.parametrize("setting", ["switch", "never"])
+def test_a_compiled_function_inside_a_checkpoint(setting, device):
+    torch._dynamo.reset()
+    ops, context = SETTINGS[setting]
+
+    def function(ops, x, y):
+        return ops.dist(x.cos(), y * 2) + ops.cummax(x, 1).values.sin().sum()
+
+    x, y = operands(device)
+    fast = torch.compile(function, backend="aot_eager", fullgraph=True)
+    with context():
+        # The first call's graph must not serve the second, whose recomputation runs outside the context.
+        total = fast(ops, x, y) + checkpoint(fast, ops, x, y, use_reentrant=False)
+    close(torch.autograd.grad(total, (x, y)), torch.autograd.grad(2 * function(torch, x, y), (x, y)))
