@@ -183,7 +183,7 @@ def norm_kernel(
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`ptrs` are the operands, then those of `_results` that WRITES names, or else splits x 2 x outputs partials."""
+    """`ptrs` are the operands, then those of `_results` that WRITES names, or else the partial totals and scales."""
     work, split = _share_of_work(space, steps, share, SHAPE, INDEX)
     tile = _tile(work[0], split * 0, space, SHAPE)
     above = tl.full((1, 1, 1), True, tl.int1)
@@ -192,7 +192,7 @@ def norm_kernel(
         needed = work[0][PAIR[0]] * SHAPE[0][PAIR[0]] + 1 < (work[0][PAIR[1]] + 1) * SHAPE[0][PAIR[1]]
         work = (work[0], work[1], tl.where(needed, work[2], 0))
 
-    # Scaling costs a division a term, and hardly any input needs it. So sum without, and again with if the peak says so.
+    # Scaling costs a division a term, and few inputs need it. So sum without, and again with if the peak says so.
     real_p = tl.full((), p, REAL)
     scale, total = _walk(ptrs, space, work, real_p, real_p, False, KIND, SHAPE, ACCESS, ALIGNED)
     if terms.is_scaled(KIND):
@@ -205,9 +205,9 @@ def norm_kernel(
             total /= terms.power(scale, real_p, KIND)
 
     if len(WRITES) == 0:
-        target, mask = _locate(ptrs[2] + split * 2 * outputs, tile, space, ACCESS[2], PAIR, False)
-        tl.store(target, scale, mask & above)
-        tl.store(target + outputs, total, mask & above)
+        for word in tl.static_range(2):
+            target, mask = _locate(ptrs[2 + word] + split * outputs, tile, space, ACCESS[2], PAIR, False)
+            tl.store(target, scale if word else total, mask & above)
     else:
         results = _results(scale, total, p, KIND)
         for write in tl.static_range(len(WRITES)):
@@ -228,7 +228,7 @@ def merge_kernel(
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """From the partial results of `norm_kernel` to its results."""
+    """From splits x outputs partial totals and scales to results. As KIND "sum" it also adds partial gradients."""
     REAL: tl.constexpr = ptrs[0].dtype.element_ty
     output = (tl.program_id(0).to(INDEX) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
     top = tl.full((1, OUTPUTS), terms.neutral(KIND), REAL)
@@ -236,8 +236,8 @@ def merge_kernel(
     for tile in loop(tl.cdiv(splits, SPLITS)):
         split = (tile * SPLITS + tl.arange(0, SPLITS).to(INDEX))[:, None]
         inside = (split < splits) & (output < outputs)
-        scales = tl.load(ptrs[0] + split * 2 * outputs + output, inside, other=0)
-        totals = tl.load(ptrs[0] + (split * 2 + 1) * outputs + output, inside, other=0)
+        totals = tl.load(ptrs[0] + split * outputs + output, inside, other=0)
+        scales = tl.load(ptrs[1] + split * outputs + output, inside, other=0)
         # An empty total has no scale to speak of.
         counts = inside if terms.is_extreme(KIND) else totals != 0
         higher = terms.leading(top, terms.leading_along(tl.where(counts, scales, terms.neutral(KIND)), 0, KIND), KIND)
@@ -246,7 +246,7 @@ def merge_kernel(
         top = higher
     results = _results(top, total, p, KIND)
     for write in tl.static_range(len(WRITES)):
-        target = ptrs[1 + write] + output
+        target = ptrs[2 + write] + output
         tl.store(target, convert(results[WRITES[write]], target.dtype.element_ty), output < outputs)
 
 

@@ -5,11 +5,12 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tritongrad._distances import kernels
 from tritongrad._distances.problem import Problem, broadcast, kind_of
 from tritongrad._runtime import layout
-from tritongrad._runtime.launch import Launch
+from tritongrad._runtime.launch import Buffer, Launch, allocate
 from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for
 from tritongrad._runtime.tiles import triton_type
 from tritongrad._runtime.tuning import Tuning
@@ -22,15 +23,39 @@ _TARGET = 2
 
 
 class NormPlan(NamedTuple):
-    shape: Ints
+    results: tuple[Buffer, ...]
     norm: Launch
-    merge: Launch | None
-    partials: int
+    partials: tuple[Buffer, ...] = ()
+    merge: Launch | None = None
+
+    def __call__(self, a: Tensor, b: Tensor) -> list[Tensor]:
+        results = allocate(a, self.results)
+        if self.merge is None:
+            self.norm(a, b, *results)
+        else:
+            partials = allocate(a, self.partials)
+            self.norm(a, b, *partials)
+            self.merge(*partials, *results)
+        return results
 
 
-class GradientPlan(NamedTuple):
+class GradientPass(NamedTuple):
+    own: int
+    """The operand whose gradient this pass sums."""
+    both: bool
+    """Whether it writes the other's too."""
     launch: Launch
-    splits: int
+    partials: tuple[Buffer, ...] = ()
+    merge: Launch | None = None
+
+
+def _aligned(problem: Problem, side: int, operand: Operand) -> Operand:
+    """`Problem.aligned` for one operand's layout."""
+    if problem.name == "dist":
+        return operand
+    shape, strides, dtype = operand
+    at = len(shape) - 1 - side
+    return (*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]), dtype
 
 
 def _broadcast_strides(operand: Operand, rank: int) -> Ints:
@@ -54,9 +79,9 @@ def _moving(dims: list[Dim], operand: int) -> list[Dim]:
     return [dim for dim in dims if dim.strides[operand]]
 
 
-def _tile(dims: list[Dim], tuning: Tuning) -> dict[int, int]:
-    """The tile rule: up to three of `dims`, which are in the larger operand's memory order, with their extents."""
-    sizes = [dim.size for dim in dims]
+def _tile(dims: list[Dim], tuning: Tuning) -> tuple[dict[int, int], int]:
+    """The tile rule: extents for up to three of `dims`, which are in the larger operand's memory order; and the warps."""
+    sizes, warps = [dim.size for dim in dims], tuning.norm_warps
     apart = [
         max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
         for side in (0, 1)
@@ -73,6 +98,8 @@ def _tile(dims: list[Dim], tuning: Tuning) -> dict[int, int]:
             else extent_for(sizes[at], tuning.norm_outer_depth)
             for at in shared
         }
+        if math.prod(tile.values()) <= 4:
+            budget, warps = max(budget // warps, 1), 1  # with so little to share, barriers cost more than they save
         side = max(math.isqrt(budget // math.prod(tile.values())), 1)
         tile.update({at: extent_for(sizes[at], 1 << side.bit_length() - 1) for at in sides})
         grow = sides
@@ -91,7 +118,7 @@ def _tile(dims: list[Dim], tuning: Tuning) -> dict[int, int]:
         room = tile[at] * budget // math.prod(tile.values())
         # The last axis takes all that is left, so that small shapes share the kernels of large ones.
         tile[at] = room if at == grow[-1] else max(tile[at], extent_for(sizes[at], room))
-    return tile
+    return tile, warps
 
 
 class _Pass(NamedTuple):
@@ -110,7 +137,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     larger = max((0, 1), key=lambda operand: layout.count(_moving(dims, operand)))
     dims.sort(key=lambda dim: dim.strides[larger] or dim.strides[1 - larger] or math.inf)
     dims = layout.collapse(dims, operands)
-    tile = _tile(dims, tuning)
+    tile, warps = _tile(dims, tuning)
 
     unit = [Dim(1, (0,) * operands)] * (3 - len(tile))
     dims = [*(dims[at] for at in tile), *unit, *(dim for at, dim in enumerate(dims) if at not in tile)][::-1]
@@ -148,7 +175,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     rows_then_columns = sorted(range(3), key=lambda axis: -dims[axis].strides[triangular[-1]])[:2] if pair else ()
     options = {
         "wide": wide,
-        "warps": tuning.norm_warps,
+        "warps": warps,
         "KIND": kind_of(problem),
         "REAL": triton_type(problem.real),
         "SHAPE": (tuple(extents[-3:]), tuple(runs), reduced),
@@ -158,60 +185,79 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     return _Pass(programs * splits, splits, (space, steps, share, outputs, float(problem.p)), options)
 
 
+def _merge(
+    work: _Pass, kind: str, real: torch.dtype, outputs: int, results: dict[int, torch.dtype], tuning: Tuning
+) -> Launch:
+    budget = min(2048, tuning.max_tile)
+    width = min(1 if outputs == 1 else 16 if work.splits > 16 else 256, budget)
+    return Launch(
+        kernels.merge_kernel,
+        cdiv(outputs, width),
+        (real, real, *results.values()),
+        (work.splits, outputs, work.scalars[-1]),
+        wide=work.options["wide"],
+        warps=8,
+        KIND=kind,
+        WRITES=tuple(results),
+        SPLITS=budget // width,
+        OUTPUTS=width,
+    )
+
+
 @functools.lru_cache(PLANS)
 def plan_norm(
-    problem: Problem, a: Operand, b: Operand, results: tuple[torch.dtype | None, ...], tuning: Tuning
+    problem: Problem, a: Operand, b: Operand, dtypes: tuple[torch.dtype | None, ...], tuning: Tuning
 ) -> NormPlan:
-    """`results` has the dtypes of the result, of its precise copy and of the ties, or None for one not wanted."""
+    """`dtypes` are those of the result, of its precise copy and of the ties, or None for one not wanted."""
+    a, b = _aligned(problem, 0, a), _aligned(problem, 1, b)
     shape = broadcast(a[0], b[0]) or ()
     result = problem.result_shape(shape)
     outputs = math.prod(result)
     strides = [_broadcast_strides(a, len(shape)), _broadcast_strides(b, len(shape)), _result_strides(problem, shape)]
     work = _pass(problem, shape, strides, outputs, min(a[2].itemsize, b[2].itemsize), tuning)
-    writes = tuple(at for at, dtype in enumerate(results) if dtype is not None)
-    written = tuple(dtype for dtype in results if dtype is not None)
+    wanted = {at: dtype for at, dtype in enumerate(dtypes) if dtype is not None}
+    results = tuple((result, layout.dense_strides(result), dtype) for dtype in wanted.values())
 
-    def norm(targets: tuple[torch.dtype, ...], writes: Ints) -> Launch:
+    def norm(writes: Ints, *targets: torch.dtype) -> Launch:
         options = {**work.options, "WRITES": writes}
         return Launch(kernels.norm_kernel, work.programs, (a[2], b[2], *targets), work.scalars, **options)
 
     if work.splits == 1:
-        return NormPlan(result, norm(written, writes), None, 0)
-    budget = min(2048, tuning.max_tile)
-    width = min(1 if outputs == 1 else 8 if work.splits > 32 else 128, budget)
-    merge = Launch(
-        kernels.merge_kernel,
-        cdiv(outputs, width),
-        (problem.real, *written),
-        (work.splits, outputs, float(problem.p)),
-        wide=work.options["wide"],
-        warps=8,
-        KIND=kind_of(problem),
-        WRITES=writes,
-        SPLITS=budget // width,
-        OUTPUTS=width,
-    )
-    return NormPlan(result, norm((problem.real,), ()), merge, work.splits * 2 * outputs)
+        return NormPlan(results, norm(tuple(wanted), *wanted.values()))
+    partials = (((work.splits * outputs,), (1,), problem.real),) * 2
+    merge = _merge(work, kind_of(problem), problem.real, outputs, wanted, tuning)
+    return NormPlan(results, norm((), problem.real, problem.real), partials, merge)
 
 
 @functools.lru_cache(PLANS)
-def plan_gradient(
-    problem: Problem, own: Operand, other: Operand, targets: tuple[Ints, ...], incoming: Operand, tuning: Tuning
-) -> GradientPlan:
-    """`targets` has the strides of the gradient of `own`, and of `other` if the same pass writes that too."""
-    shape = broadcast(own[0], other[0]) or ()
-    rank = len(shape)
-    gradients = [_broadcast_strides((x[0], each, x[2]), rank) for x, each in zip((own, other), targets, strict=False)]
-    strides = [
-        _broadcast_strides(own, rank),
-        _broadcast_strides(other, rank),
-        gradients[0],
-        _result_strides(problem, shape, incoming[1]),
-        _result_strides(problem, shape),
-        *gradients[1:],
-    ]
-    work = _pass(problem, shape, strides, math.prod(own[0]), min(own[2].itemsize, other[2].itemsize), tuning)
-    target = own[2] if work.splits == 1 else problem.real
-    dtypes = (own[2], other[2], target, incoming[2], problem.real, problem.real, other[2])[: 5 + len(targets)]
-    options = {**work.options, "TIES": problem.shares_ties}
-    return GradientPlan(Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options), work.splits)
+def plan_gradients(
+    problem: Problem, a: Operand, b: Operand, targets: tuple[Ints | None, ...], incoming: Operand, tuning: Tuning
+) -> tuple[GradientPass, ...]:
+    """`targets` has the strides of each operand's gradient, which is dense, or None for one not wanted."""
+    operands = _aligned(problem, 0, a), _aligned(problem, 1, b)
+    shape = broadcast(operands[0][0], operands[1][0]) or ()
+    counts = [math.prod(operand[0]) for operand in operands]
+    reads = [_broadcast_strides(operand, len(shape)) for operand in operands]
+    writes = {
+        side: _broadcast_strides(_aligned(problem, side, (operand[0], strides, operand[2])), len(shape))
+        for side, (operand, strides) in enumerate(zip((a, b), targets, strict=True))
+        if strides is not None
+    }
+
+    def one(own: int, both: bool) -> GradientPass:
+        other, real = 1 - own, problem.real
+        results = [_result_strides(problem, shape, incoming[1]), _result_strides(problem, shape)]
+        strides = [reads[own], reads[other], writes[own], *results, *([writes[other]] if both else [])]
+        work = _pass(problem, shape, strides, counts[own], min(a[2].itemsize, b[2].itemsize), tuning)
+        mine, theirs = operands[own][2], operands[other][2]
+        dtypes = (mine, theirs, mine if work.splits == 1 else real, incoming[2], real, real, theirs)[: 6 + both]
+        options = {**work.options, "TIES": problem.shares_ties}
+        launch = Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options)
+        if work.splits == 1:
+            return GradientPass(own, both, launch)
+        merge = _merge(work, "sum", real, counts[own], {0: mine}, tuning)
+        return GradientPass(own, both, launch, (((work.splits * counts[own],), (1,), real),), merge)
+
+    if len(writes) == 2 and max(counts) == math.prod(shape):
+        return (one(counts.index(min(counts)), True),)
+    return tuple(one(side, False) for side in writes)

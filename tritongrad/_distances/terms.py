@@ -1,7 +1,7 @@
 """The p-norm, defined once for every kernel: its terms, how partial results merge, its root and its slope.
 
-A partial result is (scale, total). For a finite p the norm is scale * total ** (1 / p), and the scale keeps the total in
-range. For p = inf or -inf the scale is the norm and the total counts the ties. KIND is from `problem.kind_of`.
+A partial result is (scale, total). For a finite p the norm is scale * total ** (1 / p), and the scale keeps the total
+in range. For p = inf or -inf the scale is the norm and the total counts the ties. KIND is from `problem.kind_of`.
 """
 
 import triton

@@ -6,10 +6,12 @@ Here integers are opaque. The planners state what may be vectorised through cons
 
 import functools
 import importlib.util
+import math
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +32,7 @@ _TRITON_TYPES = {
     torch.float64: "fp64",
 }
 DTYPES = frozenset(_TRITON_TYPES)
+_address = Tensor.data_ptr
 _INTERPRETER = threading.Lock()  # it keeps the running program in globals
 
 
@@ -56,6 +59,17 @@ def has_kernels(device: torch.device) -> bool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
+
+
+Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""A shape, strides and a dtype, in plain tuples."""
+
+
+def allocate(like: Tensor, buffers: Sequence[Buffer]) -> list[Tensor]:
+    """Uninitialised tensors on the device of `like`."""
+    if like.is_cuda and like.get_device() == private.current_device():
+        return list(starmap(private.empty_on_current_gpu, buffers))
+    return [like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in buffers]
 
 
 class Bits(int):
@@ -126,7 +140,7 @@ class Launch:
         self.warps = warps
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
         self._arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
-        self._runners: dict[tuple[int, bool], Callable[..., None]] = {}
+        self._ready: dict[tuple[int, bool], tuple[Any, ...]] = {}
 
     def variant(self, aligned: bool) -> Variant:
         pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in self.dtypes)
@@ -135,23 +149,21 @@ class Launch:
 
     def __call__(self, *tensors: Tensor) -> None:
         """Run on the first tensor's device and its current stream."""
-        pointers = tuple([x.data_ptr() for x in tensors])
-        low_bits = 0
-        for pointer in pointers:
-            low_bits |= pointer
-        aligned = low_bits & 15 == 0
-        if interpreting():
+        pointers = tuple(map(_address, tensors))
+        device, aligned = key = tensors[0].get_device(), math.gcd(16, *pointers) == 16
+        ready = self._ready.get(key)
+        if ready is not None and device == private.current_device():
+            # The launcher itself, as Inductor calls it. Triton's wrapper and its hooks would take as long again.
+            run, function, metadata = ready
+            stream = private.current_stream(device)
+            run(self.programs, 1, 1, stream, function, metadata, None, None, None, pointers, *self._arguments)
+        elif interpreting():
             self._interpret(tensors, aligned)
-            return
-        device = tensors[0].get_device()
-        if device != private.current_device():
+        else:
             with torch.cuda.device(device):
-                self(*tensors)
-            return
-        runner = self._runners.get((device, aligned))
-        if runner is None:
-            runner = self._runners[device, aligned] = _loaded(self.variant(aligned), device)[self.programs, 1, 1]
-        runner(pointers, *self._arguments, stream=private.current_stream(device))
+                compiled = _loaded(self.variant(aligned), device)
+                compiled[self.programs, 1, 1](pointers, *self._arguments)
+                self._ready[key] = compiled.run, compiled.function, compiled.packed_metadata
 
     def _interpret(self, tensors: tuple[Tensor, ...], aligned: bool) -> None:
         import numpy

@@ -92,7 +92,3 @@ def divisor(size: int) -> Ints:
 def flattened(dims: Sequence[Dim]) -> tuple[int, tuple[Ints, ...], tuple[Ints, ...]]:
     """`dims` as one axis, in the form `tiles.offsets_along` takes: the count, the divisors, each operand's strides."""
     return count(dims), tuple(divisor(dim.size) for dim in dims), tuple(zip(*(d.strides for d in dims), strict=True))
-
-
-def warps_for(tile: int, per_thread: int) -> int:
-    return max(1, min(16, tile // (32 * per_thread)))

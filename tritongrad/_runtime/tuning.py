@@ -5,6 +5,21 @@ graph capture and change the order of sums between runs. Tests swap `current` so
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class ScanShape(NamedTuple):
+    """One way to tile a scan."""
+
+    elements: int
+    run: int
+    """How many consecutive steps a thread takes."""
+    width: int = 1
+    """How many neighbouring lines the tile spans, where those are what is contiguous."""
+    vector: int = 1
+    """How many of them a thread takes."""
+    stages: int = 1
+    """How many tiles are in flight at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,19 +36,21 @@ class Tuning:
     copy_warps: int = 4
     transpose_side: int = 64
 
-    row_tile: int = 1024
-    row_run: int = 8
-    column_tile: int = 2048
-    column_width: int = 256
-    column_run: int = 8
-    column_vector: int = 2
-    scan_stages: int = 1
-    scan_busy: int = 512
-    """A scan with fewer programs than this cuts its axis into chunks ..."""
-    scan_serial_tiles: int = 16
-    """... unless each program has at most this many tiles to walk."""
-    scan_programs: int = 2048
-    """How many programs the chunks should make."""
+    # A scan takes the first shape of its list that keeps the GPU busy. If none does, it cuts its axis into chunks.
+    rows: tuple[ScanShape, ...] = (ScanShape(1024, 8), ScanShape(2048, 16), ScanShape(4096, 16))
+    costly_rows: tuple[ScanShape, ...] = (ScanShape(512, 16), ScanShape(1024, 16), ScanShape(4096, 16))
+    """For short rows, and where arithmetic is dear beside memory: one warp, and so no barriers."""
+    columns: tuple[ScanShape, ...] = (ScanShape(1024, 4, 256, 2), ScanShape(2048, 4, 32, 4, 3))
+    thin_columns: tuple[ScanShape, ...] = (ScanShape(1024, 4, 4), ScanShape(2048, 4, 4))
+    crossed: tuple[ScanShape, ...] = (ScanShape(2048, 8, 32, 2), ScanShape(2048, 8, 32, 2, 3))
+    """For an input and an output that are contiguous along different axes."""
+    column_chunks: ScanShape = ScanShape(2048, 8, 256, 2)
+    scan_busy: int = 3 << 18
+    """How many elements in flight keep the GPU busy."""
+    scan_serial_tiles: int = 32
+    """Walking this many tiles takes less time than the two more launches that chunks need."""
+    scan_programs: int = 8192
+    """How many programs the chunks of rows should make. Columns, which carry a state for each line, make an eighth."""
 
     norm_tile: int = 2048
     norm_outer_tile: int = 4096

@@ -1,7 +1,7 @@
 """Running a scan, and what the scan ops share on the way there."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,23 +18,15 @@ def _planner() -> Callable[..., Any]:
     return plan_scan
 
 
-def scan(
-    name: str, inputs: tuple[Tensor, ...], outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool
-) -> list[Any]:
-    """Run one of `steps.OPERATORS` along `dim` >= 0. Gives a new row-major tensor for each dtype, and None for None."""
-    like = inputs[0]
-    shape = like.shape
+def prepare(
+    name: str, inputs: Sequence[Tensor], outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool
+) -> Callable[..., list[Tensor]]:
+    """One of `steps.OPERATORS` along `dim` >= 0, as a function of any tensors laid out like `inputs`.
+
+    It returns a new row-major tensor for each of the operator's results that has a dtype in `outputs`.
+    """
     layouts = tuple([(x.dtype, x.stride()) for x in inputs])
-    plan = _planner()(name, shape, dim, reverse, layouts, outputs, tuning.current)
-    results = [None if dtype is None else like.new_empty(shape, dtype=dtype) for dtype in outputs]
-    tensors = [*inputs, *[result for result in results if result is not None]]
-    if plan.totals is not None:
-        carries = [like.new_empty(plan.slots, dtype=dtype) for dtype in plan.state]
-        tensors += carries
-        plan.totals(*tensors)
-        plan.carries(*carries)
-    plan.scan(*tensors)
-    return results
+    return _planner()(name, inputs[0].shape, dim, reverse, layouts, outputs, tuning.current)
 
 
 def wrap_dim(dim: int, x: Tensor) -> int:

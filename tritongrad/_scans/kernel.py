@@ -113,14 +113,9 @@ def _read(
 
 
 @triton.jit
-def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr, DIRECT: tl.constexpr) -> None:
+def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
     """`run` is in the order of memory."""
-    if DIRECT and WRITE[2] == 1 and WRITE[3] > 1:
-        W: tl.constexpr = min(WRITE[3], 128 // place[0][WRITE[0]].dtype.element_ty.primitive_bitwidth)
-        for at in tl.static_range(0, len(run), W):
-            target, mask = _locate(place, low + at, W, (WRITE[0], WRITE[1], 1, W), ALIGNED)
-            tl.store(target, convert(_together(run[at : at + W]), target.dtype.element_ty), mask)
-    elif WRITE[2] == 1 and len(run) > 1:
+    if WRITE[2] == 1 and len(run) > 1:
         # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
         target, mask = _locate(place, low, len(run), WRITE, ALIGNED)
         tl.store(target, convert(_together(run), target.dtype.element_ty), mask)
@@ -206,7 +201,7 @@ def scan_kernel(
             carry += (tl.full(slots.shape, START[word], STATE[word]),)
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
-    for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN)), num_stages=max(STAGES, 1)):
+    for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN)), num_stages=STAGES):
         step = first + (tile * GROUPS + group) * RUN
         low = length - RUN - step if REVERSE else step
         runs = ()
@@ -240,7 +235,7 @@ def scan_kernel(
             for write in tl.static_range(len(WRITES)):
                 if WRITES[write][0] >= 0:
                     written = [result[write] for result in results]
-                    _write(place, low, _in_order(written, REVERSE), WRITES[write], ALIGNED, STAGES == 0)
+                    _write(place, low, _in_order(written, REVERSE), WRITES[write], ALIGNED)
 
     if PHASE == TOTALS:
         for word in tl.static_range(WORDS):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from tritongrad._runtime import layout
-from tritongrad._runtime.launch import Launch
+from tritongrad._runtime.launch import Buffer, Launch, allocate
 from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for, power_of_two
 from tritongrad._runtime.tiles import triton_type
-from tritongrad._runtime.tuning import Tuning
+from tritongrad._runtime.tuning import ScanShape, Tuning
 from tritongrad._scans import kernel
 from tritongrad._scans.steps import OPERATORS, Operator, Read
 
@@ -40,21 +41,28 @@ class Space(NamedTuple):
 
 class Tile(NamedTuple):
     extents: Ints
-    run: int
-    """How many consecutive steps a thread takes."""
-    vector: int
-    """The most lines that one access may span."""
-    warps: int
-    chunks: int
+    shape: ScanShape
+    chunks: int = 1
 
 
 class Plan(NamedTuple):
+    buffers: tuple[Buffer, ...]
+    """The outputs and then, for an axis cut into chunks, the carries."""
+    outputs: int
     scan: Launch
     totals: Launch | None = None
-    """For an axis cut into chunks, the launches before `scan`: the chunks' totals, and the scan over those."""
+    """With chunks, the launches before `scan`: the chunks' totals, and the scan over those."""
     carries: Launch | None = None
-    slots: int = 0
-    state: tuple[torch.dtype, ...] = ()
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        """The outputs that are wanted."""
+        buffers, outputs, scan, totals, carries = self
+        results = allocate(inputs[0], buffers)
+        if totals is not None and carries is not None:
+            totals(*inputs, *results)
+            carries(*results[outputs:])
+        scan(*inputs, *results)
+        return results[:outputs]
 
 
 def _space(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
@@ -73,32 +81,47 @@ def _space(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, dims[at], inner)
 
 
-def _tile(space: Space, itemsize: int, tuning: Tuning) -> Tile:
-    """The tile rule. Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
-    sizes = space.sizes()
-    fast = {space.axis(strides) for strides in range(len(space.step.strides))}
-    if fast == {STEP}:
-        budget, run, width = tuning.row_tile, tuning.row_run, 1
-        vector, per_thread = 1, run
-    else:
-        budget, run, vector = tuning.column_tile, tuning.column_run, min(tuning.column_vector, 16 // itemsize)
-        per_thread = run * vector
-        width = tuning.column_width if fast == {INNER} else 32 if len(fast - {STEP}) == 1 or INNER not in fast else 16
-    budget = min(budget, tuning.max_tile)
-    extents = [extent_for(sizes[axis], width) if axis in fast - {STEP} else 1 for axis in (OUTER, STEP, INNER)]
-    while math.prod(extents) * min(4, power_of_two(sizes[STEP]), budget) > budget:
+def _fit(shape: ScanShape, sizes: Ints, fast: set[int], tuning: Tuning) -> Tile:
+    """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
+    budget = min(shape.elements, tuning.max_tile)
+    extents = [extent_for(sizes[axis], shape.width) if axis in fast - {STEP} else 1 for axis in (OUTER, STEP, INNER)]
+    run = min(shape.run, power_of_two(sizes[STEP]), max(budget // 4, 1))
+    while math.prod(extents) * run > budget:
         extents[extents.index(max(extents))] //= 2
     for axis in (STEP, INNER):
         extents[axis] = max(extents[axis], extent_for(sizes[axis], extents[axis] * budget // math.prod(extents)))
     extents[OUTER] *= budget // math.prod(extents)
+    return Tile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
-    programs = cdiv(sizes[OUTER], extents[OUTER]) * cdiv(sizes[INNER], extents[INNER])
-    tiles = cdiv(sizes[STEP], extents[STEP])
-    chunks = 1
-    if programs < tuning.scan_busy and tiles > tuning.scan_serial_tiles:
-        chunks = cdiv(tiles, cdiv(tiles, cdiv(tuning.scan_programs, programs)))
-    run = min(run, extents[STEP], max(budget // 4, 1))
-    return Tile(tuple(extents), run, vector, layout.warps_for(budget, per_thread), chunks)
+
+def _tile(space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
+    """The tile rule."""
+    sizes = space.sizes()
+    fast = {space.axis(strides) for strides in range(len(space.step.strides))}
+    if fast == {STEP}:
+        shapes = tuning.costly_rows if costly or itemsize < 4 or sizes[STEP] <= 512 else tuning.rows
+    else:
+        shapes = tuning.crossed if fast != {INNER} else tuning.columns if sizes[INNER] > 4 else tuning.thin_columns
+
+    def fit(shape: ScanShape) -> tuple[Tile, int, int]:
+        if itemsize == 8 and shape.elements * shape.stages > 2048:  # else registers or shared memory run out
+            shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
+        tile = _fit(shape, sizes, fast, tuning)
+        counts = [cdiv(size, extent) for size, extent in zip(sizes, tile.extents, strict=True)]
+        return tile, counts[OUTER] * counts[INNER], counts[STEP]
+
+    for shape in shapes:
+        tile, programs, tiles = fit(shape)
+        if tiles == 1 or programs * math.prod(tile.extents) * shape.stages >= tuning.scan_busy:
+            return tile
+    if tiles <= tuning.scan_serial_tiles:
+        return tile
+    if shapes is tuning.columns:
+        tile, programs, tiles = fit(tuning.column_chunks)
+    elif shapes is not tuning.rows:
+        tile, programs, tiles = fit(shapes[0] if costly or fast != {STEP} else shapes[-1])
+    wanted = tuning.scan_programs // (1 if fast == {STEP} else 8)
+    return tile._replace(chunks=cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))
 
 
 def _launch(
@@ -111,16 +134,16 @@ def _launch(
     reverse: bool,
     phase: tl.constexpr,
     wide: bool,
-    tuning: Tuning,
 ) -> Launch:
     """`layouts` gives each pointer's set of strides, and `writes` the pointers that take the operator's results."""
     sizes, dims = space.sizes(), space.dims()
     vectors = [1, 1, 1]
+    run, lines = tile.shape.run, tile.shape.vector
 
     def access(pointer: int) -> Ints:
         strides = layouts[pointer]
         axis = space.axis(strides)
-        most = min(16 // dtypes[pointer].itemsize, tile.run) if axis == STEP else min(tile.vector, tile.extents[axis])
+        most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
         vector = layout.vector_width(dims, axis, strides, most)
         vectors[axis] = max(vectors[axis], vector)
         return pointer, strides, axis, vector
@@ -142,20 +165,20 @@ def _launch(
             cdiv(cdiv(sizes[STEP], tile.extents[STEP]), tile.chunks),
         ),
         wide=wide,
-        warps=tile.warps,
+        warps=max(min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8), 1),
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),
         READS=reads,
         WRITES=stores,
         OUTERS=tile.extents[OUTER],
-        GROUPS=tile.extents[STEP] // tile.run,
+        GROUPS=tile.extents[STEP] // run,
         INNERS=tile.extents[INNER],
-        RUN=tile.run,
+        RUN=run,
         VECTORS=tuple(vectors),
         REVERSE=reverse,
         PHASE=phase.value,
-        STAGES=tuning.scan_stages,
+        STAGES=tile.shape.stages,
     )
 
 
@@ -166,8 +189,8 @@ def _carries(operator: Operator, chunks: int, lines: int, wide: bool, tuning: Tu
     budget = min(2048, tuning.max_tile)
     steps = min(16 if chunks <= 64 else 128 if chunks <= 512 else 1024, budget)
     space = Space([Dim(1, (0,))], Dim(chunks, (lines,)), [Dim(lines, (1,))])
-    tile = Tile((1, steps, budget // steps), min(8, steps), 1, 8, 1)
-    return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide, tuning)
+    tile = Tile((1, steps, budget // steps), ScanShape(budget, min(8, steps)))
+    return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide)
 
 
 @functools.lru_cache(PLANS)
@@ -181,6 +204,8 @@ def plan_scan(
     tuning: Tuning,
 ) -> Plan:
     """`inputs` are dtypes with strides. Outputs are row-major, and None stands for a result that is not wanted."""
+    wanted = [dtype for dtype in outputs if dtype is not None]
+    buffers = tuple((tuple(shape), layout.dense_strides(shape), dtype) for dtype in wanted)
     shape, dense = shape or (1,), layout.dense_strides(shape or (1,))
     given = [
         tuple(
@@ -191,7 +216,6 @@ def plan_scan(
     distinct = list(dict.fromkeys([dense, *given]))
     space = _space(shape, dim, distinct)
     wide = layout.needs_wide(space.dims(), tuning)
-    wanted = [dtype for dtype in outputs if dtype is not None]
     dtypes = (*(dtype for dtype, _ in inputs), *wanted)
     operator = OPERATORS[name](torch.float64 if torch.float64 in dtypes else dtypes[0])
     state = tuple(word or (torch.int64 if wide else torch.int32) for word in operator.state)
@@ -199,13 +223,14 @@ def plan_scan(
     layouts = (*map(distinct.index, given), *(0 for _ in wanted))
     pointer = iter(range(len(inputs), len(dtypes)))
     writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
-    tile = _tile(space, dtypes[0].itemsize, tuning)
+    tile = _tile(space, operator.costly, dtypes[0].itemsize, tuning)
 
     def launch(phase: tl.constexpr, *carries: torch.dtype) -> Launch:
-        return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide, tuning)
+        return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide)
 
     if tile.chunks == 1:
-        return Plan(launch(kernel.WHOLE))
+        return Plan(buffers, len(wanted), launch(kernel.WHOLE))
     lines = math.prod(shape) // shape[dim]
+    buffers += tuple(((tile.chunks * lines,), (1,), word) for word in state)
     carries = _carries(operator, tile.chunks, lines, wide, tuning)
-    return Plan(launch(kernel.RESUME, *state), launch(kernel.TOTALS, *state), carries, tile.chunks * lines, state)
+    return Plan(buffers, len(wanted), launch(kernel.RESUME, *state), launch(kernel.TOTALS, *state), carries)

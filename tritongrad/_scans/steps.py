@@ -25,6 +25,8 @@ class Operator(NamedTuple):
     state: tuple[torch.dtype | None, ...]
     """None is the type of positions."""
     reads: tuple[Read, ...] = (Read(0),)
+    costly: bool = False
+    """Whether combining takes fp64 or an exponential."""
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -147,7 +149,7 @@ def _leave_product(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl
 
 
 def _product(dtype: torch.dtype) -> Operator:
-    return Operator(_enter_product, _combine_products, _leave_product, (1, 0), (torch.float64, torch.int32))
+    return Operator(_enter_product, _combine_products, _leave_product, (1, 0), (torch.float64, torch.int32), costly=True)
 
 
 # Its gradient, from (gradient, x, result), is result[i - 1] * s[i], where s[i] = gradient[i] + x[i + 1] * s[i + 1].
@@ -171,7 +173,7 @@ def _leave_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) ->
 
 def _product_gradient(dtype: torch.dtype) -> Operator:
     reads = (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
-    return Operator(_enter_recurrence, _combine_recurrences, _leave_recurrence, (1, 0), (torch.float64,) * 2, reads)
+    return Operator(_enter_recurrence, _combine_recurrences, _leave_recurrence, (1, 0), (torch.float64,) * 2, reads, True)
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.
@@ -199,7 +201,7 @@ def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -
 
 def _log_sum(dtype: torch.dtype) -> Operator:
     state = (_accumulator(dtype),) * 2
-    return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state)
+    return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state, costly=True)
 
 
 # Its gradient, from (gradient, x, result), is the sum over j >= i of gradient[j] * exp(x[i] - result[j]). The state is
@@ -224,7 +226,7 @@ def _leave_weighted(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> t
 
 def _log_sum_gradient(dtype: torch.dtype) -> Operator:
     state, reads = (_accumulator(dtype),) * 2, (Read(0), Read(1), Read(2))
-    return Operator(_enter_weighted, _combine_weighted, _leave_weighted, (math.inf, 0), state, reads)
+    return Operator(_enter_weighted, _combine_weighted, _leave_weighted, (math.inf, 0), state, reads, True)
 
 
 OPERATORS = {
