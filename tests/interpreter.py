@@ -4,6 +4,8 @@ As shipped it ignores vectorisation hints, reads whatever address it is given, g
 strictly from left to right. Each of those hides a fault that a GPU would show.
 """
 
+import dataclasses
+
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
@@ -12,6 +14,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, ReduceO
 _spans = []
 """The first and one past the last address of each tensor of the running launch."""
 _patched = set()
+_numpy_types = {}
 
 
 def _runs(data, axis, length):
@@ -97,6 +100,13 @@ def _patch_once(original, function):
         return original(function)
 
 
+def _numpy_type(original, kind):
+    kind = kind.scalar
+    if kind.name not in _numpy_types:
+        _numpy_types[kind.name] = original(kind)
+    return _numpy_types[kind.name]
+
+
 def _combine(self, inputs, earlier, later):
     operands = [
         self.to_tensor(data, x.dtype) for side in (earlier, later) for data, x in zip(side, inputs, strict=True)
@@ -143,3 +153,7 @@ def install():
     _wrap(interpreter, "_patch_lang", _patch_once)
     _wrap(ScanOps, "generic_scan", _tree_scan)
     _wrap(ReduceOps, "generic_reduce", _tree_reduce)
+    # Overflow checks report only in debug mode, yet triple the cost of integer arithmetic.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    _wrap(interpreter, "_get_np_dtype", _numpy_type)

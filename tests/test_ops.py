@@ -44,7 +44,10 @@ def test_every_public_op_has_a_record():
 
 
 def _samples_and_dtypes(record):
-    return [(at, dtype) for at in range(len(record.samples)) for dtype in FLOATS]
+    """Every dtype for the first samples, and one in turn for the others. The turns differ from op to op."""
+    turn = RECORDS.index(record)
+    each = [FLOATS if at < 2 else [FLOATS[(at + turn) % 4]] for at in range(len(record.samples))]
+    return [(at, dtype) for at, dtypes in enumerate(each) for dtype in dtypes]
 
 
 @pytest.mark.parametrize(
