@@ -1,5 +1,6 @@
 """The autograd Function behind dist, cdist and pdist, and its form for torch.compile."""
 
+import functools
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -18,7 +19,7 @@ def is_exponent(p: object) -> bool:
     return type(p) in (int, float) or isinstance(p, Real)
 
 
-def _measure_with(stock: Stock, a: Tensor, b: Tensor, problem: Problem) -> list[Tensor]:
+def _measure_with(stock: Stock, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
     """`engine.measure` by the torch op."""
     norm = stock(a.to(problem.real), b.to(problem.real))
     results = [norm] if problem.dtype == problem.real else [norm.to(problem.dtype), norm]
@@ -37,18 +38,23 @@ def _flat_gradients(a: Tensor, b: Tensor, problem: Problem, wanted: tuple[bool, 
 
 class Norm(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor | None, problem: Problem, stock: Stock | None) -> Tensor:
-        other = a if b is None else b
-        results = engine.measure(a, other, problem, True) if stock is None else _measure_with(stock, a, other, problem)
+    def forward(ctx: Any, a: Tensor, b: Tensor | None, call: tuple[Callable[..., Any], Problem, bool]) -> Tensor:
+        measure, problem, ctx.kernels = call
+        b = a if b is None else b
+        results = measure(a, b)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(a, other, *engine.kept(results, problem))
-        ctx.problem, ctx.kernels = problem, stock is None
+        # In torch's order. A checkpoint that mixed our pass with torch's would otherwise get the wrong sign, silently.
+        operands = (b, a) if problem.name == "dist" else (a, b)
+        ctx.save_for_backward(*operands, *engine.kept(results, problem))
+        ctx.problem = problem
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         a, b, *norms = ctx.saved_tensors
         problem, wanted = ctx.problem, ctx.needs_input_grad[:2]
+        if problem.name == "dist":
+            a, b = b, a
         results: list[Any]
         if grad is None:
             results = [None, None]
@@ -60,17 +66,20 @@ class Norm(gate.RoutedFunction):
             results = [
                 x if want else None for x, want in zip(formulas.gradients(grad, a, b, problem), wanted, strict=True)
             ]
-        return results[0], results[1], None, None
+        return results[0], results[1], None
 
 
-def runner(function: type[Norm]) -> Callable[[Tensor, Tensor | None, Problem, Stock | None], Tensor]:
-    """Run a problem under `function`'s node. A `stock` op replaces the kernels, but the same tensors are saved."""
-    apply = private.bare_apply(function)
+def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, stock: Stock | None) -> Callable[..., Tensor]:
+    """The problem under `function`'s node, as a function of operands laid out like these. pdist's takes only one.
 
-    def run(a: Tensor, b: Tensor | None, problem: Problem, stock: Stock | None) -> Tensor:
-        other = a if b is None else b
-        if stock is not None or gate.needs_grad(a, other):
-            return apply(a, b, problem, stock)
-        return engine.measure(a, other, problem, False)[0]
-
-    return run
+    A `stock` op replaces the kernels, but the same tensors are saved.
+    """
+    differentiable = gate.needs_grad(a, b)
+    if stock is None:
+        measure = engine.prepare(a, b, problem, differentiable)
+    else:
+        measure = functools.partial(_measure_with, stock, problem)
+    if not differentiable:
+        return lambda a, b=None: measure(a, a if b is None else b)[0]
+    apply, call = private.bare_apply(function), (measure, problem, stock is None)
+    return lambda a, b=None: apply(a, b, call)

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._distances.function import Norm, is_exponent, runner
+from tritongrad._distances.function import Norm, bind, is_exponent
 from tritongrad._distances.problem import Problem, broadcast
 from tritongrad._runtime import gate
 from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
@@ -95,18 +95,22 @@ def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -
     return gate.by_gradient(sized, math.prod(shape) >= 1 << 20, a, b)
 
 
-_run = runner(Dist)
+def _beside(x: Tensor, other: Tensor) -> Tensor:
+    # Filled from the host's value: a copy would synchronise, and could not be captured.
+    return torch.full((), x.item(), dtype=x.dtype, device=other.device) if x.is_cpu else x
 
 
-def _ours(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: bool = True) -> Tensor:
+def _bind(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: bool = True) -> Callable[..., Tensor]:
     if a.device != b.device:
-        # Filled from the host's value: a copy would synchronise, and could not be captured.
-        a, b = (
-            torch.full((), x.item(), dtype=x.dtype, device=y.device) if x.is_cpu else x for x, y in ((a, b), (b, a))
-        )
+
+        def on_one_device(a: Tensor, b: Tensor) -> Tensor:
+            a, b = _beside(a, b), _beside(b, a)
+            return _bind(a, b, p, dim, keepdim, kernels)(a, b)
+
+        return on_one_device
     dims = None if dim is None else _reduced(dim, max(a.ndim, b.ndim))
     problem = Problem("dist", float(p), gate.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
-    return _run(a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
+    return bind(Dist, a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
 
 
 @hooks.checks_operands(2)
@@ -116,16 +120,7 @@ def _sharded(run: hooks.Run, *args: Any) -> Tensor:
     return sharded.dist(run, _stock, _choose, *args)
 
 
-_DIST = gate.Op(
-    "dist",
-    _stock,
-    _ours,
-    _choose,
-    traced=_decomposed,
-    stand_in=functools.partial(_ours, kernels=False),
-    sharded=_sharded,
-    operands=2,
-)
+_DIST = gate.bound_op("dist", _stock, _bind, _choose, _decomposed, _sharded, operands=2)
 
 
 @numpy_keywords

@@ -1,14 +1,14 @@
 """cdist and pdist."""
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritongrad._distances import engine
-from tritongrad._distances.function import Norm, is_exponent, runner
+from tritongrad._distances.function import Norm, bind, is_exponent
 from tritongrad._distances.problem import Problem, broadcast
 from tritongrad._runtime import gate, private
 from tritongrad._runtime.arguments import numpy_keywords
@@ -48,7 +48,8 @@ def _is_half(x: Any) -> bool:
 def _stock_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
     # Only torch's matrix product takes half types.
     if _is_half(a) and _is_half(b) and a.dtype == b.dtype and not _torch_multiplies(a, b, p, mode):
-        return torch.cdist(a.float(), b.float(), p, mode).to(gate.autocast_result(a, a.dtype))
+        result = torch.cdist(a.float(), b.float(), p, mode)
+        return result if torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu") else result.to(a.dtype)
     return torch.cdist(a, b, p, mode)
 
 
@@ -96,17 +97,14 @@ def _choose_pdist(sized: bool, x: Tensor, p: Any) -> gate.Verdict:
     return gate.by_gradient(sized, x.numel() * x.shape[0] >= 1 << 19, x)
 
 
-_run_cdist, _run_pdist = runner(CDist), runner(PDist)
-
-
-def _cdist(a: Tensor, b: Tensor, p: float, mode: str, kernels: bool = True) -> Tensor:
+def _bind_cdist(a: Tensor, b: Tensor, p: float, mode: str, kernels: bool = True) -> Callable[..., Tensor]:
     problem = Problem("cdist", float(p), gate.autocast_result(a, a.dtype))
-    return _run_cdist(a, b, problem, None if kernels else lambda a, b: torch.cdist(a, b, p, _NEVER))
+    return bind(CDist, a, b, problem, None if kernels else lambda a, b: torch.cdist(a, b, p, _NEVER))
 
 
-def _pdist(x: Tensor, p: float, kernels: bool = True) -> Tensor:
+def _bind_pdist(x: Tensor, p: float, kernels: bool = True) -> Callable[..., Tensor]:
     problem = Problem("pdist", float(p), gate.autocast_result(x, x.dtype))
-    return _run_pdist(x, None, problem, None if kernels else lambda x, _: torch.pdist(x, p))
+    return bind(PDist, x, x, problem, None if kernels else lambda x, _: torch.pdist(x, p))
 
 
 # Inductor has no lowering of its own for these, and torch's backward holds an n x m x d buffer.
@@ -170,25 +168,8 @@ def _traced_pdist(x: Tensor, p: float) -> Tensor:
     return _opaque(x, None, float(p), gate.autocast_result(x, x.dtype), gate.needs_grad(x))[0]
 
 
-_CDIST = gate.Op(
-    "cdist",
-    _stock_cdist,
-    _cdist,
-    _choose_cdist,
-    _traced_cdist,
-    functools.partial(_cdist, kernels=False),
-    sharded=hooks.cdist,
-    operands=2,
-)
-_PDIST = gate.Op(
-    "pdist",
-    _stock_pdist,
-    _pdist,
-    _choose_pdist,
-    _traced_pdist,
-    functools.partial(_pdist, kernels=False),
-    sharded=hooks.pdist,
-)
+_CDIST = gate.bound_op("cdist", _stock_cdist, _bind_cdist, _choose_cdist, _traced_cdist, hooks.cdist, operands=2)
+_PDIST = gate.bound_op("pdist", _stock_pdist, _bind_pdist, _choose_pdist, _traced_pdist, hooks.pdist)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:

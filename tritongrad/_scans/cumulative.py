@@ -1,6 +1,7 @@
 """cumsum, cumprod and logcumsumexp."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from tritongrad._runtime import gate, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.gate import FLOATS, Op, route
 from tritongrad._scans import formulas
-from tritongrad._scans.engine import choose_scan, precise, scan, wrap_dim
+from tritongrad._scans.engine import choose_scan, precise, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
 _STOCK: dict[str, Any] = {"cumsum": torch.cumsum, "cumprod": torch.cumprod, "logcumsumexp": torch.logcumsumexp}
@@ -28,13 +29,22 @@ def _wants_copy(name: str, dtype: torch.dtype) -> bool:
     return name != "cumsum" and precise(dtype) != dtype
 
 
+def _prepare(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> Callable[..., Any]:
+    return prepare(name, (x,), (dtype, torch.float32) if copy else (dtype,), dim, reverse)
+
+
 def _forward(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> list[Tensor]:
-    return scan(name, (x,), (dtype, torch.float32) if copy else (dtype,), dim, reverse)
+    return _prepare(x, name, dim, dtype, reverse, copy)(x)
+
+
+def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, x: Tensor) -> list[Tensor]:
+    result = _stock(name, x.to(precise(dtype)), dim, None, reverse)
+    return [result.to(dtype), result]
 
 
 def _backward(grad: Tensor, saved: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool) -> Tensor:
     """`saved` is the input and the result, or nothing for cumsum. `dtype` is the input's."""
-    return scan(f"{name}_backward" if saved else name, (grad, *saved), (dtype,), dim, not reverse)[0]
+    return prepare(f"{name}_backward" if saved else name, (grad, *saved), (dtype,), dim, not reverse)(grad, *saved)[0]
 
 
 def _keep(ctx: Any, x: Tensor, results: list[Tensor], name: str, dim: int, reverse: bool) -> None:
@@ -46,13 +56,9 @@ def _keep(ctx: Any, x: Tensor, results: list[Tensor], name: str, dim: int, rever
 
 class _Cumulative(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[str, int, torch.dtype, bool, bool]) -> Tensor:
-        name, dim, dtype, reverse, ctx.kernels = call
-        if ctx.kernels:
-            results = _forward(x, name, dim, dtype, reverse, _wants_copy(name, dtype))
-        else:
-            result = _stock(name, x.to(precise(dtype)), dim, None, reverse)
-            results = [result.to(dtype), result]
+    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Any], str, int, bool, bool]) -> Tensor:
+        run, name, dim, reverse, ctx.kernels = call
+        results = run(x)
         _keep(ctx, x, results, name, dim, reverse)
         return results[0]
 
@@ -62,11 +68,10 @@ class _Cumulative(gate.RoutedFunction):
         name, dim, dtype, reverse = ctx.call
         if grad is None:
             return None, None
-        if ctx.kernels and gate.readable(grad, *saved):
-            if not gate.needs_grad(grad, *saved):
-                return _backward(grad, saved, *ctx.call), None
-            if not saved:
-                return CumSum.apply(grad, dim, None, not reverse).to(dtype), None
+        if ctx.kernels and gate.first_order(grad, *saved):
+            return _backward(grad, saved, name, dim, dtype, reverse), None
+        if ctx.kernels and not saved and gate.readable(grad):
+            return CumSum.apply(grad, dim, None, not reverse).to(dtype), None
         return formulas.gradient(name, grad, saved[0] if saved else None, dim, reverse).to(dtype), None
 
 
@@ -98,11 +103,13 @@ def _use_opaque(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ..
 _opaque.register_autograd(_use_opaque, setup_context=_keep_opaque)
 
 
-def _cast(name: str, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype]:
-    """The input and the result's dtype. torch casts first, which only a narrowing cast makes visible."""
-    if dtype is None:
-        dtype = x.dtype if name == "logcumsumexp" else gate.autocast_result(x, x.dtype)
-    return x if torch.promote_types(x.dtype, dtype) == dtype else x.to(dtype), dtype
+def _result_dtype(name: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (x.dtype if name == "logcumsumexp" else gate.autocast_result(x, x.dtype))
+
+
+def _narrows(x: Tensor, dtype: torch.dtype) -> bool:
+    """torch casts the input first. Only a narrowing cast shows in the result, so only that one is made."""
+    return torch.promote_types(x.dtype, dtype) != dtype
 
 
 def _covered(x: Tensor, dtype: Any) -> bool:
@@ -116,20 +123,26 @@ def _choose(sized: bool, x: Tensor, dim: Any, dtype: Any, reverse: bool) -> gate
 def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
     apply = private.bare_apply(function)
 
-    def ours(x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool, kernels: bool = True) -> Tensor:
-        x, dtype = _cast(name, x, dtype)
-        if gate.needs_grad(x) or not kernels:
-            return apply(x, (name, wrap_dim(dim, x), dtype, reverse, kernels))
-        return _forward(x, name, wrap_dim(dim, x), dtype, reverse, False)[0]
+    def bind(x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool, kernels: bool = True) -> Callable[..., Any]:
+        dim, dtype = wrap_dim(dim, x), _result_dtype(name, x, dtype)
+        if _narrows(x, dtype):
+            return lambda x: bind(x := x.to(dtype), dim, dtype, reverse, kernels)(x)
+        differentiable = gate.needs_grad(x)
+        if kernels:
+            run = _prepare(x, name, dim, dtype, reverse, differentiable and _wants_copy(name, dtype))
+        else:
+            run = functools.partial(_by_torch, name, dim, dtype, reverse)
+        call = run, name, dim, reverse, kernels
+        return (lambda x: apply(x, call)) if differentiable else lambda x: run(x)[0]
 
     def traced(x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Tensor:
         if not gate.traces_kernels(x) or not _covered(x, dtype) or not is_dim(dim, x.ndim):
             return _stock(name, x, dim, dtype, reverse)
-        x, dtype = _cast(name, x, dtype)
+        dtype = _result_dtype(name, x, dtype)
+        x = x.to(dtype) if _narrows(x, dtype) else x
         return _opaque(x, name, wrap_dim(dim, x), dtype, reverse, gate.needs_grad(x) and _wants_copy(name, dtype))[0]
 
-    stand_in = functools.partial(ours, kernels=False)
-    return Op(name, functools.partial(_stock, name), ours, _choose, traced, stand_in, sharded=hooks.cumulative)
+    return gate.bound_op(name, functools.partial(_stock, name), bind, _choose, traced, hooks.cumulative)
 
 
 class CumSum(_Cumulative):

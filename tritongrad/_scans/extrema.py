@@ -1,6 +1,7 @@
 """cummax and cummin."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from tritongrad._runtime import gate, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
-from tritongrad._scans.engine import choose_scan, positions, precise, scan, wrap_dim
+from tritongrad._scans.engine import choose_scan, positions, precise, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
 _STOCK = {"cummax": torch.cummax, "cummin": torch.cummin}
@@ -29,9 +30,15 @@ def _stock(name: str, x: Tensor, dim: int, reverse: bool, return_indices: bool) 
     return _RESULT[name]((values, (last - indices.flip(dim)).contiguous()))
 
 
-def _forward(name: str, x: Tensor, dim: int, reverse: bool, indices: bool, records: bool) -> list[Any]:
+def _prepare(name: str, x: Tensor, dim: int, reverse: bool, indices: bool, records: bool) -> Callable[..., Any]:
+    """The forward pass, which gives the values, then the indices and the record flags if they are wanted."""
     outputs = (x.dtype, torch.int64 if indices else None, torch.bool if records else None)
-    return scan(name, (x,), outputs, dim, reverse)
+    return prepare(name, (x,), outputs, dim, reverse)
+
+
+def _by_torch(name: str, dim: int, reverse: bool, with_indices: bool, x: Tensor) -> list[Tensor]:
+    values, indices = _stock(name, x, dim, reverse, True)
+    return [values, *[indices] * with_indices, indices == positions(x, dim)]
 
 
 def _indices_of(records: Tensor, dim: int, reverse: bool) -> Tensor:
@@ -41,18 +48,16 @@ def _indices_of(records: Tensor, dim: int, reverse: bool) -> Tensor:
     return _stock("cummax", torch.where(records, at, 0), dim, False, False)
 
 
-def _backward(grad: Tensor, records: Tensor, dim: int, reverse: bool, kernels: bool) -> Tensor:
-    if not (kernels and gate.readable(grad)):
-        wide = grad.to(precise(grad.dtype))
-        return wide.new_zeros(wide.shape).scatter_add(dim, _indices_of(records, dim, reverse), wide).to(grad.dtype)
-    if gate.needs_grad(grad):
+def _backward_differentiably(grad: Tensor, records: Tensor, dim: int, reverse: bool, kernels: bool) -> Tensor:
+    if kernels and gate.readable(grad):
         return _SegmentSum.apply(grad, records, dim, reverse)
-    return segment_sum(grad, records, dim, reverse)
+    wide = grad.to(precise(grad.dtype))
+    return wide.new_zeros(wide.shape).scatter_add(dim, _indices_of(records, dim, reverse), wide).to(grad.dtype)
 
 
 def segment_sum(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
     """The gradient of a scan in the direction `reverse` whose records are flagged."""
-    return scan("segment_sum", (grad, records), (grad.dtype,), dim, not reverse)[0]
+    return prepare("segment_sum", (grad, records), (grad.dtype,), dim, not reverse)(grad, records)[0]
 
 
 class _SegmentSum(torch.autograd.Function):
@@ -71,23 +76,23 @@ class _SegmentSum(torch.autograd.Function):
 
 class _Extremum(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[str, int, bool, bool, bool]) -> tuple[Tensor, Tensor | None]:
-        name, dim, reverse, return_indices, kernels = call
-        if kernels:
-            values, indices, records = _forward(name, x, dim, reverse, return_indices, True)
-        else:
-            values, indices = _stock(name, x, dim, reverse, True)
-            records = indices == positions(x, dim)
+    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Any], int, bool, bool]) -> tuple[Tensor, ...]:
+        *results, records = call[0](x)
         ctx.set_materialize_grads(False)
         # Record flags, not the input and the indices: backward keeps 1 byte an element instead of 12.
         ctx.save_for_backward(records)
-        ctx.call = dim, reverse, kernels
-        return values, indices
+        ctx.call = call
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, None]:
         (records,) = ctx.saved_tensors
-        return None if grad is None else _backward(grad, records, *ctx.call), None
+        _, dim, reverse, kernels = ctx.call
+        if grad is None:
+            return None, None
+        if kernels and gate.first_order(grad):
+            return segment_sum(grad, records, dim, reverse), None
+        return _backward_differentiably(grad, records, dim, reverse, kernels), None
 
 
 # Inductor's own gradient is a scatter with atomics, which in bf16 is a hundred times slower than these kernels.
@@ -95,7 +100,7 @@ class _Extremum(gate.RoutedFunction):
 
 @torch.library.custom_op("tritongrad::extremum", mutates_args=())
 def _opaque(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool) -> list[Tensor]:
-    return [result for result in _forward(name, x, dim, reverse, indices, records) if result is not None]
+    return _prepare(name, x, dim, reverse, indices, records)(x)
 
 
 @_opaque.register_fake
@@ -135,14 +140,16 @@ def _choose(sized: bool, x: Tensor, dim: Any, reverse: bool, return_indices: boo
 def _extremum_op(name: str, function: type[_Extremum]) -> Op:
     apply, result = private.bare_apply(function), _RESULT[name]
 
-    def ours(x: Tensor, dim: int, reverse: bool, return_indices: bool, kernels: bool = True) -> Any:
-        if gate.needs_grad(x):
-            values, indices = apply(x, (name, wrap_dim(dim, x), reverse, return_indices, kernels))
-        elif kernels:
-            values, indices, _ = _forward(name, x, wrap_dim(dim, x), reverse, return_indices, False)
+    def bind(x: Tensor, dim: int, reverse: bool, return_indices: bool, kernels: bool = True) -> Callable[..., Any]:
+        dim, records = wrap_dim(dim, x), gate.needs_grad(x)
+        if kernels:
+            run = _prepare(name, x, dim, reverse, return_indices, records)
         else:
-            return _stock(name, x, dim, reverse, return_indices)
-        return result((values, indices)) if return_indices else values
+            run = functools.partial(_by_torch, name, dim, reverse, return_indices)
+        if not records:
+            return (lambda x: result(run(x)[:2])) if return_indices else lambda x: run(x)[0]
+        call = run, dim, reverse, kernels
+        return (lambda x: result(apply(x, call))) if return_indices else lambda x: apply(x, call)[0]
 
     def traced(x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
         if not gate.traces_kernels(x) or x.dtype not in DTYPES or not is_dim(dim, x.ndim):
@@ -150,8 +157,7 @@ def _extremum_op(name: str, function: type[_Extremum]) -> Op:
         outputs = _opaque(x, name, wrap_dim(dim, x), reverse, return_indices, gate.needs_grad(x))
         return result((outputs[0], outputs[1])) if return_indices else outputs[0]
 
-    stand_in = functools.partial(ours, kernels=False)
-    return Op(name, functools.partial(_stock, name), ours, _choose, traced, stand_in, sharded=hooks.extremum)
+    return gate.bound_op(name, functools.partial(_stock, name), bind, _choose, traced, hooks.extremum)
 
 
 class CumMax(_Extremum):
