@@ -516,6 +516,27 @@ def test_compiled_autograd(device):
     agree(scenario)
 
 
+def test_backward_called_from_a_compiled_function(counting):
+    def scenario(ops):
+        x = leaf(shape=(12, 4))
+        total = loss([ops.narrow(x, 0, 0, length) for length in range(1, 13)])
+        torch.compile(lambda total: (total * 2).backward(), backend="eager")(total)
+        return x.grad
+
+    torch._dynamo.reset()
+    agree(scenario)
+    assert len(counting.buffers) == 1
+
+
+def test_a_leaf_with_a_wider_gradient_dtype_sums_in_it(counting):
+    def scenario(ops):
+        x = torch.ones(2, 2, dtype=torch.bfloat16, requires_grad=True)
+        x.grad_dtype = torch.float32
+        return torch.autograd.grad([ops.select(x, 0, 0).sum() for _ in range(300)], x)
+
+    agree(scenario)
+
+
 @pytest.mark.parametrize("broken", [lambda: False, lambda: torch._C._no_such_function()], ids=["changed", "gone"])
 @pytest.mark.parametrize(("group", "path"), [("routing", "torch"), ("views", "torch"), ("fusion", "portable")])
 def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, counting, monkeypatch, request):

@@ -362,3 +362,20 @@ def test_a_compiled_function_inside_a_checkpoint(setting, device):
         # The first call's graph must not serve the second, whose recomputation runs outside the context.
         total = fast(ops, x, y) + checkpoint(fast, ops, x, y, use_reentrant=False)
     close(torch.autograd.grad(total, (x, y)), torch.autograd.grad(2 * function(torch, x, y), (x, y)))
+
+
+def test_calls_that_dynamo_leaves_to_python_take_the_eager_path(device):
+    torch._dynamo.reset()
+
+    def function(x, y):
+        results = []
+        for name in ("unbind", "split", "chunk", "tensor_split", "cumsum", "cummax"):
+            torch._dynamo.graph_break()  # in a loop, so Dynamo gives up on this frame but not on those it calls
+            results += [getattr(x, name)(1), getattr(torch, name)(y, 1), x.sin(), x.cos()]
+        return results
+
+    x, y = operands(device)
+    with enabled(), record() as calls:
+        ours = torch.compile(function, backend="eager")(x, y)
+    close(ours, function(x, y))
+    assert len(calls) == 12

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritongrad._distances.norms import dist
 from tritongrad._distances.pairwise import cdist, pdist
-from tritongrad._runtime import calls, gate, private
+from tritongrad._runtime import calls, gate, modes, private
 from tritongrad._scans.cumulative import cumprod, cumsum, logcumsumexp
 from tritongrad._scans.extrema import cummax, cummin
 from tritongrad._views.diagonals import diagonal
@@ -41,6 +41,8 @@ class enabled(gate.Switch):
     That is the torch function, the Tensor method and basic bracket indexing. It nests, and holds for this thread only.
     """
 
+    # Compiled on its own, after a graph break, this frame would answer one `func` with the graph of another.
+    @private.never_a_frame
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Every torch call comes by here, x.shape included, so a miss must stay one look-up.
         ours = _OURS.get(func)
@@ -62,7 +64,7 @@ class enabled(gate.Switch):
 
 def _reroutes(ours: Callable[..., Any], types: Any, args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling():
-        return ours in _SAVING
+        return ours in _SAVING and not modes.hooked
     if any(each is not Tensor for each in types):
         reason = "a subclass overrides torch functions"  # and it must see the very function that was called
     elif not private.works("routing"):

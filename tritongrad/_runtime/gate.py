@@ -49,13 +49,13 @@ def switch_among(stack: Sequence[object]) -> bool:
     return any(isinstance(mode, Switch) for mode in stack)
 
 
+@private.never_a_frame
 def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
     """Run `op`. `forced` skips the size rule."""
     mode = modes.current.mode
     operands = args[: op.operands]
     if is_compiling():
-        traceable = mode != "never" and not private.exporting() and private.transform() is None
-        if op.traced is not None and traceable and all(type(x) in _PLAIN_TYPES for x in operands):
+        if op.traced is not None and _traceable(mode, operands):
             return op.traced(*args)
         return op.stock(*args)
 
@@ -83,6 +83,13 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
     if calls.listening.logs:
         calls.note(op.name, operands, path, reason)
     return run(*args)
+
+
+def _traceable(mode: str, operands: tuple[Any, ...]) -> bool:
+    if private.exporting() or private.transform() or not all(type(x) in _PLAIN_TYPES for x in operands):
+        return False
+    # A checkpoint around a compiled function must recompute with the same graph, whatever the routing then is.
+    return (modes.DEFAULT if modes.hooked else mode) != "never"
 
 
 def _obstacle(operands: tuple[Any, ...]) -> str | None:
@@ -179,3 +186,8 @@ class _Routed(torch.autograd.function.FunctionMeta):
 
 class RoutedFunction(torch.autograd.Function, metaclass=_Routed):
     """A Function whose `apply` goes through the gate, so that it accepts whatever the torch op accepts."""
+
+    def __init_subclass__(cls) -> None:
+        # A compiled training step calls backward with Dynamo watching, which would trade the kernels for formulas.
+        if "backward" in vars(cls):
+            private.never_a_frame(cls.backward)

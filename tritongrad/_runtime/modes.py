@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from tritongrad._runtime import private
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -15,15 +17,22 @@ def _checked(mode: str, source: str) -> str:
     return mode
 
 
-_DEFAULT = _checked(os.environ.get("TRITONGRAD") or "auto", "the environment variable TRITONGRAD")
+DEFAULT = _checked(os.environ.get("TRITONGRAD") or "auto", "the environment variable TRITONGRAD")
 
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.mode = _DEFAULT
+        self.mode = DEFAULT
 
 
 current = _Current()
+
+
+def __getattr__(name: str) -> bool:
+    """`hooked`: whether saved-tensor hooks are set, for Dynamo, which guards on an attribute but not on a call."""
+    if name != "hooked":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return not private.works("routing") or private.saved_tensor_hooks(while_tracing=True)
 
 
 class routing:

@@ -4,17 +4,19 @@ Each group is probed on first use, for behaviour as well as presence. Callers as
 torch op when the answer is no.
 """
 
+import contextlib
 import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The state of the calling thread: the group "routing".
 
@@ -50,6 +52,19 @@ def constant_while_tracing(function: Any) -> Any:
     return function
 
 
+def never_a_frame(function: _Function) -> _Function:
+    """Let Dynamo inline `function`, but run it and all that it calls eagerly when eager code calls it."""
+    with contextlib.suppress(AttributeError, TypeError):  # the probe reports it
+        _skip_frames(function)
+    return function
+
+
+def _skip_frames(function: Any) -> None:
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def jit_tracing() -> bool:
     return _C._is_tracing()
 
@@ -58,8 +73,8 @@ def in_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
-def saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+def saved_tensor_hooks(while_tracing: bool = False) -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(while_tracing) is not None
 
 
 def function_modes() -> Sequence[object]:
@@ -109,6 +124,7 @@ def _probe_routing() -> bool:
         sees_mode = not under_function_modes((), function_modes) and len(function_modes()) == 1
     outside_transforms(transform)  # the forward AD level is shared between threads, so any answer may be right
     has_tangent(x)
+    _skip_frames(_probe_routing)
     idle = not (jit_tracing() or in_dispatch_mode() or saved_tensor_hooks() or function_modes())
     disguised = (x.conj(), x.conj().imag, x.real.to_sparse(), torch._efficientzerotensor(2))
     return sees_hooks and sees_mode and idle and is_plain(x) and not any(map(is_plain, disguised))

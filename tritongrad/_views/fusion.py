@@ -53,6 +53,7 @@ class Collect(torch.autograd.Function):
         return x.new_empty(0)
 
     @staticmethod
+    @private.never_a_frame
     def backward(ctx: Any, token_grad: Tensor | None) -> tuple[Tensor | None, None]:
         if torch.compiler.is_compiling() and token_grad is not None:
             # Compiled autograd needs a tensor. The views have passed their gradients to x themselves.
@@ -83,6 +84,8 @@ def collector_of(x: Tensor) -> Collector | None:
         return None
     node = x.grad_fn
     if node is None:
+        if x.grad_dtype != x.dtype:  # type: ignore[attr-defined]
+            return None  # autograd sums in that dtype, and the canvas would not
         node = torch.autograd.graph.get_gradient_edge(x).node
     known: Any = node.metadata
     # Nothing would order writes from two streams into one buffer.
