@@ -1,0 +1,113 @@
+"""A workload that reaches every kernel, for a process of its own.
+
+`every_kernel.py run` runs its first part on the GPU. `every_kernel.py sm_90` compiles all of it, with no GPU.
+"""
+
+import importlib
+import sys
+from math import inf
+from pathlib import Path
+
+import torch
+from support import CUT, as_tuple
+
+import tritongrad
+from tritongrad._runtime import launch, tuning
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def step(op, shapes, *args, dtype=f32, backward=True, tiles=None, **kwargs):
+    def run(device):
+        tuning.current = tuning.Tuning(**(tiles or {}))
+        operands = [torch.randn(shape, device=device).to(dtype).requires_grad_(backward) for shape in shapes]
+        with tritongrad.routing("always"):
+            outputs = [output for output in as_tuple(op(*operands, *args, **kwargs)) if output.requires_grad]
+        if backward:
+            torch.autograd.grad(outputs, operands, [torch.ones_like(output) for output in outputs])
+
+    return run
+
+
+def _primitives(x):
+    tritongrad.strided.fill(x[:, 1:], 1)
+    return tritongrad.strided.strided_copy(x, x.t(), True)
+
+
+def _stray_indices(x):
+    return tritongrad.cummaxmin_backward(x, x, torch.randint(-50, 90, x.shape, device=x.device), 1)
+
+
+# No size fills its tiles, so every mask matters.
+EACH_KERNEL = [
+    step(_primitives, [(70, 70)], dtype=bf16, backward=False),
+    step(tritongrad.diagonal, [(3, 37, 41)], 1, 1, 2),
+    step(tritongrad.split, [(37, 72)], [8, 24, 40], 1, dtype=f16),
+    step(_stray_indices, [(5, 37, 3)], dtype=bf16, backward=False),
+    step(tritongrad.cummax, [(3, 50_004)], 1, backward=False),
+    step(tritongrad.dist, [(300, 132), (132,)], dtype=bf16),
+]
+EACH_OPERATOR = [
+    step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),
+    step(tritongrad.cumsum, [(7, 1000)], 1, dtype=f16, backward=False, tiles={"wide": True}),
+    step(tritongrad.cumprod, [(7, 100, 6)], 1, dtype=bf16),
+    step(tritongrad.logcumsumexp, [(9, 1001)], 1, dtype=f64),
+    step(tritongrad.dist, [(99,)] * 2, 0, backward=False),
+    step(tritongrad.dist, [(99,)] * 2, inf, tiles={**CUT, "wide": True}),
+    step(tritongrad.dist, [(9, 1, 40), (9, 5, 40)], -inf, dtype=f16, dim=-1),
+    step(tritongrad.dist, [(99,)] * 2, -1.5, dtype=f64, tiles=CUT),
+    step(tritongrad.cdist, [(40, 24), (50, 24)], 0, backward=False),
+    step(tritongrad.pdist, [(40, 24)], 1),
+    step(tritongrad.pdist, [(40, 3)], 3, dtype=f16, tiles={"wide": True}),
+]
+
+
+def compile_all(target):
+    from triton.backends.compiler import GPUTarget
+
+    from tritongrad._distances.problem import Problem, kind_of
+    from tritongrad._scans.steps import OPERATORS
+
+    package = Path(tritongrad.__file__).parent
+    kernels = set()
+    for path in package.rglob("*.py"):
+        if "_kernel(" in path.read_text():
+            module = importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
+            kernels |= {
+                name for name, x in vars(module).items() if name.endswith("_kernel") and hasattr(x, "arg_names")
+            }
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tritongrad") and hasattr(module, "has_kernels"):
+            module.has_kernels = lambda device: True
+    launches, operators = [], set()
+    launch.Launch.__call__ = lambda self, *tensors: launches.append(self)
+    for name, make in OPERATORS.items():
+        OPERATORS[name] = lambda *args, name=name, make=make: operators.add(name) or make(*args)
+    for run in EACH_KERNEL + EACH_OPERATOR:
+        run("cpu")
+
+    def seen(constant):
+        return {each.constants[constant] for each in launches if constant in each.constants}
+
+    kinds = {kind_of(Problem(name, p, f32)) for name in ("dist", "cdist") for p in (0, 1, 2, 3, -3, inf, -inf)}
+    assert {each.kernel.__name__ for each in launches} == kernels, kernels
+    assert operators == set(OPERATORS) and len(seen("PHASE")) == 3 and len(seen("INDEX")) == 2
+    assert seen("KIND") == kinds
+    variants = dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches))
+    for variant in variants:
+        print(variant.kernel.__name__, flush=True)
+        assert variant.compile(GPUTarget(*TARGETS[target])).kernel
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "run":
+        for run in EACH_KERNEL:
+            with tritongrad.record() as calls:
+                run("cuda" if torch.cuda.is_available() else "cpu")
+            assert all(call.path == "triton" for call in calls), calls
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+    else:
+        compile_all(sys.argv[1])
+    print("done")

@@ -1,0 +1,129 @@
+"""The package's surface, its layers, and what importing it does."""
+
+import ast
+import re
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+from support import run_python
+
+import tritongrad
+
+PACKAGE = Path(tritongrad.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
+
+FUNCTIONS = """diagonal cummax cummin dist split split_with_sizes chunk unbind tensor_split narrow select slice
+    logcumsumexp cumprod cumsum cdist pdist index views""".split()  # noqa: SIM905
+CLASSES = """Diagonal CumMax CumMin Dist Split SplitWithSizes Chunk Unbind TensorSplit Narrow Select Slice
+    LogCumSumExp CumProd CumSum CDist PDist Index Views""".split()  # noqa: SIM905
+GRADIENTS = ["diagonal_backward", "cummaxmin_backward", "slice_backward", "select_backward"]
+OTHERS = ["routing", "enabled", "record", "nn", "strided", "distributed"]
+
+
+def test_public_names():
+    assert sorted(tritongrad.__all__) == sorted(FUNCTIONS + CLASSES + GRADIENTS + OTHERS)
+    assert {name for name in vars(tritongrad) if not name.startswith("_")} == set(tritongrad.__all__)
+    assert sorted(tritongrad.nn.__all__) == sorted(CLASSES)
+    assert sorted(tritongrad.strided.__all__) == ["Backend", "contiguous", "fill", "register_backend", "strided_copy"]
+    for name in FUNCTIONS + CLASSES + GRADIENTS:
+        assert getattr(tritongrad, name).__doc__ and not isinstance(getattr(tritongrad, name), ModuleType)
+
+
+def _imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+LAYERS = [["_runtime"], ["strided", "distributed"], ["_views", "_scans", "_distances"], ["nn", "_switch"], ["__init__"]]
+
+
+def test_imports_run_one_way():
+    levels = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+    for path, tree in SOURCES.items():
+        own = path.parts[0].removesuffix(".py")
+        if own.startswith("__") or own not in levels:
+            continue
+        for name in _imports(tree):
+            if name.split(".")[0] == "tritongrad":
+                part = [*name.split("."), "__init__"][1]
+                assert part == own or levels.get(part, len(LAYERS)) < levels[own], f"{path} imports {name}"
+
+
+def _is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_private_torch_api_stands_in_one_file():
+    """An underscored attribute counts as torch's unless the package, or a named tuple, defines it."""
+    ours = {"_replace", "_fields", "_asdict", "_make"}
+    others = {path: tree for path, tree in SOURCES.items() if path != Path("_runtime/private.py")}
+    for node in (node for tree in others.values() for node in ast.walk(tree)):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            ours.add(node.name)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            ours |= {node.attr} if ast.unparse(node.value) == "self" else set()
+        elif isinstance(node, ast.AnnAssign):
+            ours.add(ast.unparse(node.target))
+    found = []
+    for path, tree in others.items():
+        names = [name for name in _imports(tree) if re.match(r"torch\b.*\._", name)]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and _is_private(node.attr):
+                if node.attr not in ours or ast.unparse(node).startswith("torch."):
+                    names.append(ast.unparse(node))
+            elif isinstance(node, ast.Call) and re.match(r"""(get|has)attr\(.*, ['"]_[a-zA-Z]""", ast.unparse(node)):
+                names.append(ast.unparse(node))
+        found += [f"{path}: {name}" for name in names]
+    assert not found
+
+
+_IMPORT = """
+import sys, torch
+
+def state():
+    owners = [torch, torch.Tensor, torch.nn, torch.nn.functional, torch.autograd, torch.autograd.Function]
+    attributes = {(str(owner), name): value for owner in owners for name, value in vars(owner).items()}
+    names = "cummax cummin cumsum cumprod logcumsumexp dist cdist pdist diagonal diagonal_backward split.Tensor"
+    return attributes, [torch._C._dispatch_dump(f"aten::{name}") for name in names.split()]
+
+attributes, kernels = state()
+assert "triton" not in sys.modules
+import tritongrad
+after = state()
+assert not [key for key, value in attributes.items() if after[0][key] is not value]
+assert not [key for key, value in after[0].items() if key not in attributes and type(value) is not type(sys)]
+assert kernels == after[1]
+assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
+assert not torch.cuda.is_initialized()
+print([name for name in ("triton", "torch.distributed.tensor", "torch._dynamo") if name in sys.modules])
+"""
+
+
+def test_importing_patches_nothing_and_loads_nothing_heavy():
+    assert run_python("-c", _IMPORT) == "[]\n"
+
+
+_WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None
+import torch, tritongrad
+from records import RECORDS, check
+from types import SimpleNamespace
+
+rig = SimpleNamespace(work=[], backend="portable")
+device = "cuda" if torch.cuda.is_available() else "cpu"
+with tritongrad.routing("always"), tritongrad.record() as calls:
+    for record in RECORDS:
+        check(record, record.samples[0], record.operands(record.samples[0], torch.float32, device), rig, idle=True)
+print(sorted({call.path for call in calls}))
+"""
+
+
+@pytest.mark.parametrize("interpret", [None, "1"])
+def test_every_op_works_without_triton(interpret):
+    assert run_python("-c", _WITHOUT_TRITON, TRITON_INTERPRET=interpret) == "['portable', 'torch']\n"
