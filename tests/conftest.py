@@ -70,7 +70,9 @@ def poisoned(monkeypatch):
 
         return allocate_poisoned
 
-    for owner, name in ((torch.Tensor, "new_empty"), (torch, "empty"), (torch, "empty_like")):
+    allocators = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (private, "empty_on_current_gpu")]
+    allocators += [(torch, "empty"), (torch, "empty_like")]
+    for owner, name in allocators:
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
 
 

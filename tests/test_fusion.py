@@ -87,14 +87,14 @@ def loss(views):
     return sum((view * view).sum() * weight for weight, view in enumerate(views, 1))
 
 
-def collectors(*outputs):
+def pools(*outputs):
     seen, todo = set(), [output.grad_fn for output in outputs]
     while todo:
         node = todo.pop()
         if node is not None and node not in seen:
             seen.add(node)
             todo += [following for following, _ in node.next_functions]
-    return sum(node.name() == "CollectBackward" for node in seen)
+    return len({id(node.pool) for node in seen if getattr(node, "pool", None)})
 
 
 def agree(scenario, *args):
@@ -203,7 +203,7 @@ def run_program(ops, seed, device):
     options = {"retain_graph": True, "allow_unused": True, "create_graph": rng.random() < 0.2}
     attempt(lambda: list(map(listed, torch.autograd.grad(total, some, **options))))
     attempt(total.backward)
-    return seen, hooked, [x.tolist() for x in pool], [listed(x.grad) for x in leaves], collectors(total)
+    return seen, hooked, [x.tolist() for x in pool], [listed(x.grad) for x in leaves], pools(total)
 
 
 def check_programs(seeds, device):
@@ -248,7 +248,7 @@ def test_random_programs_match_torch_on_the_kernels(seed, device, launches, pois
 def plain(ops, device):
     x = leaf(device)
     total = loss(take(ops, x)) + x.sum()
-    assert collectors(total) == (ops is tritongrad)
+    assert pools(total) == (ops is tritongrad)
     return torch.autograd.grad(total, x)
 
 
@@ -488,7 +488,7 @@ def test_the_buffer_is_handed_on_before_newer_nodes_run(counting):
     x.register_hook(lambda grad: order.append("x"))
     (other.sum() + loss(take(tritongrad, x))).backward()
     assert order == ["x", "other"]
-    assert collectors(*earlier) == 1
+    assert pools(*earlier) == 1
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected", "ignore:.*No forward pass")
@@ -497,7 +497,7 @@ def test_anomaly_mode_names_the_view(in_forward, counting):
     x = leaf()
     with torch.autograd.set_detect_anomaly(in_forward):
         views = take(tritongrad, x)
-    assert collectors(*views) == (not in_forward)
+    assert pools(*views) == 1
     with torch.autograd.detect_anomaly():
         assert_close(torch.autograd.grad(loss(views), x, retain_graph=True)[0], plain(TORCH, "cpu")[0] - 1)
         with pytest.raises(RuntimeError, match=r"SelectBackward.* returned nan"):
@@ -552,7 +552,7 @@ def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, counting,
         total.backward()
     assert ["private API" in str(warning.message) for warning in caught] == [True]
     assert [call.path for call in calls] == [path] * 5
-    assert collectors(total) == 0
+    assert pools(total) == 0
     assert_close(x.grad, torch.autograd.grad(loss([*take(TORCH, x), x[0]]), x)[0])
 
 
@@ -578,7 +578,7 @@ def test_nothing_leaks_without_the_garbage_collector(ending, counting, no_gc):
         total.backward(inputs=views if ending == "stopped" else x)
         x.grad = None
     assert [buffer() for buffer in counting.buffers] == [None] * (ending != "none")
-    watched = [weakref.ref(each) for each in (x, views[0].grad_fn.collector)]
+    watched = [weakref.ref(each) for each in (x, views[0].grad_fn.pool)]
     del x, views, total
     assert [each() for each in watched] == [None, None]
 
@@ -607,7 +607,7 @@ def test_default_routing_fuses_on_the_cpu(counting):
         total = sum(x[:, step].sum() * step for step in range(64))
     total.backward()
     assert [call.path for call in calls] == ["portable"] * 64
-    assert (collectors(total), counting.written) == (1, x.numel())
+    assert (pools(total), counting.written) == (1, x.numel())
     assert torch.equal(x.grad, torch.arange(64.0)[:, None].expand_as(x))
 
 
@@ -616,7 +616,7 @@ def test_peak_memory_is_at_most_one_input_above_torch(device):
     def peak(ops):
         x = torch.ones(64, 4096, device=device, requires_grad=True)
         total = sum((ops.narrow(x, 0, start, 32) * 2).sum() for start in range(32))
-        assert collectors(total) == (ops is tritongrad)
+        assert pools(total) == (ops is tritongrad)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         total.backward()
@@ -640,7 +640,7 @@ def test_views_on_side_streams(device):
                 totals.append(loss(views))
             main.wait_stream(stream)
         total = totals[0] + 2 * totals[1] + loss(take(ops, base))
-        assert collectors(total) == 3 * (ops is tritongrad)
+        assert pools(total) == 3 * (ops is tritongrad)
         total.backward()
         result = x.grad.clone()
         torch.cuda.synchronize()

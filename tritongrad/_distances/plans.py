@@ -80,7 +80,7 @@ def _moving(dims: list[Dim], operand: int) -> list[Dim]:
 
 
 def _tile(dims: list[Dim], tuning: Tuning) -> tuple[dict[int, int], int]:
-    """The tile rule: extents for up to three of `dims`, which are in the larger operand's memory order; and the warps."""
+    """The tile rule: extents for up to three of `dims`, which are in memory order; and the number of warps."""
     sizes, warps = [dim.size for dim in dims], tuning.norm_warps
     apart = [
         max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)

@@ -17,6 +17,8 @@ def numpy_keywords(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def renamed(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return function(*args)
         for alias in list(kwargs):
             if alias in names and names[alias] not in kwargs:
                 kwargs[names[alias]] = kwargs.pop(alias)

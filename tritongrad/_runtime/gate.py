@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from tritongrad._runtime import calls, modes, private
+from tritongrad._runtime import calls, modes, private, tuning
 from tritongrad._runtime.launch import has_kernels
+from tritongrad._runtime.layout import PLANS
 
 Verdict = tuple[str, str]
 """A path ("torch" for the stock op) and the reason for taking it."""
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     """The ways to run one op. Every callable takes the op's arguments in order."""
 
@@ -39,6 +39,27 @@ class Op:
     """Runs the op on DTensors. Its extra first argument runs the op on local tensors."""
     operands: int = 1
     """How many of the leading arguments are tensors."""
+    bind: Callable[..., Callable[..., Any]] | None = None
+    """Plans `ours` as a function of the operands alone, which the gate keeps for later calls of the same kind."""
+    least_bytes: tuple[int, int] | None = None
+    """The size rule refuses every smaller input: off a GPU, and on one."""
+
+
+def bound_op(
+    name: str,
+    stock: Callable[..., Any],
+    bind: Callable[..., Callable[..., Any]],
+    choose: Callable[..., Verdict],
+    traced: Callable[..., Any],
+    sharded: Callable[..., Any],
+    operands: int = 1,
+) -> Op:
+    """An op that saves tensors. With `kernels=False`, `bind` gives its stand-in."""
+
+    def ours(*args: Any, kernels: bool = True) -> Any:
+        return bind(*args, kernels=kernels)(*args[:operands])
+
+    return Op(name, stock, ours, choose, traced, functools.partial(ours, kernels=False), sharded, operands, bind)
 
 
 class Switch(TorchFunctionMode):
@@ -49,9 +70,55 @@ def switch_among(stack: Sequence[object]) -> bool:
     return any(isinstance(mode, Switch) for mode in stack)
 
 
+_bound: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+"""For each kind of call seen, the result of `Op.bind`, or None for the torch op."""
+_IMMUTABLE = {int, float, bool, str, type(None), torch.dtype}
+
+
 @private.never_a_frame
 def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
-    """Run `op`. `forced` skips the size rule."""
+    """Run `op`. `forced` skips the size rule.
+
+    Host time decides most cases, and each Python call here costs a training step about 2 us. So this is a flat short
+    cut for ordinary tensors in an ordinary thread. It must agree with `_route_in_full`, which takes everything else.
+    """
+    if is_dynamo_compiling() or calls.listening.logs or (mode := modes.current.mode) == "never":
+        return _route_in_full(op, args, forced)
+    x, count, sized = args[0], op.operands, mode == "auto" and not forced
+    if sized and op.least_bytes and type(x) is Tensor:
+        try:
+            small = x.nbytes < op.least_bytes[x.is_cuda]
+        except RuntimeError:  # sparse
+            small = True
+        if small:
+            return op.stock(*args)
+    if private.any_function_mode() or not all(map(private.is_ordinary, args[:count])):
+        return _route_in_full(op, args, forced)
+    if op.bind is None:
+        return (op.stock if op.choose(sized, *args)[0] == "torch" else op.ours)(*args)
+
+    # Everything that `choose` and `bind` may look at. The types tell 1 from 1.0 and True.
+    rest = args[count:]
+    key: tuple[Any, ...] = (
+        (op, sized, sized or private.saved_tensor_hooks(), torch.is_grad_enabled(), tuning.current),
+        private.any_autocast() and (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad),
+        count > 1 and ((y := args[1]).shape, y.stride(), y.dtype, y.device, y.requires_grad),
+        rest,
+        types := tuple(map(type, rest)),
+    )
+    if not _IMMUTABLE.issuperset(types):
+        return _route_in_full(op, args, forced)
+    try:
+        run = _bound[key]
+    except KeyError:
+        if len(_bound) >= PLANS:
+            _bound.clear()
+        run = _bound[key] = None if op.choose(sized, *args)[0] == "torch" else op.bind(*args)
+    return op.stock(*args) if run is None else run(*args[:count])
+
+
+def _route_in_full(op: Op, args: tuple[Any, ...], forced: bool) -> Any:
     mode = modes.current.mode
     operands = args[: op.operands]
     if is_compiling():
@@ -86,7 +153,7 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
 
 
 def _traceable(mode: str, operands: tuple[Any, ...]) -> bool:
-    if private.exporting() or private.transform() or not all(type(x) in _PLAIN_TYPES for x in operands):
+    if private.exporting() or private.transform() or not all(type(x) in private.PLAIN_TYPES for x in operands):
         return False
     # A checkpoint around a compiled function must recompute with the same graph, whatever the routing then is.
     return (modes.DEFAULT if modes.hooked else mode) != "never"
@@ -98,10 +165,11 @@ def _obstacle(operands: tuple[Any, ...]) -> str | None:
     if private.jit_tracing():
         return "inside torch.jit.trace"
     for x in operands:
-        if type(x) not in _PLAIN_TYPES:
+        if type(x) not in private.PLAIN_TYPES:
             return f"the input is a {type(x).__name__}"
         if not private.is_plain(x):
             return "the input is not plain strided memory"
+        private.remember_plain(x)
     return None
 
 
@@ -113,7 +181,7 @@ def _recomputable_by_us(op: Op, args: tuple[Any, ...]) -> bool:
     if not (private.transform() and private.saved_tensor_hooks()):
         return False
     operands = args[: op.operands]
-    if not all(type(x) in _PLAIN_TYPES and private.is_plain(x) and not private.has_tangent(x) for x in operands):
+    if not all(type(x) in private.PLAIN_TYPES and private.is_plain(x) and not private.has_tangent(x) for x in operands):
         return False
     return needs_grad(*operands) and op.choose(True, *args)[0] != "torch"
 
@@ -172,12 +240,14 @@ def readable(*grads: Tensor | None) -> bool:
     """Whether a kernel, which sees only memory, may take these incoming gradients."""
     if is_compiling() or not private.works("routing") or private.transform() or private.in_dispatch_mode():
         return False
-    return all(grad is None or (type(grad) in _PLAIN_TYPES and private.is_plain(grad)) for grad in grads)
+    return all(grad is None or (type(grad) in private.PLAIN_TYPES and private.is_plain(grad)) for grad in grads)
 
 
 def first_order(*grads: Tensor | None) -> bool:
     """Whether a kernel may run this backward: `readable`, and no graph of it is being built."""
-    return not torch.is_grad_enabled() and readable(*grads)
+    if is_dynamo_compiling() or torch.is_grad_enabled():
+        return False
+    return all(map(private.is_ordinary, grads)) or readable(*grads)
 
 
 class _Routed(torch.autograd.function.FunctionMeta):

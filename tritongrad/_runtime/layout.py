@@ -36,7 +36,7 @@ def extent_for(size: int, most: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> Ints:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def dims_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The state of the calling thread: the group "routing".
@@ -111,6 +112,29 @@ def _disguises() -> int:
     return sum(_C.DispatchKeySet(key).raw_repr() for key in keys if key is not None)
 
 
+_plain_keys: set[int] = set()
+"""The sets of dispatch keys that `is_plain` has passed. Empty unless the probe has passed too."""
+
+
+def remember_plain(x: Tensor) -> None:
+    _plain_keys.add(_C._dispatch_keys(x).raw_repr())
+
+
+def is_ordinary(x: Any) -> bool:
+    """In one call: x is known to be plain, and there is no transform, jit tracing or dispatch mode."""
+    return (
+        type(x) in PLAIN_TYPES
+        and len(_plain_keys) > 0
+        and _C._dispatch_keys(x).raw_repr() in _plain_keys
+        and forward_ad._current_level < 0
+        and not (_C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack() or _C._is_tracing())
+    )
+
+
+any_function_mode: Callable[[], bool] = getattr(_C, "_is_torch_function_mode_enabled", lambda: True)
+any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+
+
 def bare_apply(function: Any) -> Callable[..., Any]:
     """`Function.apply` without its Python wrapper, whose checks the gate has already made."""
     return super(torch.autograd.Function, function).apply
@@ -133,18 +157,20 @@ def _probe_routing() -> bool:
 # In-place writes to the views that a Function returns: the group "views".
 
 
+_DEFAULT_RIGHTS = getattr(getattr(getattr(_C, "_autograd", None), "CreationMeta", None), "DEFAULT", None)
+
+
 def view_rights(x: Tensor) -> object:
     """What a new view of `x` inherits, or None where only torch's own view op records it rightly."""
-    meta = _C._autograd.CreationMeta
     if not x._is_view():
-        return meta.DEFAULT
+        return _DEFAULT_RIGHTS
     rights = _C._autograd._get_creation_meta(x)
-    return rights if rights == meta.DEFAULT or rights == meta.MULTI_OUTPUT_NODE else None
+    return rights if rights == _DEFAULT_RIGHTS or rights == _C._autograd.CreationMeta.MULTI_OUTPUT_NODE else None
 
 
-def grant(view: Tensor, rights: object) -> None:
-    """Let `view` be written in place as torch's would be. A Function's views otherwise refuse."""
-    _C._autograd._set_creation_meta(view, rights)
+def grant(view: Tensor, x: Tensor) -> None:
+    """Let a view of `x` be written in place as torch's would be. A Function's views otherwise refuse."""
+    _C._autograd._set_creation_meta(view, _C._autograd._get_creation_meta(x) if x._is_view() else _DEFAULT_RIGHTS)
 
 
 def protect(views: tuple[Tensor, ...]) -> None:
@@ -168,7 +194,7 @@ def _probe_views() -> bool:
     leaf = torch.ones(2, requires_grad=True)
     base = leaf * 1
     view = bare_apply(_Head)(base)
-    grant(view, view_rights(base))
+    grant(view, base)
     view.mul_(3)
     with torch.no_grad():
         blind = base[:1]
@@ -184,35 +210,41 @@ def graph_task() -> int:
     return _C._current_graph_task_id()
 
 
-def keep_for_graph_task(owned: object) -> None:
-    """Keep `owned` alive until the running backward pass ends, however it ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: owned)  # type: ignore[arg-type]
+def after_graph_task(callback: Callable[[], None]) -> None:
+    """Call back if the running backward pass succeeds. However it ends, `callback` lives until then and no longer."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def run_first(node: Any) -> None:
-    """Run `node` as soon as it is ready, behind only the leaves' accumulators."""
-    node._set_sequence_nr(2**64 - 2)
+def will_run(node: Any) -> bool:
+    """Whether `node` is part of the running backward pass. For the pass's sole root the answer may be either."""
+    return _C._will_engine_execute_node(node)
 
 
 def _probe_fusion() -> bool:
-    leaf = torch.ones(1, requires_grad=True)
-    older, newer = leaf * 2, leaf * 3
-    order: list[tuple[str, int]] = []
-    owned = Tensor()
-    for name, product in (("older", older), ("newer", newer)):
-        product.register_hook(lambda grad, name=name: order.append((name, graph_task())))
-    newer.register_hook(lambda grad: keep_for_graph_task(owned))
-    run_first(older.grad_fn)
-    (older + newer).backward()
-    task = order[0][1]
-    return order == [("older", task), ("newer", task)] and task != graph_task()
+    leaf = torch.ones(2, requires_grad=True)
+    used, also_used, unused = (bare_apply(_Head)(leaf) for _ in range(3))
+    seen: list[object] = []
+
+    def look(grad: Tensor) -> None:
+        seen.extend(will_run(view.grad_fn) for view in (used, also_used, unused))
+        seen.append(graph_task() >= 0)
+        after_graph_task(lambda: seen.append("ended"))
+
+    used.register_hook(look)
+    torch.autograd.grad((used + also_used).sum(), leaf)
+    return seen == [True, True, False, True, "ended"]
 
 
-# The current stream without building a Stream object, which costs 4 us.
+# Short cuts that Inductor takes too. Each saves about 4 us over the public form, which stands in where it is missing.
 
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+empty_on_current_gpu: Callable[..., Tensor] = getattr(
+    getattr(getattr(_C, "_dynamo", None), "guards", None),
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 
 
@@ -226,6 +258,7 @@ _PROBES = {
 @functools.cache
 def works(group: str) -> bool:
     probe, consequence = _PROBES[group]
+    _plain_keys.clear()
     outcome: list[object] = []
 
     def attempt() -> None:

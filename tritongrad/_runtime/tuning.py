@@ -44,7 +44,7 @@ class Tuning:
     thin_columns: tuple[ScanShape, ...] = (ScanShape(1024, 4, 4), ScanShape(2048, 4, 4))
     crossed: tuple[ScanShape, ...] = (ScanShape(2048, 8, 32, 2), ScanShape(2048, 8, 32, 2, 3))
     """For an input and an output that are contiguous along different axes."""
-    column_chunks: ScanShape = ScanShape(2048, 8, 256, 2)
+    column_chunks: ScanShape = ScanShape(2048, 8, 256, 2)  # noqa: RUF009 (a tuple)
     scan_busy: int = 3 << 18
     """How many elements in flight keep the GPU busy."""
     scan_serial_tiles: int = 32

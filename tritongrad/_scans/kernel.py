@@ -78,7 +78,9 @@ def _in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _locate(place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
+def _locate(
+    place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tuple:
     """Pointers and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
     ptrs, starts, strides, lines, length = place
     offsets = starts[ACCESS[1]] + at * strides[ACCESS[1]]

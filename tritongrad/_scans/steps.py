@@ -149,7 +149,9 @@ def _leave_product(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl
 
 
 def _product(dtype: torch.dtype) -> Operator:
-    return Operator(_enter_product, _combine_products, _leave_product, (1, 0), (torch.float64, torch.int32), costly=True)
+    return Operator(
+        _enter_product, _combine_products, _leave_product, (1, 0), (torch.float64, torch.int32), costly=True
+    )
 
 
 # Its gradient, from (gradient, x, result), is result[i - 1] * s[i], where s[i] = gradient[i] + x[i + 1] * s[i + 1].
@@ -173,7 +175,9 @@ def _leave_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) ->
 
 def _product_gradient(dtype: torch.dtype) -> Operator:
     reads = (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
-    return Operator(_enter_recurrence, _combine_recurrences, _leave_recurrence, (1, 0), (torch.float64,) * 2, reads, True)
+    return Operator(
+        _enter_recurrence, _combine_recurrences, _leave_recurrence, (1, 0), (torch.float64,) * 2, reads, True
+    )
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.

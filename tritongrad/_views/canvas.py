@@ -5,6 +5,7 @@ import bisect
 import torch
 from torch import Tensor
 
+from tritongrad._runtime.launch import allocate
 from tritongrad.strided._region import Band, Region
 from tritongrad.strided._registry import backend_for
 
@@ -14,7 +15,7 @@ def embed(region: Region, grad: Tensor) -> Tensor:
     backend = backend_for(grad.device)
     if region.whole:
         return backend.contiguous(grad).view(region.shape)
-    base = grad.new_empty(region.shape)
+    (base,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
     backend._embed(base, region, grad)
     return base
 

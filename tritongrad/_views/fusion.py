@@ -1,9 +1,10 @@
 """One gradient buffer for all the separate views of a tensor.
 
-The first view of x makes a collector node on x, whose output is an empty token. Every view's node takes x and the
-token, so the engine runs the collector after all of them. A view's backward writes into the collector's canvas at once
-and returns nothing. Keeping the gradient for later would hold all of them alive, and another node may change a shared
-gradient in the meantime.
+Each view keeps a node of its own on x, as in torch, and the nodes know each other through a pool. In a backward pass
+they write into one canvas and return nothing, except the last, which hands the canvas to x. They write at once: keeping
+the gradients for later would hold them all alive, and another node may change a shared gradient in the meantime.
+
+The graph has torch's shape, so x's gradient is ready exactly when it is in torch. DDP and FSDP2 rely on that.
 """
 
 import weakref
@@ -17,90 +18,72 @@ from tritongrad._views.canvas import Canvas, embed
 from tritongrad.strided._region import Region
 
 
-class Pool:
-    """What a collector's node shares with the views' nodes. It holds no node, so there is no reference cycle."""
+class Pool(set["weakref.ref[Any]"]):
+    """The living view nodes on one gradient edge. It holds them weakly, so that there is nothing to leak."""
 
-    def __init__(self) -> None:
-        self.views = 0
-        self.retired = False
-        # One canvas for each backward pass, owned by the pass: it may fail, or stop short of the collector.
-        self.canvases: dict[int, weakref.ref[Canvas]] = {}
+    def leave(self, node: Any, region: Region, grad: Tensor | None) -> Tensor | None:
+        """Take the gradient of `node`'s view, if it has one to share, and return what the node must pass to x.
 
-    def deposit(self, region: Region, grad: Tensor) -> Tensor | None:
-        """Take a view's gradient. Returns what the view's node must pass to x itself."""
+        Once a pool has several members, each must call this whenever it runs: the others wait for it.
+        """
         task = private.graph_task()
-        if self.views == 1 or task < 0:
-            return embed(region, grad)
-        if (held := self.canvases.get(task)) and (canvas := held()):
-            canvas.add(region, grad)
-        else:
-            canvas = Canvas(region, grad)
-            private.keep_for_graph_task(canvas)
-            self.canvases[task] = weakref.ref(canvas)
-        return None
-
-    def withdraw(self) -> Tensor | None:
-        self.retired = True
-        held = self.canvases.pop(private.graph_task(), None)
-        return canvas.finish() if held and (canvas := held()) else None
+        if task < 0:
+            return None if grad is None else embed(region, grad)
+        this = _passes.get((task, id(self)))
+        if this is None:
+            this = _passes[task, id(self)] = _Pass(self)
+        return this.leave(node, region, grad)
 
 
-class Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, pool: Pool) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.pool, ctx.shape = pool, x.shape
-        return x.new_empty(0)
+class _Pass:
+    """A pool's state in one backward pass. The pass owns it, since it may fail half-way."""
 
-    @staticmethod
-    @private.never_a_frame
-    def backward(ctx: Any, token_grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if torch.compiler.is_compiling() and token_grad is not None:
-            # Compiled autograd needs a tensor. The views have passed their gradients to x themselves.
-            return token_grad.new_zeros(ctx.shape), None
-        return ctx.pool.withdraw(), None
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool  # keeps its id in use
+        # Held, so that the pool cannot shrink to a lone member while another waits.
+        self._nodes = [node for member in list(pool) if (node := member()) is not None]
+        self._waiting = {id(node) for node in self._nodes if private.will_run(node)}
+        self._canvas: Canvas | None = None
+        private.after_graph_task(self._check)
+
+    def leave(self, node: Any, region: Region, grad: Tensor | None) -> Tensor | None:
+        self._waiting.discard(id(node))
+        if grad is not None:
+            if self._canvas is not None:
+                self._canvas.add(region, grad)
+            elif self._waiting:
+                self._canvas = Canvas(region, grad)
+            else:
+                return embed(region, grad)
+        if self._waiting or self._canvas is None:
+            return None
+        canvas, self._canvas = self._canvas, None
+        return canvas.finish()
+
+    def _check(self) -> None:
+        if self._canvas is not None:
+            raise RuntimeError("tritongrad: a view's gradient never reached its base. This is a bug in tritongrad.")
 
 
-_collect = private.bare_apply(Collect)
+_passes: weakref.WeakValueDictionary[tuple[int, int], _Pass] = weakref.WeakValueDictionary()
 
 
-class Collector:
-    """Held strongly by the views' nodes alone, and found through a weak reference on x's gradient edge.
+def join_pool(node: Any, x: Tensor) -> None:
+    """Make the new `node`, of a view of `x`, share a gradient with the other views of `x`.
 
-    An attribute on x, or a table keyed by x, would leak leaves and go stale after `detach_()`.
+    The pool lives on x's gradient edge. An attribute on x, or a table keyed by x, would leak leaves and go stale after
+    `detach_()` or a write in place.
     """
-
-    def __init__(self, x: Tensor) -> None:
-        self.shape = x.shape
-        self.pool = Pool()
-        self.token = _collect(x, self.pool)
-        # FSDP2 reduces gradients once it believes a module done, so the buffer must not wait behind newer nodes.
-        private.run_first(self.token.grad_fn)
-
-
-def collector_of(x: Tensor) -> Collector | None:
-    """The collector for one more view of `x`, or None if its gradient should stand alone."""
-    if torch.is_anomaly_enabled() or not private.works("fusion"):
-        return None
-    node = x.grad_fn
-    if node is None:
-        if x.grad_dtype != x.dtype:  # type: ignore[attr-defined]
-            return None  # autograd sums in that dtype, and the canvas would not
-        node = torch.autograd.graph.get_gradient_edge(x).node
-    known: Any = node.metadata
-    # Nothing would order writes from two streams into one buffer.
-    key = ("tritongrad", x.output_nr, _stream(x))
-    collector = known[key]() if key in known else None
-    if collector is None or collector.pool.retired or collector.shape != x.shape:
-        collector = Collector(x)
-        known[key] = weakref.ref(collector)
-    collector.pool.views += 1
-    return collector
+    if x.is_leaf and x.grad_dtype != x.dtype:  # type: ignore[attr-defined]
+        return  # autograd sums in that dtype, and a canvas would not
+    edge, number = node.next_functions[0]
+    # Nothing would order writes from two streams into one buffer. The shape can change through `x.data`.
+    stream = private.current_stream(x.get_device()) if x.is_cuda else _other_stream(x)
+    node.pool = pool = edge.metadata.setdefault(("tritongrad", number, stream, node.region.shape), Pool())
+    pool.add(weakref.ref(node, pool.discard))
 
 
-def _stream(x: Tensor) -> object:
-    if x.is_cuda:
-        return private.current_stream(x.get_device())
+def _other_stream(x: Tensor) -> object:
     if x.is_cpu or getattr(torch.accelerator.current_accelerator(), "type", None) != x.device.type:
         return None
     return torch.accelerator.current_stream(x.device)

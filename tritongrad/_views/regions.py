@@ -50,14 +50,17 @@ def _along(shape: Ints, dim: int, item: Any) -> Region:
     return of_index(shape, (_ALL,) * (dim % len(shape)) + (item,))
 
 
+@functools.lru_cache(PLANS)
 def of_select(shape: Ints, dim: int, index: int) -> Region:
     return _along(shape, dim, index)
 
 
+@functools.lru_cache(PLANS)
 def of_slice(shape: Ints, dim: int, start: int | None, end: int | None, step: int) -> Region:
     return _along(shape, dim, (start, end, step))
 
 
+@functools.lru_cache(PLANS)
 def of_narrow(shape: Ints, dim: int, start: int, length: int) -> Region:
     start = int(start) + (shape[dim] if start < 0 else 0)
     return _along(shape, dim, (start, start + int(length), 1))

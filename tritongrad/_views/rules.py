@@ -8,15 +8,15 @@ from tritongrad._runtime.gate import Verdict
 from tritongrad.strided._registry import backend_for
 
 # A view costs about 20 us more host time than torch's. From these sizes on, torch's fills and adds cost more than that.
-_GPU_BYTES = 32 << 20
-_OTHER_BYTES = 1 << 20
+LEAST_BYTES = 1 << 20, 32 << 20
+"""Off a GPU, and on one."""
 
 NOT_INTEGERS = "torch", "the arguments are not plain integers"
 
 
 def by_size(sized: bool, x: Tensor, nbytes: float) -> Verdict:
     """The size rule for work on `x`'s device that saves writing about `nbytes`."""
-    if sized and nbytes < (_GPU_BYTES if x.is_cuda else _OTHER_BYTES):
+    if sized and nbytes < LEAST_BYTES[x.is_cuda]:
         return "torch", "too small to gain"
     if x.is_meta:
         return "torch", "the input is a meta tensor"

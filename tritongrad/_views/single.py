@@ -5,40 +5,47 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from tritongrad._runtime import gate, private
 from tritongrad._runtime.arguments import is_int
 from tritongrad._views import rules
 from tritongrad._views.canvas import embed, embed_differentiably
-from tritongrad._views.fusion import Collector, collector_of
+from tritongrad._views.fusion import join_pool
 from tritongrad.strided._region import Region
+
+_BOUNDS = {int, type(None)}
 
 
 class SingleView(gate.RoutedFunction):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, token: Tensor | None, call: tuple[Callable, Callable, tuple, Collector | None]
-    ) -> Tensor:
-        take, locate, args, ctx.collector = call
+    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Tensor], Callable[..., Region], tuple]) -> Tensor:
+        take, locate, args = call
         view = take(x, *args)  # torch checks the arguments
         ctx.set_materialize_grads(False)
         ctx.region = region = locate(x.shape, *args)
         ctx.is_alias = region.whole and _skips_slices(args[0])
+        ctx.pool = ()
         return view
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        region = ctx.region
+        # Compiled autograd traces this with a stand-in for the node, and runs no pass of the engine.
+        pooled = isinstance(ctx, BackwardCFunction) and len(ctx.pool) > 1
         if grad is None:
-            return None, None, None
-        if not gate.first_order(grad):
-            # Compiled autograd needs a tensor for the token too.
-            token_grad = grad.new_zeros(0) if torch.compiler.is_compiling() and ctx.collector is not None else None
-            return embed_differentiably(ctx.region, grad), token_grad, None
-        if ctx.is_alias:
-            return grad if grad.shape == ctx.region.shape else grad.view(ctx.region.shape), None, None
-        if ctx.collector is None or torch.is_anomaly_enabled():
-            return embed(ctx.region, grad), None, None
-        return ctx.collector.pool.deposit(ctx.region, grad), None, None
+            own = None
+        elif not gate.first_order(grad):
+            own = embed_differentiably(region, grad)
+        elif ctx.is_alias:
+            own = grad if grad.shape == region.shape else grad.view(region.shape)
+        elif pooled and not torch.is_anomaly_enabled():
+            return ctx.pool.leave(ctx, region, grad), None
+        else:
+            own = embed(region, grad)
+        if pooled and (shared := ctx.pool.leave(ctx, region, None)) is not None:
+            return shared if own is None else shared + own, None
+        return own, None
 
 
 def _skips_slices(key: Any) -> bool:
@@ -51,9 +58,9 @@ def _skips_slices(key: Any) -> bool:
 
 def choose_for_integers(sized: bool, x: Tensor, *args: Any) -> gate.Verdict:
     verdict = rules.choose_view(sized, x)
-    if verdict[0] != "torch" and not all(arg is None or is_int(arg) for arg in args):
-        return rules.NOT_INTEGERS
-    return verdict
+    if verdict[0] == "torch" or _BOUNDS.issuperset(map(type, args)) or all(x is None or is_int(x) for x in args):
+        return verdict
+    return rules.NOT_INTEGERS
 
 
 def view_op(
@@ -68,9 +75,10 @@ def view_op(
     apply = private.bare_apply(function)
 
     def ours(x: Tensor, *args: Any) -> Tensor:
-        collector = collector_of(x)
-        view = apply(x, collector and collector.token, (take, locate, args, collector))
-        private.grant(view, private.view_rights(x))
+        view = apply(x, (take, locate, args))
+        private.grant(view, x)
+        if private.works("fusion"):
+            join_pool(view.grad_fn, x)
         return view
 
-    return gate.Op(name, take, ours, choose, sharded=sharded)
+    return gate.Op(name, take, ours, choose, sharded=sharded, least_bytes=rules.LEAST_BYTES)

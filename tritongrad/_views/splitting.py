@@ -10,6 +10,8 @@ from torch import Tensor
 from tritongrad._runtime import gate, private
 from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._runtime.gate import Op, Verdict, route
+from tritongrad._runtime.launch import Buffer, allocate
+from tritongrad._runtime.layout import PLANS, Ints, dense_strides
 from tritongrad._views import regions, rules
 from tritongrad._views.single import SingleView, view_op
 from tritongrad.distributed import _hooks as hooks
@@ -38,18 +40,27 @@ class _Partition(gate.RoutedFunction):
         if not gate.first_order(*used):
             return _join_differentiably(ctx.shape, ctx.dim, ctx.lengths, grads, used[0]), None, None
         like = used[0]
-        base = torch.empty(ctx.shape, dtype=like.dtype, device=like.device, memory_format=_format(ctx.shape, used))
+        (base,) = allocate(
+            like, (_buffer(ctx.shape, like.dtype, len(ctx.shape) > 3 and _channels_last(ctx.shape, used)),)
+        )
         backend_for(like.device)._join(base, ctx.dim, ctx.lengths, grads)
         return base, None, None
 
 
-def _format(shape: Sequence[int], grads: list[Tensor]) -> torch.memory_format:
+def _channels_last(shape: Ints, grads: list[Tensor]) -> bool:
     """Channels-last gradients stay so, as they do through torch.cat."""
-    if len(shape) in (4, 5) and grads[0].ndim == len(shape):
-        telling = [grad for grad in grads if grad.size(1) > 1] or grads
-        if all(grad.stride(1) == 1 < grad.stride(-1) for grad in telling):
-            return torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    return torch.contiguous_format
+    if len(shape) not in (4, 5) or grads[0].ndim != len(shape):
+        return False
+    telling = [grad for grad in grads if grad.size(1) > 1] or grads
+    return all(grad.stride(1) == 1 < grad.stride(-1) for grad in telling)
+
+
+@functools.lru_cache(PLANS)
+def _buffer(shape: Ints, dtype: torch.dtype, channels_last: bool) -> Buffer:
+    if not channels_last:
+        return tuple(shape), dense_strides(shape), dtype
+    batch, *space, channels = dense_strides((shape[0], *shape[2:], shape[1]))
+    return tuple(shape), (batch, channels, *space), dtype
 
 
 def _join_differentiably(
@@ -84,7 +95,8 @@ def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pie
         private.protect(pieces)
         return pieces
 
-    return Op(name, take, ours, functools.partial(_choose_partition, count), sharded=hooks.partition(take))
+    choose = functools.partial(_choose_partition, count)
+    return Op(name, take, ours, choose, sharded=hooks.partition(take), least_bytes=rules.LEAST_BYTES)
 
 
 class Split(_Partition):

@@ -71,9 +71,9 @@ def embed_kernel(
 ) -> None:
     """Walk the dense destination and fetch the elements that lie in the view.
 
-    A window is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out, and TIED
-    names the two dims of a diagonal. RUN divides the fastest size, so that RUN neighbours share the
-    arithmetic of the other dims.
+    A window is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out, and
+    TIED names the two dims of a diagonal. RUN divides the fastest size, so that RUN neighbours share the arithmetic of
+    the other dims.
     """
     lane = tl.arange(0, TILE)
     first = tl.program_id(0).to(INDEX) * TILE

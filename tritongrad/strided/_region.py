@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,8 +27,10 @@ class Band(NamedTuple):
     stop: int
 
 
-class Region(NamedTuple):
+@dataclass(frozen=True, eq=False)  # regions are cached, and hashing by identity is quick
+class Region:
     shape: Ints
+    base_strides: Ints
     view_shape: Ints
     windows: tuple[Window, ...]
     strides: Ints
@@ -57,4 +60,6 @@ def region(shape: Sequence[int], view_shape: Sequence[int], windows: Sequence[Wi
     axes = [window.axis for window in windows if window.axis is not None]
     band = cuts[0] if len(cuts) == 1 and len(set(axes)) == len(axes) and not empty else None
     whole = math.prod(view_shape) == math.prod(shape)
-    return Region(tuple(shape), tuple(view_shape), tuple(tidy), tuple(strides), offset, band, whole)
+    return Region(
+        tuple(shape), dense_strides(shape), tuple(view_shape), tuple(tidy), tuple(strides), offset, band, whole
+    )
