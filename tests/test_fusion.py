@@ -473,11 +473,14 @@ def test_a_key_that_torch_skips_costs_no_copy(counting):
     assert grad.data_ptr() == incoming.data_ptr()
 
 
-def test_a_hook_on_a_fused_node_sees_no_input_gradient(counting):
-    views, seen = take(tritongrad, leaf()), []
-    views[0].grad_fn.register_hook(lambda inputs, outputs: seen.append((inputs[0], outputs[0].tolist())))
-    loss(views).backward()
-    assert seen == [(None, [2, 4, 6, 8])]
+def test_hooks_on_fused_nodes_see_no_input_gradient_but_the_last(counting):
+    x, seen = leaf(), []
+    views = take(tritongrad, x)
+    for view in views:
+        view.grad_fn.register_hook(lambda inputs, outputs: seen.append(inputs[0]))
+    (grad,) = torch.autograd.grad(loss(views), x)
+    assert seen[:-1] == [None] * (len(views) - 1)
+    assert torch.equal(seen[-1], grad)
 
 
 def test_the_buffer_is_handed_on_before_newer_nodes_run(counting):
