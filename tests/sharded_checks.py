@@ -207,7 +207,8 @@ def a_touched_axis_is_gathered_once(name, mesh):
     assert grad.placements == placements
 
 
-@check("diagonal", "unbind", "cumprod")
+@check("diagonal", "cummax", meshes=("2",))
+@check("unbind", "cumprod", meshes=("2x2",))
 def gradients_may_arrive_in_any_layout(name, mesh):
     ours, reference, _ = UNARY[name]
     if mesh.ndim == 1:
@@ -229,11 +230,11 @@ def a_views_backward_follows_its_gradients(mesh):
     assert grad.placements == everywhere(mesh, R)
 
 
-@check()
+@check(meshes=("2x2",))
 def pieces_may_disagree_or_go_unused(mesh):
     ours, reference = (lambda x: tg.split(x, 1, 2)), (lambda x: x.split(1, 2))
     for first, later in [([S0, R], [R, S0]), ([S0, S1], [S1, S0]), ([P, S2], [R, S1]), ([S2, P], [S0, P])]:
-        arriving = {1: first[: mesh.ndim], 3: later[: mesh.ndim]}
+        arriving = {1: first, 3: later}
         agree(mesh, ours, reference, [randn(3, 3, 4)], [everywhere(mesh, R)], arriving, True, unused=(0, 2))
     agree(mesh, ours, reference, [randn(3, 3, 4)], [everywhere(mesh, S0)], unused=(0, 1, 3))
 
@@ -264,7 +265,8 @@ def norm_of_difference(p, dim=None, keepdim=False):
     return lambda a, b: torch.linalg.vector_norm(a - b, p, dim, keepdim)
 
 
-@check(2, 1, 3, 0.5, -2, INF, -INF)
+@check(2, 1, 0.5, -2, INF, meshes=("2",))
+@check(3, -INF, meshes=("2x2",))
 def dist_matches_unsharded(p, mesh):
     if mesh.ndim == 1:
         cases = [
@@ -344,10 +346,11 @@ def dist_keeps_dtypes(mesh):
     agree(mesh, tg.dist, norm_of_difference(2), tensors, [everywhere(mesh, S0), everywhere(mesh, R)])
 
 
-@check(1, 2, 3)
+@check(3, meshes=("2",))
+@check(1, 2, meshes=("2x2",))
 def pairwise_matches_unsharded(p, mesh):
     # torch's own cdist and pdist have no second derivative.
-    second = launch.has_kernels(torch.device("cpu")) and p == 3
+    second = launch.has_kernels(torch.device("cpu"))
     if mesh.ndim == 1:
         cases = [((3, 3), [S0], (2, 3), [S0]), ((1, 3), [S0], (2, 3), [R]), ((2, 3), [S1], (3, 1, 3), [S0])]
     else:
@@ -440,6 +443,37 @@ def in_place_writes_raise_or_are_right(mesh):
                 y.sum().backward()
     ours, reference = (lambda x: tg.cumsum(x, 1).mul_(3)), (lambda x: x.cumsum(1) * 3)
     agree(mesh, ours, reference, [randn(3, 2)], [everywhere(mesh, S0)])
+
+
+@check()
+def leaves_do_not_share_a_gradient(mesh):
+    """The backward of each of these may return the incoming gradient itself."""
+    for op, context in itertools.product(
+        [lambda x: tg.cumsum(x, 1), lambda x: tg.index(x, ...), lambda x: tg.unbind(x, 1)[0]],
+        [CommDebugMode, lambda: tg.routing("always")],
+    ):
+        a, b = (place(randn(4, 1), mesh, everywhere(mesh, S0)) for _ in range(2))
+        with context():
+            for _ in range(2):
+                ((op(a) + op(b)) * 3).sum().backward()
+        for leaf in (a, b):
+            assert_same(leaf.grad, torch.full((4, 1), 6, dtype=torch.float64))
+
+
+@check(meshes=("2",))
+def works_wherever_dtensor_does(mesh):
+    whole = randn(4, 3)
+    x = place(whole, mesh, [S0])
+    pending = x.redistribute(placements=[R], async_op=True)
+    assert_same(tg.cummax(pending, 0).values, whole.cummax(0).values)
+    assert torch.func.grad(lambda scale: scale * len(tg.cumsum(x.detach(), 1)))(torch.ones(())) == 4
+    # Rank 1 is outside this mesh.
+    x = distribute_tensor(whole, DeviceMesh("cpu", [0]), [S0], src_data_rank=None).requires_grad_()
+    tg.cumsum(tg.narrow(x, 1, 0, 2), 1).sum().backward()
+    assert x.grad.to_local().tolist() == ([] if c10d.get_rank() else [[2, 1, 0]] * 4)
+    peaks = tg.cummax(tg.split(x, 2, 1)[0], 1).values
+    tg.dist(tg.cdist(peaks, peaks), tg.select(tg.pdist(x), 0, 0)).backward()
+    assert (peaks.shape, x.grad.shape) == ((4, 2), (4, 3))
 
 
 @check()

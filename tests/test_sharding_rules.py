@@ -1,5 +1,6 @@
 """The pure sharding rules. They need no process group."""
 
+import doctest
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,11 @@ def test_the_public_names():
     expected = ["Layouts", "Rule", *(f"{op}_rule" for op in ops), "to_mapping", "to_placements"]
     assert rules.__all__ == expected
     assert sorted(name for name in vars(rules) if not name.startswith("_")) == expected
+
+
+def test_the_documented_example():
+    results = doctest.testfile("../docs/distributed.md")
+    assert results.attempted and not results.failed
 
 
 def test_the_rules_work_without_importing_dtensor():

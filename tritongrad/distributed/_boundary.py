@@ -6,6 +6,7 @@ passes drop the graph, so that second derivatives come out silently wrong, and t
 The gradient of a DTensor is always the whole gradient of its global value, in whichever placements are at hand.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,12 +43,33 @@ def related(fresh: _Tensor, source: Tensor, by: Callable[[Tensor], Any] = Tensor
         return by(source)
 
 
+def outline_of(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
 def shard_of(x: DTensor) -> Tensor:
     """The local tensor, outside autograd."""
     with torch.no_grad():
         local = x.to_local()
     wait = getattr(local, "wait", None)  # the result of a pending collective has no memory to read yet
     return (local if wait is None else wait()).detach()
+
+
+_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def lent(grad: Tensor) -> Tensor:
+    """Note that `grad` is the shard of an incoming gradient."""
+    _lent.add(grad.untyped_storage())
+    return grad
+
+
+def owned(grad: Tensor) -> Tensor:
+    """`grad`, or a copy where a local backward has passed on the memory that it was lent.
+
+    Autograd would take a new DTensor around that memory for its own. Two leaves could then accumulate into one `.grad`.
+    """
+    return grad.clone() if grad.untyped_storage() in _lent else grad
 
 
 def assembled(
@@ -101,7 +123,7 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[DTensor | None, None]:
-        return None if grad is None else wrap(grad, ctx.frame.dual()), None
+        return None if grad is None else wrap(owned(grad), ctx.frame.dual()), None
 
 
 class _Wrap(torch.autograd.Function):
@@ -113,7 +135,7 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else unwrap(grad, ctx.frame.dual()), None
+        return None if grad is None else lent(unwrap(grad, ctx.frame.dual())), None
 
 
 def unwrap(x: DTensor, frame: Frame) -> Tensor:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from tritongrad._runtime import private
 from tritongrad._runtime.modes import routing
 from tritongrad.distributed import _rules
 from tritongrad.distributed._rule import Rule
@@ -39,8 +40,14 @@ def checks_operands(count: int) -> Callable[[Hook], Hook]:
         def checked(run: Run, *args: Any) -> Any:
             from tritongrad.distributed._layouts import mesh_of
 
-            # A rank outside the mesh has no shard, and DTensor knows what to return there.
-            return stock(run, *args) if mesh_of(args[:count]).get_coordinate() is None else hook(run, *args)
+            mesh = mesh_of(args[:count])
+            if private.transform():
+                return stock(run, *args)
+            if mesh.get_coordinate() is None:
+                from tritongrad.distributed._outside import without_shards
+
+                return without_shards(run, args[:count], args[count:])
+            return hook(run, *args)
 
         return checked
 

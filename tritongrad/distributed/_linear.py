@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from tritongrad._runtime import gate, modes
 from tritongrad._runtime.layout import Ints
 from tritongrad.distributed import _layouts
-from tritongrad.distributed._boundary import assembled, moved, related, shard_of
+from tritongrad.distributed._boundary import assembled, lent, moved, outline_of, owned, related, shard_of
 from tritongrad.distributed._layouts import Placements
 from tritongrad.distributed._rule import Rule
 
@@ -36,16 +36,12 @@ def _each(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-def _outline(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-
-
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: _Map, outputs: Sequence[Placements], x: DTensor) -> tuple[DTensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.op, ctx.placements = op, x.placements
-        parts = zip(_each(op.take(shard_of(x))), outputs, _each(op.take(_outline(x))), strict=True)
+        parts = zip(_each(op.take(shard_of(x))), outputs, _each(op.take(outline_of(x))), strict=True)
         # As views of x that a Function returns, these refuse the in-place writes that autograd could not follow.
         return tuple(
             related(assembled(local, x.device_mesh, placements, like.shape, like.stride()), x, torch.ops.aten.alias)
@@ -69,12 +65,12 @@ class _Embed(torch.autograd.Function):
     def forward(ctx: Any, op: _Map, placements: Placements, *grads: DTensor | None) -> DTensor:
         ctx.set_materialize_grads(False)
         ctx.op = op
-        shards = [None if grad is None else shard_of(grad) for grad in grads]
+        shards = [None if grad is None else lent(shard_of(grad)) for grad in grads]
         at, grad = next((at, grad) for at, grad in enumerate(grads) if grad is not None)
         sizes = dict(zip(op.rule._outputs[at], shard_of(grad).shape, strict=True))
         sharded = _layouts.sharded_axes(placements)
         shape = tuple(sizes[axis] if axis in sharded else size for axis, size in enumerate(op.shape))
-        return assembled(op.embed(shape, shards), grad.device_mesh, placements, op.shape)
+        return assembled(owned(op.embed(shape, shards)), grad.device_mesh, placements, op.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor | None) -> tuple[DTensor | None, ...]:
@@ -116,7 +112,7 @@ def view(
     run: Callable[..., Any], take: Callable[..., Any], rule: Callable[..., Rule], x: DTensor, args: Sequence[Any]
 ) -> Any:
     """`take(x, *args)`, with the gradient of `run`."""
-    outline = take(_outline(x), *args)  # torch checks the arguments, alike on every rank
+    outline = take(outline_of(x), *args)  # torch checks the arguments, alike on every rank
     if not _each(outline):
         return ()
     shape = tuple(x.shape)
@@ -150,5 +146,5 @@ def embedded(
         lambda local_shape, grads: run(grads[0], local_shape, *args),
     )
     if grad.shape != outline.shape:  # ATen broadcasts it
-        grad = cast(DTensor, grad.expand(_outline(grad).expand(outline.shape).shape))
+        grad = cast(DTensor, grad.expand(outline_of(grad).expand(outline.shape).shape))
     return _embed(op, [grad], None)
