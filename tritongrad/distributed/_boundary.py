@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tritongrad._runtime.layout import dense_strides
+from tritongrad._runtime.private import TorchDispatchMode
 from tritongrad.distributed._layouts import Placements
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
