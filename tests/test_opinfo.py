@@ -3,7 +3,7 @@
 import pytest
 import torch
 from records import BY_NAME, Sample, check
-from support import thinned
+from support import FEW, thinned
 
 NAMES = {name: name for name, record in BY_NAME.items() if record.function and name != "views"}
 NAMES |= {"pdist": "nn.functional.pdist", "index": "__getitem__"}
@@ -32,11 +32,13 @@ def test_samples(name, op_db, rig):
     # torch's own pdist backward crashes the process on an input with no rows.
     degenerate = [call for call in calls if any(x.numel() <= 1 for x in call[0]) and name != "pdist"]
     worked = False
-    for operands, sample in thinned(full[:: len(full) // 40 + 1], 1) + thinned(degenerate, 1):
+    for operands, sample in thinned(degenerate, 1) + full[:: len(full) // 40 + 1]:
         # Some inputs of logcumsumexp are 10000, where its result has lost digits in torch's float64 too.
         large = name == "logcumsumexp" and operands[0].abs().max() > 1000
         check(record, sample, operands, rig, idle=True, slack=1000 if large else 4)
         worked |= bool(rig.work)
+        if worked and FEW and operands[0].numel() > 1:
+            break
     assert worked
 
 
