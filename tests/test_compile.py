@@ -18,9 +18,9 @@ OPAQUE = [case for case in SAVING if case.name != "dist"]
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch._dynamo.reset()
-    # The caches know nothing of changes to this package. Worker processes would take longer to start than they save.
+    # The caches know nothing of changes to this package. Workers and vector probes would cost more than they save.
     with (
-        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._inductor.config.patch({"fx_graph_cache": False, "compile_threads": 1, "cpp.vec_isa_ok": False}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield

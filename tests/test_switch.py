@@ -170,6 +170,20 @@ def test_parameters_are_rerouted_and_subclasses_see_their_own_calls(device):
     assert all(type(result) is Watched for result in results)
 
 
+def test_slices_of_a_dtensor_stay_writable(request):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    x = DTensor.from_local(torch.ones(2, 3, requires_grad=True), init_device_mesh("cpu", (2,)), [Shard(0)]) * 1
+    with routing("always"), enabled(), record() as calls:
+        x[:, 1].mul_(2)
+        sums = x.cumsum(1)
+    assert (calls[0].reason, calls[-1].shapes) == ("DTensor's own view can be written in place", ((2, 3),))
+    assert sums.to_local().tolist() == [[1, 3, 4]] * 2
+
+
 def is_on():
     with record() as calls:
         torch.ones(2)[0]

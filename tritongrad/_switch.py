@@ -19,6 +19,7 @@ from tritongrad._views.splitting import chunk, split, split_with_sizes, tensor_s
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VIEWS = (diagonal, narrow, select, split, split_with_sizes, chunk, unbind, tensor_split)
 _SAVING = (cummax, cummin, cumsum, cumprod, logcumsumexp, dist, cdist, pdist)
+_ON_SHARDS = (diagonal, *_SAVING)
 
 
 def _split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
@@ -72,6 +73,8 @@ def _reroutes(ours: Callable[..., Any], types: Any, args: tuple[Any, ...]) -> bo
     elif ours in _SAVING and private.saved_tensor_hooks():
         # A checkpoint recomputes with the switch off, and torch's op would then save other tensors than ours did.
         reason = "saved-tensor hooks are set, as in a checkpoint"
+    elif args and type(args[0]) is not Tensor and ours not in _ON_SHARDS and gate.any_dtensor(args[:1]):
+        reason = "DTensor's own view can be written in place"
     else:
         return True
     # An enclosing switch sees this call next, and then notes it.

@@ -66,7 +66,7 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
         # Come back with the switch lifted, or it would reroute the torch calls made below.
         return private.under_function_modes([m for m in stack if not isinstance(m, Switch)], route, op, args, forced)
     elif obstacle := _obstacle(operands):
-        if op.sharded is not None and mode != "never" and _any_dtensor(operands):
+        if op.sharded is not None and mode != "never" and any_dtensor(operands):
             return op.sharded(lambda *local: route(op, local, forced), *args)
         path, reason = "torch", obstacle
         if op.stand_in is not None and _recomputable_by_us(op, args):
@@ -118,7 +118,7 @@ def _recomputable_by_us(op: Op, args: tuple[Any, ...]) -> bool:
     return needs_grad(*operands) and op.choose(True, *args)[0] != "torch"
 
 
-def _any_dtensor(operands: tuple[Any, ...]) -> bool:
+def any_dtensor(operands: tuple[Any, ...]) -> bool:
     # No DTensor exists before its module is imported, and importing it takes a second.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and any(isinstance(x, module.DTensor) for x in operands)
