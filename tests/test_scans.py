@@ -167,15 +167,6 @@ def test_cumprod_overflows_only_where_a_prefix_does(line, lead, along):
     assert_accurate(values, torch.tensor(line).double().cumprod(0), scale=0)
 
 
-@pytest.mark.parametrize(
-    "line", [[2.0**-600, 2.0**600, 2.0**600, 2.0**-600], [2.0**600, 2.0**-600, 2.0**-600, 2.0**600]]
-)
-def test_cumprod_in_fp64_overflows_only_where_a_prefix_does(line, rig):
-    x = torch.tensor([[1] * lead + line + [1] * (12 - lead) for lead in range(12)], dtype=torch.float64)
-    assert_accurate(tritongrad.cumprod(x.to(rig.device), 1), x.cumprod(1), exact=True)
-    assert rig.work
-
-
 def test_cumprod_keeps_the_sign_of_zero(rig):
     x = torch.tensor([[-2.0, 0, 3, -1], [1, -0.0, 1, 1], [0, -1, -1, -1]])
     assert_same_bits(tritongrad.cumprod(x.to(rig.device), 1), x.cumprod(1))

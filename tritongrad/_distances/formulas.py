@@ -40,7 +40,10 @@ def slope(d: Tensor, r: Tensor, tied: Tensor | None, p: float) -> Tensor:
     if p == 2:
         return d / divisor
     flat = ((d == 0) & (r == r)) | (r == 0)
-    return (d.sign() * (d.abs() / divisor).masked_fill(flat, 1) ** (p - 1)).masked_fill(flat, 0)
+    size = d.abs().masked_fill(flat, 1)
+    # For 0 < p < 1 the ratio can underflow while its power fits. For other p it is the powers that could.
+    factor = size ** (p - 1) * divisor ** (1 - p) if 0 < p < 1 else (size / divisor).masked_fill(flat, 1) ** (p - 1)
+    return (d.sign() * factor).masked_fill(flat, 0)
 
 
 def gradients(grad: Tensor, a: Tensor, b: Tensor, problem: Problem) -> list[Tensor]:

@@ -128,7 +128,8 @@ def _sum(dtype: torch.dtype) -> Operator:
 
 @triton.jit
 def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a == 0) | (b == 0), 0.0, a * b)
+    product = a * b
+    return tl.where((product != product) & ((a == a) & (b == b)), 0.0, product)
 
 
 @triton.jit
