@@ -35,6 +35,7 @@ def _first_sample(contender: Contender, device: str) -> tuple[float, int | None]
         contender.step()
         if device != "cuda":
             return _seconds_per_call(contender.step, 1, device), None
+        time.sleep(0.002)  # the autograd thread lets go of the last step's gradients a moment after it returns
         # Requested bytes, since allocated bytes depend on which cached block happens to be free.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]

@@ -20,6 +20,9 @@ if launch.has_kernels(torch.device("cpu")):
 
     interpreter.install()
 
+with torch.device("cpu"):
+    torch.empty(0)  # torch lists its factory functions on first use, and must not find the poisoned ones
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")

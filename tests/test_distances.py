@@ -131,7 +131,8 @@ def test_extreme_exponents(p, norm):
     d[[0, 50]] = torch.tensor([3.0, -3.0])
     result, grad = norm(d, p)
     assert_accurate(result, torch.tensor(3 * 2 ** (1 / p), dtype=torch.float64), slack=4)
-    assert_accurate(grad[[0, 50]], torch.tensor([1, -1]).double() * 2 ** (1 / p - 1), slack=8)
+    # The power multiplies the rounding error of the norm by p.
+    assert_accurate(grad[[0, 50]], torch.tensor([1, -1]).double() * 2 ** (1 / p - 1), slack=max(8, abs(p) / 32))
 
 
 def test_p_zero_counts_and_has_no_gradient(norm):

@@ -26,7 +26,7 @@ def test_every_kernel_compiles_ahead_of_time(target):
         (tritongrad.chunk, (2, 1), [(128, 8192)], [(150, 12288)]),
         (tritongrad.cummax, (1,), [(1024, 4096)], [(1100, 5104)]),
         (tritongrad.cumprod, (1,), [(1025, 4095)], [(1111, 4093)]),
-        (tritongrad.cumsum, (1,), [(600, 32, 256)], [(700, 30, 512)]),
+        (tritongrad.cumsum, (1,), [(800, 32, 256)], [(700, 30, 512)]),
         (tritongrad.logcumsumexp, (0,), [(4_000_000,)], [(4_100_000,)]),
         (tritongrad.dist, (3,), [(1 << 22,)] * 2, [(2000, 2512)] * 2),
         (tritongrad.cdist, (1,), [(512, 64), (768, 64)], [(640, 96), (896, 96)]),

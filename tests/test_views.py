@@ -111,8 +111,8 @@ def test_a_view_of_everything_leaves_the_incoming_gradient_alone(key, rig):
 
 def test_a_basic_index_is_one_node(rig):
     x = _leaf(rig, 3, 4)
-    node = tritongrad.index(x, s_[1:, ::2]).grad_fn
-    assert node.next_functions[0][0].variable is x
+    view = tritongrad.index(x, s_[1:, ::2])
+    assert view.grad_fn.next_functions[0][0].variable is x
     assert len({view.grad_fn for view in tritongrad.views(x, 0, s_[:, 1:], s_[::2])}) == 1
 
 

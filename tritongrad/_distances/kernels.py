@@ -8,6 +8,9 @@ An operand's ACCESS is (its strides, its fastest axis, its vector width, and whe
 is loaded only along the axes on which it moves, so in an outer product each value is fetched once per tile.
 """
 
+# Triton grows tuples in unrolled loops, which mypy cannot type.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 

@@ -132,7 +132,7 @@ class _Pass(NamedTuple):
 
 def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, itemsize: int, tuning: Tuning) -> _Pass:
     operands, pair = len(strides), problem.name == "pdist"
-    triangular = () if not pair else (_TARGET,) if operands == 3 else (3, 4)
+    triangular: Ints = () if not pair else (_TARGET,) if operands == 3 else (3, 4)
     dims = layout.dims_of(shape, *strides)
     larger = max((0, 1), key=lambda operand: layout.count(_moving(dims, operand)))
     dims.sort(key=lambda dim: dim.strides[larger] or dim.strides[1 - larger] or math.inf)

@@ -92,7 +92,7 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
             small = True
         if small:
             return op.stock(*args)
-    if private.any_function_mode() or not all(map(private.is_ordinary, args[:count])):
+    if private.any_function_mode() or not private.all_ordinary(args[:count]):
         return _route_in_full(op, args, forced)
     if op.bind is None:
         return (op.stock if op.choose(sized, *args)[0] == "torch" else op.ours)(*args)
@@ -247,7 +247,7 @@ def first_order(*grads: Tensor | None) -> bool:
     """Whether a kernel may run this backward: `readable`, and no graph of it is being built."""
     if is_dynamo_compiling() or torch.is_grad_enabled():
         return False
-    return all(map(private.is_ordinary, grads)) or readable(*grads)
+    return private.all_ordinary(grads) or readable(*grads)
 
 
 class _Routed(torch.autograd.function.FunctionMeta):

@@ -4,13 +4,14 @@ Triton's own launcher specialises on every integer that is 1 or a multiple of 16
 Here integers are opaque. The planners state what may be vectorised through constants (see `tiles.pointers`).
 """
 
+import copy
 import functools
 import importlib.util
 import math
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -105,6 +106,26 @@ def _loaded(variant: Variant, device: int) -> Any:
     return variant.compile()
 
 
+def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The quickest way to launch: a function of (grid x, y, z, stream, *handles, *arguments), and those handles.
+
+    This skips Triton's wrapper and its hooks, as Inductor does. Where Triton's launcher only adds constants on the way
+    to its C function, which a dry run shows, it skips that too. Together they take as long as the launch itself.
+    """
+    handles = compiled.function, compiled.packed_metadata, None, None, None
+    spy, marks = copy.copy(compiled.run), (object(), object(), object())
+    passed: list[Any] = []
+    if (
+        hasattr(spy, "launch")
+        and getattr(spy, "global_scratch_size", 1) == getattr(spy, "profile_scratch_size", 1) == 0
+    ):
+        spy.launch = lambda *args: passed.extend(args)
+        spy(1, 2, 3, marks[0], *handles, *marks[1:])
+        if passed[:4] == [1, 2, 3, marks[0]] and tuple(passed[-2:]) == marks[1:]:
+            return compiled.run.launch, tuple(passed[4:-2])
+    return compiled.run, handles
+
+
 def _type_of(value: Any, integer: str) -> Any:
     if isinstance(value, tuple):
         return tuple(_type_of(item, integer) for item in value)
@@ -140,7 +161,7 @@ class Launch:
         self.warps = warps
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
         self._arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
-        self._ready: dict[tuple[int, bool], tuple[Any, ...]] = {}
+        self._ready: dict[tuple[int, bool], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def variant(self, aligned: bool) -> Variant:
         pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in self.dtypes)
@@ -153,17 +174,15 @@ class Launch:
         device, aligned = key = tensors[0].get_device(), math.gcd(16, *pointers) == 16
         ready = self._ready.get(key)
         if ready is not None and device == private.current_device():
-            # The launcher itself, as Inductor calls it. Triton's wrapper and its hooks would take as long again.
-            run, function, metadata = ready
-            stream = private.current_stream(device)
-            run(self.programs, 1, 1, stream, function, metadata, None, None, None, pointers, *self._arguments)
+            run, handles = ready
+            run(self.programs, 1, 1, private.current_stream(device), *handles, pointers, *self._arguments)
         elif interpreting():
             self._interpret(tensors, aligned)
         else:
             with torch.cuda.device(device):
                 compiled = _loaded(self.variant(aligned), device)
                 compiled[self.programs, 1, 1](pointers, *self._arguments)
-                self._ready[key] = compiled.run, compiled.function, compiled.packed_metadata
+                self._ready[key] = _entry_point(compiled)
 
     def _interpret(self, tensors: tuple[Tensor, ...], aligned: bool) -> None:
         import numpy

@@ -121,14 +121,15 @@ def remember_plain(x: Tensor) -> None:
     _plain_keys.add(_C._dispatch_keys(x).raw_repr())
 
 
-def is_ordinary(x: Any) -> bool:
-    """In one call: x is known to be plain, and there is no transform, jit tracing or dispatch mode."""
-    return (
-        type(x) in PLAIN_TYPES
-        and len(_plain_keys) > 0
-        and _C._dispatch_keys(x).raw_repr() in _plain_keys
-        and forward_ad._current_level < 0
-        and not (_C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack() or _C._is_tracing())
+def all_ordinary(tensors: Sequence[Any]) -> bool:
+    """In one call: each tensor is known to be plain, and there is no transform, jit tracing or dispatch mode."""
+    if not _plain_keys:
+        return False
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES or _C._dispatch_keys(x).raw_repr() not in _plain_keys:
+            return False
+    return forward_ad._current_level < 0 and not (
+        _C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack() or _C._is_tracing()
     )
 
 

@@ -14,7 +14,7 @@ from tritongrad._runtime.launch import DTYPES
 from tritongrad._scans.engine import choose_scan, positions, precise, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
-_STOCK = {"cummax": torch.cummax, "cummin": torch.cummin}
+_STOCK: dict[str, Any] = {"cummax": torch.cummax, "cummin": torch.cummin}
 _RESULT = {"cummax": torch.return_types.cummax, "cummin": torch.return_types.cummin}
 
 

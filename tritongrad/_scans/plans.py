@@ -43,6 +43,8 @@ class Tile(NamedTuple):
     extents: Ints
     shape: ScanShape
     chunks: int = 1
+    packed: bool = True
+    """Whether to use vector accesses where the sizes allow, at the price of more compiled variants."""
 
 
 class Plan(NamedTuple):
@@ -144,7 +146,7 @@ def _launch(
         strides = layouts[pointer]
         axis = space.axis(strides)
         most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
-        vector = layout.vector_width(dims, axis, strides, most)
+        vector = layout.vector_width(dims, axis, strides, most) if tile.packed else 1
         vectors[axis] = max(vectors[axis], vector)
         return pointer, strides, axis, vector
 
@@ -187,9 +189,9 @@ def _carries(operator: Operator, chunks: int, lines: int, wide: bool, tuning: Tu
     words = tuple(range(len(operator.state)))
     plain = operator._replace(enter=kernel.unchanged, leave=kernel.unchanged, reads=tuple(map(Read, words)))
     budget = min(2048, tuning.max_tile)
-    steps = min(16 if chunks <= 64 else 128 if chunks <= 512 else 1024, budget)
+    steps = min(1024 if lines <= 512 else 64, budget)
     space = Space([Dim(1, (0,))], Dim(chunks, (lines,)), [Dim(lines, (1,))])
-    tile = Tile((1, steps, budget // steps), ScanShape(budget, min(8, steps)))
+    tile = Tile((1, steps, budget // steps), ScanShape(budget, min(8, steps)), packed=False)
     return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide)
 
 

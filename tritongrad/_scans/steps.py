@@ -22,8 +22,8 @@ class Operator(NamedTuple):
     combine: Any
     leave: Any
     start: tuple[float, ...]
-    state: tuple[torch.dtype | None, ...]
-    """None is the type of positions."""
+    state: tuple[Any, ...]
+    """The dtype of each word. None is that of positions."""
     reads: tuple[Read, ...] = (Read(0),)
     costly: bool = False
     """Whether combining takes fp64 or an exponential."""
@@ -123,13 +123,7 @@ def _sum(dtype: torch.dtype) -> Operator:
 
 
 # cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So it
-# works in fp64, and a zero absorbs an overflowed stretch. The second word notes a true inf or NaN in the input.
-
-
-@triton.jit
-def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    product = a * b
-    return tl.where((product != product) & ((a == a) & (b == b)), 0.0, product)
+# works in fp64, and NaN without an inf or NaN in the input, which the second word notes, is zero times an overflow.
 
 
 @triton.jit
@@ -140,12 +134,12 @@ def _enter_product(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -
 
 @triton.jit
 def _combine_products(product: tl.tensor, wild: tl.tensor, later: tl.tensor, later_wild: tl.tensor) -> tl.tuple:
-    return _times(product, later), wild | later_wild
+    return product * later, wild | later_wild
 
 
 @triton.jit
 def _leave_product(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    product = tl.where((state[0] == 0) & (state[1] != 0), float("nan"), state[0])
+    product = tl.where((state[0] != state[0]) & (state[1] == 0), 0.0, state[0])
     return product, product
 
 
@@ -157,6 +151,13 @@ def _product(dtype: torch.dtype) -> Operator:
 
 # Its gradient, from (gradient, x, result), is result[i - 1] * s[i], where s[i] = gradient[i] + x[i + 1] * s[i + 1].
 # Nothing is divided by x, so zeros need no special case.
+
+
+@triton.jit
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a * b, where a zero absorbs an overflow."""
+    product = a * b
+    return tl.where((product != product) & ((a == a) & (b == b)), 0.0, product)
 
 
 @triton.jit

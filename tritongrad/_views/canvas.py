@@ -47,7 +47,7 @@ class Canvas:
 
     def __init__(self, region: Region, grad: Tensor) -> None:
         self._backend = backend_for(grad.device)
-        self._buffer = grad.new_empty(region.shape)
+        (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
         self._bands: list[Band] = []  # sorted; empty once every element holds a value
         if region.band is None and not region.whole:
             self._backend._embed(self._buffer, region, grad)

@@ -32,14 +32,16 @@ def _gradient_op(name: str, locate: Callable[..., Region]) -> Op:
     def choose(sized: bool, grad: Tensor, input_sizes: Any, *args: Any) -> Verdict:
         if not isinstance(input_sizes, (list, tuple)) or not all(map(is_int, (*input_sizes, *args))):
             return rules.NOT_INTEGERS
-        if grad.dtype not in DTYPES:
-            return "torch", f"no kernel for {grad.dtype}"
+        if grad.dtype not in DTYPES or grad.is_meta:
+            return "torch", f"no kernel for {grad.dtype} on {grad.device.type}"
         if needs_grad(grad):
             return "torch", "the result needs a gradient"
         region = checked(tuple(map(int, input_sizes)), *args)
         if region is None or region.view_shape != grad.shape:
             return "torch", "the arguments do not give the gradient's shape"
-        return rules.by_size(sized, grad, math.prod(region.shape) * grad.element_size())
+        if sized and math.prod(region.shape) * grad.element_size() < rules.LEAST_BYTES[grad.is_cuda]:
+            return rules.TOO_SMALL
+        return backend_for(grad.device).name, rules.REASONS[sized]
 
     def ours(grad: Tensor, input_sizes: Sequence[int], *args: int) -> Tensor:
         region = locate(tuple(map(int, input_sizes)), *args)

@@ -1,11 +1,15 @@
 """views: many basic indices of one tensor under one node."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from tritongrad._runtime import gate, private
+from tritongrad._runtime.launch import allocate
+from tritongrad._runtime.layout import PLANS
 from tritongrad._views import regions, rules
 from tritongrad._views.canvas import Canvas, embed_differentiably
 from tritongrad.distributed import _hooks as hooks
@@ -33,7 +37,7 @@ class Views(gate.RoutedFunction):
         used = [(region, grad) for region, grad in zip(ctx.regions, grads, strict=True) if grad is not None]
         if not used:
             return None, None
-        if not gate.first_order(*grads):
+        if not gate.first_order(*[grad for _, grad in used]):
             total = embed_differentiably(*used[0])
             for region, grad in used[1:]:
                 total = total + embed_differentiably(region, grad)
@@ -47,18 +51,22 @@ class Views(gate.RoutedFunction):
         return canvas.finish(), None
 
 
+@functools.lru_cache(PLANS)
+def _keeps_other_dims(region: Region) -> bool:
+    """A None in the key adds an axis, and an integer for a dim of size 1 drops one. A join expects neither."""
+    dropped = [dim for dim, window in enumerate(region.windows) if window.axis is None]
+    only_its_own = not dropped or (region.band is not None and dropped == [region.band.dim])
+    return only_its_own and len(region.view_shape) == len(region.shape) - len(dropped)
+
+
 def _join_bands(used: Sequence[tuple[Region, Tensor]]) -> Tensor | None:
     """The gradient in one pass, if the views are disjoint bands of one dim."""
     bands = []
     for region, grad in used:
-        if region.band is None:
-            return None
-        # A None in the key adds an axis, and an integer for a dim of size 1 drops one. The join expects neither.
-        dropped = [dim for dim, window in enumerate(region.windows) if window.axis is None]
-        if dropped not in ([], [region.band.dim]) or grad.ndim != len(region.shape) - len(dropped):
+        if region.band is None or not _keeps_other_dims(region):
             return None
         bands.append((region.band, grad))
-    bands.sort(key=lambda pair: pair[0])
+    bands.sort(key=operator.itemgetter(0))
     shape, dim = used[0][0].shape, bands[0][0].dim
     lengths: list[int] = []
     pieces: list[Tensor | None] = []
@@ -69,7 +77,7 @@ def _join_bands(used: Sequence[tuple[Region, Tensor]]) -> Tensor | None:
         lengths += band.start - position, band.stop - band.start
         pieces += None, grad
         position = band.stop
-    base = grad.new_empty(shape)
+    (base,) = allocate(grad, ((shape, region.base_strides, grad.dtype),))
     backend_for(base.device)._join(base, dim, (*lengths, shape[dim] - position), [*pieces, None])
     return base
 
@@ -86,7 +94,7 @@ def _ours(x: Tensor, keys: tuple[Any, ...]) -> tuple[Tensor, ...]:
 
 def _choose(sized: bool, x: Tensor, keys: tuple[Any, ...]) -> gate.Verdict:
     # From a few views on, one node takes less host time than torch's many, at any size.
-    verdict = rules.choose_view(sized and len(keys) < 8, x, len(keys))
+    verdict = rules.choose_view(sized and len(keys) < 8, x, weight=len(keys))
     if verdict[0] != "torch" and (not keys or None in map(regions.basic_key, keys)):
         return "torch", "the keys are not all basic indices"
     return verdict

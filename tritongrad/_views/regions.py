@@ -20,9 +20,9 @@ def basic_key(key: Any) -> Key | None:
         if type(item) is slice:
             item = (item.start, item.stop, item.step)
             for bound in item:
-                if bound is not None and not is_int(bound):
+                if bound is not None and type(bound) is not int and not is_int(bound):
                     return None
-        elif item is not None and item is not Ellipsis and not is_int(item):
+        elif type(item) is not int and item is not None and item is not Ellipsis and not is_int(item):
             return None
         items.append(item)
     return tuple(items) if items.count(Ellipsis) < 2 else None

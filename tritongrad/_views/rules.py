@@ -1,9 +1,12 @@
 """When a view goes through our Function."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tritongrad._runtime import gate, private
+from tritongrad._runtime.arguments import is_int
 from tritongrad._runtime.gate import Verdict
 from tritongrad.strided._registry import backend_for
 
@@ -12,28 +15,25 @@ LEAST_BYTES = 1 << 20, 32 << 20
 """Off a GPU, and on one."""
 
 NOT_INTEGERS = "torch", "the arguments are not plain integers"
+TOO_SMALL = "torch", "too small to gain"
+REASONS = {True: "large enough to gain", False: "the size rule is off"}
+_BOUNDS = {int, type(None)}
 
 
-def by_size(sized: bool, x: Tensor, nbytes: float) -> Verdict:
-    """The size rule for work on `x`'s device that saves writing about `nbytes`."""
-    if sized and nbytes < LEAST_BYTES[x.is_cuda]:
-        return "torch", "too small to gain"
-    if x.is_meta:
-        return "torch", "the input is a meta tensor"
-    return backend_for(x.device).name, "large enough to gain" if sized else "the size rule is off"
-
-
-def choose_view(sized: bool, x: Tensor, weight: float = 1) -> Verdict:
-    """The verdict for a view of `x` with well-formed arguments. `weight` scales x's size for the size rule."""
+def choose_view(sized: bool, x: Tensor, *integers: Any, weight: float = 1) -> Verdict:
+    """The verdict for a view of `x` by `integers`, of which any may be None. `weight` scales x for the size rule."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return "torch", "no gradient is needed"
-    verdict = by_size(sized, x, x.nbytes * weight)
-    if verdict[0] == "torch":
-        return verdict
+    if sized and x.nbytes * weight < LEAST_BYTES[x.is_cuda]:
+        return TOO_SMALL
+    if x.is_meta:
+        return "torch", "the input is a meta tensor"
     if x.dtype not in gate.FLOATS:
         return "torch", f"no kernel for {x.dtype}"
+    if not _BOUNDS.issuperset(map(type, integers)) and not all(each is None or is_int(each) for each in integers):
+        return NOT_INTEGERS
     if not private.works("views"):
         return "torch", "a private torch API changed"
     if torch.is_inference_mode_enabled() or x.is_inference() or private.view_rights(x) is None:
         return "torch", "autograd restricts views of this input"
-    return verdict
+    return backend_for(x.device).name, REASONS[sized]

@@ -8,13 +8,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from tritongrad._runtime import gate, private
-from tritongrad._runtime.arguments import is_int
 from tritongrad._views import rules
 from tritongrad._views.canvas import embed, embed_differentiably
 from tritongrad._views.fusion import join_pool
 from tritongrad.strided._region import Region
-
-_BOUNDS = {int, type(None)}
 
 
 class SingleView(gate.RoutedFunction):
@@ -30,9 +27,9 @@ class SingleView(gate.RoutedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        region = ctx.region
+        region, pool = ctx.region, ctx.pool
         # Compiled autograd traces this with a stand-in for the node, and runs no pass of the engine.
-        pooled = isinstance(ctx, BackwardCFunction) and len(ctx.pool) > 1
+        pooled = isinstance(ctx, BackwardCFunction) and len(pool) > 1
         if grad is None:
             own = None
         elif not gate.first_order(grad):
@@ -40,10 +37,10 @@ class SingleView(gate.RoutedFunction):
         elif ctx.is_alias:
             own = grad if grad.shape == region.shape else grad.view(region.shape)
         elif pooled and not torch.is_anomaly_enabled():
-            return ctx.pool.leave(ctx, region, grad), None
+            return pool.leave(ctx, region, grad), None
         else:
             own = embed(region, grad)
-        if pooled and (shared := ctx.pool.leave(ctx, region, None)) is not None:
+        if pooled and (shared := pool.leave(ctx, region, None)) is not None:
             return shared if own is None else shared + own, None
         return own, None
 
@@ -56,19 +53,12 @@ def _skips_slices(key: Any) -> bool:
     )
 
 
-def choose_for_integers(sized: bool, x: Tensor, *args: Any) -> gate.Verdict:
-    verdict = rules.choose_view(sized, x)
-    if verdict[0] == "torch" or _BOUNDS.issuperset(map(type, args)) or all(x is None or is_int(x) for x in args):
-        return verdict
-    return rules.NOT_INTEGERS
-
-
 def view_op(
     name: str,
     function: type[SingleView],
     take: Callable[..., Tensor],
     locate: Callable[..., Region],
-    choose: Callable[..., gate.Verdict] = choose_for_integers,
+    choose: Callable[..., gate.Verdict] = rules.choose_view,
     sharded: Callable[..., Any] | None = None,
 ) -> gate.Op:
     """The op whose torch form is `take(x, *args)` and whose region is `locate(x.shape, *args)`."""

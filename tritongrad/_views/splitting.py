@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime import gate, private
-from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
+from tritongrad._runtime.arguments import is_int, numpy_keywords
 from tritongrad._runtime.gate import Op, Verdict, route
 from tritongrad._runtime.launch import Buffer, allocate
 from tritongrad._runtime.layout import PLANS, Ints, dense_strides
@@ -27,8 +27,8 @@ class _Partition(gate.RoutedFunction):
     def forward(ctx: Any, x: Tensor, take: Callable[..., Pieces], args: tuple[Any, ...]) -> Pieces:
         pieces = take(x, *args)  # torch checks the arguments
         ctx.set_materialize_grads(False)
-        ctx.shape = x.shape
-        ctx.dim = dim = int(args[-1]) % x.ndim
+        ctx.shape = shape = x.shape
+        ctx.dim = dim = int(args[-1]) % len(shape)
         ctx.lengths = (1,) * len(pieces) if take is torch.unbind else tuple([piece.size(dim) for piece in pieces])
         return tuple(pieces)
 
@@ -74,12 +74,14 @@ def _join_differentiably(
 
 
 def _choose_partition(count: Callable[[int, Any], int], sized: bool, x: Tensor, *args: Any) -> Verdict:
-    *how, dim = args
-    if x.ndim == 0 or not is_dim(dim, x.ndim) or not all(map(_is_int_or_ints, how)):
+    how, dim, shape = args[0], args[-1], x.shape
+    listed = isinstance(how, (list, tuple))
+    numbers = (*how, dim) if listed else args
+    if not ({int}.issuperset(map(type, numbers)) or all(map(is_int, numbers))) or not -len(shape) <= dim < len(shape):
         return rules.NOT_INTEGERS
     # torch's backward is one cat, so each piece must be large enough to hide our extra host time for it.
-    pieces = len(how[0]) if how and not is_int(how[0]) else count(x.size(dim), *how)
-    return rules.choose_view(sized, x, 8 / (8 + max(pieces, 0)))
+    pieces = len(how) if listed else count(shape[dim], how)
+    return rules.choose_view(sized, x, weight=8 / (8 + max(pieces, 0)))
 
 
 def _is_int_or_ints(value: Any) -> bool:
@@ -87,7 +89,7 @@ def _is_int_or_ints(value: Any) -> bool:
 
 
 def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pieces], count: Callable[..., int]) -> Op:
-    """`count(size, *how)` estimates the number of pieces where the arguments do not list them."""
+    """`count(size, first argument)` estimates the number of pieces where the arguments do not list them."""
     apply = private.bare_apply(function)
 
     def ours(x: Tensor, *args: Any) -> Pieces:
@@ -164,7 +166,7 @@ def _choose_tensor_split(sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
 _SPLIT = _partition_op("split", Split, torch.split, lambda size, each: size // max(each, 1))
 _SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.split_with_sizes, min)
 _CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
-_UNBIND = _partition_op("unbind", Unbind, torch.unbind, int)
+_UNBIND = _partition_op("unbind", Unbind, torch.unbind, lambda size, dim: size)
 _TENSOR_SPLIT = Op(
     "tensor_split", torch.tensor_split, _tensor_split, _choose_tensor_split, sharded=hooks.partition(torch.tensor_split)
 )

@@ -1,5 +1,8 @@
 """The Triton kernels of the strided layer. Those that only move data see it as integers of the same size."""
 
+# Triton grows tuples in unrolled loops, which mypy cannot type.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 
