@@ -1,0 +1,94 @@
+"""`python -m tritongrad` passes where it should, and fails on a wrong result or a wrong path."""
+
+import re
+
+import pytest
+import torch
+from support import run_python
+
+import tritongrad
+from tritongrad import __main__ as demo
+from tritongrad import _demo
+
+CHECKED = [case.op for case in _demo.VIEWS + _demo.SCANS_AND_DISTANCES]
+_RUN = "import runpy; runpy.run_module('tritongrad', run_name='__main__')"
+
+
+def paths(output):
+    return dict(re.findall(r"^\[.*\] (\w+) +(\w+) .* ok$", output, re.MULTILINE))
+
+
+def test_every_op_is_checked():
+    assert sorted(op.replace("_", "") for op in CHECKED) == sorted(name.lower() for name in tritongrad.nn.__all__)
+
+
+def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
+    output = run_python("-m", "tritongrad", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None, TRITONGRAD="never")
+    assert paths(output) == dict.fromkeys(CHECKED, "triton")
+    assert torch.__version__ in output and "interpreter" in output and "speed-up" not in output
+
+
+def test_without_triton_it_checks_what_is_left():
+    output = run_python("-c", f"import sys; sys.modules['triton'] = None; {_RUN}", TRITON_INTERPRET=None)
+    assert list(paths(output).values()) == ["portable"] * len(_demo.VIEWS) + ["torch"] * len(_demo.SCANS_AND_DISTANCES)
+    assert "Triton is not installed" in output and "speed-up" not in output
+
+
+def test_the_exit_status_shows_a_mismatch():
+    program = f"""
+import sys, torch, tritongrad
+sys.modules["triton"] = None
+right = tritongrad.dist
+tritongrad.dist = lambda *args: right(*args) * 1.001
+try:
+    {_RUN}
+except SystemExit as exit:
+    print("status", exit.code)
+"""
+    assert run_python("-c", program).endswith("FAILED: dist\nstatus 1\n")
+
+
+def _with_gradient(change):
+    def op(x, dim, right=tritongrad.cumsum):
+        x.register_hook(change)
+        return right(x, dim)
+
+    return op
+
+
+@pytest.mark.parametrize(
+    "op, verdict",
+    [
+        (_with_gradient(lambda grad: grad * 1.001), "MISMATCH"),
+        (_with_gradient(lambda grad: grad.masked_fill(grad == grad.max(), torch.nan)), "MISMATCH"),
+        (lambda x, dim, right=tritongrad.cumsum: right(x, dim) + 0.01, "MISMATCH"),
+        (tritongrad.routing("never")(tritongrad.cumsum), "WRONG PATH"),
+        (torch.cumsum, "WRONG PATH"),
+    ],
+    ids=["gradient", "nan", "output", "fallback", "unrecorded"],
+)
+def test_a_faulty_op_fails(op, verdict, monkeypatch, capsys):
+    monkeypatch.setattr(tritongrad, "cumsum", op)
+    monkeypatch.setattr(_demo, "VIEWS", [])
+    monkeypatch.setattr(_demo, "SCANS_AND_DISTANCES", [_demo.Case("cumsum", [(3, 5)], [(1,)])])
+    assert demo.main() == 1
+    assert verdict in capsys.readouterr().out
+
+
+def test_the_table_has_a_row_for_each_case(device, monkeypatch, capsys):
+    if device.type == "cpu":  # the same code, on tensors without data
+        device = torch.device("meta")
+        for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
+            monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    demo._compare_all(device)
+    rows = re.findall(r"^\[\d/\d\] .*(?:\dx +\d+ +\d+|GPU memory)$", capsys.readouterr().out, re.MULTILINE)
+    assert len(rows) == len(_demo.TIMED)
+
+
+def test_the_table_goes_on_when_memory_runs_out(device, monkeypatch, capsys):
+    def exhausted(case, device):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(_demo, "compare", exhausted)
+    demo._compare_all(device)
+    assert capsys.readouterr().out.count("skipped") == len(_demo.TIMED)

@@ -1,0 +1,100 @@
+"""Report the environment, check every op against float64 and, on a GPU, time a few beside torch."""
+
+import argparse
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import sys
+
+import torch
+
+from tritongrad import _demo
+from tritongrad._runtime import launch
+
+say = functools.partial(print, flush=True)
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("tritongrad")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _introduce() -> torch.device:
+    """Choose the device, and say what will run on it."""
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    on_gpu = torch.cuda.is_available() and not launch.interpreting()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
+
+    say(
+        f"tritongrad {_version()}, torch {torch.__version__}, Triton {triton or '(not installed)'}, "
+        f"Python {platform.python_version()}"
+    )
+    say(f"Device: {torch.cuda.get_device_name(device) if on_gpu else 'the CPU'}")
+    if not launch.has_kernels(device):
+        why = "Triton cannot run the kernels on this GPU" if triton else "Triton is not installed"
+        say(f"{why}. Views use the portable backend; scans and distances are torch's own.")
+    elif not on_gpu:
+        why = "TRITON_INTERPRET is set" if torch.cuda.is_available() else "There is no GPU"
+        say(f"{why}, so the kernels run in Triton's interpreter. That checks results, and says nothing of speed.")
+    else:
+        say("Each kernel compiles on first use, so the first run is the slowest.")
+    return device
+
+
+def _check_all(device: torch.device) -> list[str]:
+    """Print a row for each op, and return the ops that failed."""
+    view_path, other_path = ("triton", "triton") if launch.has_kernels(device) else ("portable", "torch")
+    cases = [(case, view_path) for case in _demo.VIEWS] + [(case, other_path) for case in _demo.SCANS_AND_DISTANCES]
+    say(f"\nRelative error of fp32 against float64 (at most {_demo.TOLERANCE:.0e})\n")
+    say(f"{'':7} {'op':17} {'path':9} {'output':>8} {'gradient':>9}")
+    failed = []
+    for number, (case, path) in enumerate(cases, 1):
+        say(f"[{number:2}/{len(cases)}] {case.op:17}", end=" ")
+        paths, output, gradient = _demo.check(case, device)
+        if paths != {path}:
+            verdict = f"WRONG PATH (expected {path})"
+        else:
+            verdict = "ok" if output <= _demo.TOLERANCE and gradient <= _demo.TOLERANCE else "MISMATCH"
+        say(f"{'+'.join(sorted(paths)):9} {output:8.1e} {gradient:9.1e}  {verdict}")
+        if verdict != "ok":
+            failed.append(case.op)
+    return failed
+
+
+def _compare_all(device: torch.device) -> None:
+    say("\nForward plus backward in fp32: wall time, and peak memory above the inputs and incoming gradients\n")
+    say(f"{'':5} {'case':36} {'torch ms':>9} {'ours ms':>8} {'speed-up':>9} {'torch MiB':>10} {'ours MiB':>9}")
+    for number, case in enumerate(_demo.TIMED, 1):
+        shapes = ", ".join("x".join(map(str, shape)) for shape in case.shapes)
+        say(f"[{number}/{len(_demo.TIMED)}] {f'{case.op} {shapes} {case.note}':36}", end=" ")
+        try:
+            stock, ours = _demo.compare(case, device)
+        except torch.OutOfMemoryError:
+            say("skipped: not enough free GPU memory")
+            continue
+        say(
+            f"{stock.seconds * 1e3:9.2f} {ours.seconds * 1e3:8.2f} {stock.seconds / ours.seconds:8.1f}x "
+            f"{stock.peak_bytes / 2**20:10.0f} {ours.peak_bytes / 2**20:9.0f}"
+        )
+
+
+def main() -> int:
+    device = _introduce()
+    if failed := _check_all(device):
+        say(f"\nFAILED: {', '.join(failed)}")
+        return 1
+    if device.type == "cuda" and launch.has_kernels(device):
+        _compare_all(device)
+    say("\nAll checks passed.")
+    return 0
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser("python -m tritongrad", description=__doc__).parse_args()
+    sys.exit(main())
