@@ -73,7 +73,7 @@ def _destination(args: argparse.Namespace, name: str, full: bool) -> Path | None
 
 
 def _measure(args: argparse.Namespace) -> int:
-    seconds = args.seconds if args.seconds is not None else 0.04 if args.command == "sweep" else 0.15
+    seconds = args.seconds if args.seconds is not None else 0.06 if args.command == "sweep" else Suite.seconds
     if args.command == "sweep":
         suite = Suite(_device(args.toy), args.toy, seconds, args.count, args.seed)
         cases, peers = suite.cases(), ["eager"]

@@ -11,7 +11,7 @@ from benchmarks.sweep import sweep_cases
 class Suite:
     device: str
     toy: bool = False
-    seconds: float = 0.15  # of timing, per case and contender
+    seconds: float = 0.4  # of timing, per case and contender
     sweep_count: int = 0  # none means the tables
     seed: int = 0
 

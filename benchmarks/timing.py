@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.workload import Contender
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 def synchronize(device: str) -> None:
@@ -27,6 +27,25 @@ def _seconds_per_call(function: Callable[[], Any], count: int, device: str) -> f
         function()
     synchronize(device)
     return (time.perf_counter() - start) / count
+
+
+def _steady_seconds(function: Callable[[], Any], count: int, device: str) -> float:
+    """A step's share of a loop that is already running.
+
+    After a synchronisation the queue is empty and the autograd thread is asleep, which no training loop sees. So the
+    clock is a pair of events inside the loop, and it starts after a lead-in.
+    """
+    if device != "cuda" or count < 4:
+        return _seconds_per_call(function, count, device)
+    lead_in = count // 3
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for step in range(count):
+        if step == lead_in:
+            start.record()
+        function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / (count - lead_in)
 
 
 def _first_sample(contender: Contender, device: str) -> tuple[float, int | None]:
@@ -63,7 +82,7 @@ def wall_times(contenders: Mapping[str, Contender], device: str, budget: float) 
             rounds, batch = plans[name]
             if len(samples[name]) < rounds:
                 with contender.scope():
-                    samples[name].append(_seconds_per_call(contender.step, batch, device))
+                    samples[name].append(_steady_seconds(contender.step, batch, device))
     return {
         name: {
             "wall_us": round(statistics.median(seconds) * 1e6, 1),

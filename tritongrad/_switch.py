@@ -66,7 +66,7 @@ class enabled(gate.Switch):
 def _reroutes(ours: Callable[..., Any], types: Any, args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling():
         return ours in _SAVING and not modes.hooked
-    if any(each is not Tensor for each in types):
+    if types and types != (Tensor,):
         reason = "a subclass overrides torch functions"  # and it must see the very function that was called
     elif not private.works("routing"):
         reason = "a private torch API changed"

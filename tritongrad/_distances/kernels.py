@@ -267,6 +267,7 @@ def gradient_kernel(
     ACCESS: tl.constexpr,
     PAIR: tl.constexpr,
     TIES: tl.constexpr,
+    SUMS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -278,7 +279,8 @@ def gradient_kernel(
     work, split = _share_of_work(space, steps, share, SHAPE, INDEX)
     kept, first, count = work
     totals = tl.zeros((SHAPE[0][0], SHAPE[0][1], SHAPE[0][2]), REAL)
-    for step in loop(count):
+    # Around a loop the compiler keeps every address in registers, which leaves none for loads in flight.
+    for step in loop(count if SUMS else 1):
         tile = _tile(kept, first + step, space, SHAPE)
         own = _load(ptrs[0], tile, space, ACCESS[0], (), REAL, ALIGNED)
         other = _load(ptrs[1], tile, space, ACCESS[1], (), REAL, ALIGNED)

@@ -105,8 +105,13 @@ def _tile(dims: list[Dim], tuning: Tuning) -> tuple[dict[int, int], int]:
         grow = sides
     else:
         budget = min(tuning.norm_tile, tuning.max_tile)
-        large = [k for k in range(len(dims[0].strides)) if layout.count(_moving(dims, k)) * 16 >= layout.count(dims)]
-        fast = list(dict.fromkeys([0, *(at for k in large if (at := layout.fastest(dims, k)) is not None)]))[:3]
+        # An operand that moves along the fastest dim is fetched as often as the largest, whatever its own size.
+        busy = [
+            k
+            for k, stride in enumerate(dims[0].strides)
+            if stride or layout.count(_moving(dims, k)) * 16 >= layout.count(dims)
+        ]
+        fast = list(dict.fromkeys([0, *(at for k in busy if (at := layout.fastest(dims, k)) is not None)]))[:3]
         grow = list(dict.fromkeys([*fast, *range(len(dims))]))[:3]
         tile = {at: extent_for(sizes[at], 32) if at in fast else 1 for at in grow}
         if dims[0].strides[_TARGET] and (reduced := [at for at in grow if not dims[at].strides[_TARGET]]):
@@ -147,7 +152,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     steps = math.prod(count for count, is_reduced in zip(tiles, reduced, strict=True) if is_reduced)
     programs = math.prod(tiles) // steps
     # A long walk also lets rounding errors pile up, so even a busy GPU splits one.
-    wanted = max(tuning.norm_programs // programs, cdiv(steps, 1024))
+    wanted = max(tuning.norm_programs // programs if programs * 3 <= tuning.norm_programs else 1, cdiv(steps, 1024))
     share = max(cdiv(steps, wanted), min(steps, tuning.norm_serial_tiles))
     splits = cdiv(steps, share)
 
@@ -164,6 +169,8 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
         return operand, 2 if axis is None else axis, vector, *(dim.strides[operand] > 0 for dim in dims[-3:])
 
     accesses = tuple(map(access, range(operands)))
+    if accesses[larger][2] * itemsize < 8 and math.prod(extents) <= tuning.norm_tile and warps > 1:
+        warps *= 2  # every narrow access needs an address of its own, so a thread can keep fewer in flight
     wide = max(steps, 2 * splits * outputs) >= 2**30
     wide |= any(layout.needs_wide(_moving(dims, operand) or dims[-1:], tuning) for operand in range(operands))
     wide |= layout.needs_wide([max(dims)], tuning)
@@ -251,7 +258,7 @@ def plan_gradients(
         work = _pass(problem, shape, strides, counts[own], min(a[2].itemsize, b[2].itemsize), tuning)
         mine, theirs = operands[own][2], operands[other][2]
         dtypes = (mine, theirs, mine if work.splits == 1 else real, incoming[2], real, real, theirs)[: 6 + both]
-        options = {**work.options, "TIES": problem.shares_ties}
+        options = {**work.options, "TIES": problem.shares_ties, "SUMS": counts[own] < math.prod(shape)}
         launch = Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options)
         if work.splits == 1:
             return GradientPass(own, both, launch)

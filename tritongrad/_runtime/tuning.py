@@ -24,7 +24,7 @@ class ScanShape(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """The defaults were measured on an H100. Tile sizes are powers of two."""
+    """The defaults were measured on an H200. Tile sizes are powers of two."""
 
     max_tile: int = 1 << 16
     """No tile has more elements."""
@@ -41,7 +41,7 @@ class Tuning:
     costly_rows: tuple[ScanShape, ...] = (ScanShape(512, 16), ScanShape(1024, 16), ScanShape(4096, 16))
     """For short rows, and where arithmetic is dear beside memory: one warp, and so no barriers."""
     columns: tuple[ScanShape, ...] = (ScanShape(1024, 4, 256, 2), ScanShape(2048, 4, 32, 4, 3))
-    thin_columns: tuple[ScanShape, ...] = (ScanShape(1024, 4, 4), ScanShape(2048, 4, 4))
+    thin_columns: tuple[ScanShape, ...] = (ScanShape(512, 4, 4), ScanShape(2048, 4, 4))
     crossed: tuple[ScanShape, ...] = (ScanShape(2048, 8, 32, 2), ScanShape(2048, 8, 32, 2, 3))
     """For an input and an output that are contiguous along different axes."""
     column_chunks: ScanShape = ScanShape(2048, 8, 256, 2)  # noqa: RUF009 (a tuple)
@@ -50,7 +50,7 @@ class Tuning:
     scan_serial_tiles: int = 32
     """Walking this many tiles takes less time than the two more launches that chunks need."""
     scan_programs: int = 8192
-    """How many programs the chunks of rows should make. Columns, which carry a state for each line, make an eighth."""
+    """How many programs the chunks of rows should make. Columns, which carry a state for each line, make a quarter."""
 
     norm_tile: int = 2048
     norm_outer_tile: int = 4096

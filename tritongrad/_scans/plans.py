@@ -122,7 +122,7 @@ def _tile(space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
         tile, programs, tiles = fit(tuning.column_chunks)
     elif shapes is not tuning.rows:
         tile, programs, tiles = fit(shapes[0] if costly or fast != {STEP} else shapes[-1])
-    wanted = tuning.scan_programs // (1 if fast == {STEP} else 8)
+    wanted = tuning.scan_programs // (1 if fast == {STEP} else 4)
     return tile._replace(chunks=cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))
 
 

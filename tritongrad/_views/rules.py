@@ -10,8 +10,8 @@ from tritongrad._runtime.arguments import is_int
 from tritongrad._runtime.gate import Verdict
 from tritongrad.strided._registry import backend_for
 
-# A view costs about 20 us more host time than torch's. From these sizes on, torch's fills and adds cost more than that.
-LEAST_BYTES = 1 << 20, 32 << 20
+# A view costs about 35 us more host time than torch's. From these sizes on, torch's fill and add cost more than that.
+LEAST_BYTES = 1 << 20, 64 << 20
 """Off a GPU, and on one."""
 
 NOT_INTEGERS = "torch", "the arguments are not plain integers"

@@ -47,6 +47,9 @@ class Index(SingleView):
         return route(_INDEX, (input, key), True)
 
 
+_EVERYTHING = {None, Ellipsis, (None, None, None)}
+
+
 def _choose_index(sized: bool, x: Tensor, key: Any) -> Verdict:
     verdict = rules.choose_view(sized, x)
     if verdict[0] == "torch":
@@ -54,7 +57,7 @@ def _choose_index(sized: bool, x: Tensor, key: Any) -> Verdict:
     items = regions.basic_key(key)
     if items is None:
         return "torch", "the key is not a basic index"
-    if sized and all(item in (None, Ellipsis, (None, None, None)) for item in items):
+    if sized and _EVERYTHING.issuperset(items):
         return "torch", "the key takes every element"
     return verdict
 

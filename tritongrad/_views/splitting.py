@@ -1,6 +1,7 @@
 """split, split_with_sizes, chunk, unbind and tensor_split."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,9 +80,11 @@ def _choose_partition(count: Callable[[int, Any], int], sized: bool, x: Tensor, 
     numbers = (*how, dim) if listed else args
     if not ({int}.issuperset(map(type, numbers)) or all(map(is_int, numbers))) or not -len(shape) <= dim < len(shape):
         return rules.NOT_INTEGERS
-    # torch's backward is one cat, so each piece must be large enough to hide our extra host time for it.
-    pieces = len(how) if listed else count(shape[dim], how)
-    return rules.choose_view(sized, x, weight=8 / (8 + max(pieces, 0)))
+    pieces = max(len(how) if listed else count(shape[dim], how), 1)
+    # torch's backward is one cat. That is slow for pieces narrower than a few sectors, and otherwise loses only where a
+    # piece is unused or misaligned. So wide pieces must be large enough to hide our extra host time for each.
+    narrow = math.prod(shape[dim:]) * x.itemsize < 64 * pieces
+    return rules.choose_view(sized, x, weight=min(1, 32 / pieces) if narrow else 4 / (12 + pieces))
 
 
 def _is_int_or_ints(value: Any) -> bool:

@@ -113,37 +113,46 @@ def join_kernel(
     ptrs: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
-    stop: tl.tensor,
     column_tiles: tl.tuple,
     pieces: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DST_VECTOR: tl.constexpr,
     SRC_VECTOR: tl.constexpr,
+    MIXED: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Write columns of a dense rows x width destination, each from the piece that it lies in.
 
-    A piece is (first column, row stride, column stride), and a negative row stride stands for zeros. Pieces travel as
-    kernel arguments: a table in device memory would need a copy from the host, which a CUDA graph cannot keep.
+    A piece is (first tile, first column, last column + 1, row stride, column stride), and a negative row stride stands
+    for zeros. Pieces travel as kernel arguments: a table in device memory would need a copy from the host, which a
+    CUDA graph cannot keep. A tile lies in one piece, unless MIXED: narrow pieces share tiles so as to fill sectors.
     """
     program = tl.program_id(0).to(INDEX)
     row_tile = divide(program, column_tiles)
     row = row_tile * ROWS + tl.arange(0, ROWS)
-    column = pieces[0][0] + (program - row_tile * column_tiles[0]) * COLUMNS + tl.arange(0, COLUMNS)
+    tile = program - row_tile * column_tiles[0]
+    column = pieces[0][1] + tile * COLUMNS + tl.arange(0, COLUMNS)
 
-    start, row_stride, column_stride = pieces[0]
-    base = ptrs[1] + tl.zeros_like(column)
-    for piece in tl.static_range(len(pieces)):
-        before = below(column, pieces[piece][0], SRC_VECTOR)
+    base = ptrs[1]
+    first, start, stop, row_stride, column_stride = pieces[0]
+    for piece in tl.static_range(1, len(pieces)):
+        before = below(column, pieces[piece][1], SRC_VECTOR)[None, :] if MIXED else tile < pieces[piece][0]
         base = tl.where(before, base, ptrs[1 + piece])
-        start = tl.where(before, start, pieces[piece][0])
-        row_stride = tl.where(before, row_stride, pieces[piece][1])
-        column_stride = tl.where(before, column_stride, pieces[piece][2])
+        first = tl.where(before, first, pieces[piece][0])
+        start = tl.where(before, start, pieces[piece][1])
+        stop = tl.where(before, stop, pieces[piece][2])
+        row_stride = tl.where(before, row_stride, pieces[piece][3])
+        column_stride = tl.where(before, column_stride, pieces[piece][4])
+    if MIXED:
+        stop = pieces[len(pieces) - 1][2]
+        used = tl.max_constancy(row_stride >= 0, [1, SRC_VECTOR])
+    else:
+        column = start + (tile - first) * COLUMNS + tl.arange(0, COLUMNS)
+        used = row_stride >= 0
 
     inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
-    used = tl.max_constancy(row_stride >= 0, [SRC_VECTOR])
-    src_offsets = row[:, None] * row_stride[None, :] + ((column - start) * column_stride)[None, :]
-    value = tl.load(pointers(base[None, :], src_offsets, 1, SRC_VECTOR, ALIGNED), inside & used[None, :], other=0)
+    src_offsets = row[:, None] * row_stride + (column[None, :] - start) * column_stride
+    value = tl.load(pointers(base, src_offsets, 1, SRC_VECTOR, ALIGNED), inside & used, other=0)
     tl.store(pointers(ptrs[0], row[:, None] * width + column[None, :], 1, DST_VECTOR, ALIGNED), value, inside)

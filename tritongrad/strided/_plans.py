@@ -1,6 +1,7 @@
 """Pure, cached planning: from sizes and strides to kernel launches."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -107,7 +108,11 @@ def _cuts(region: Region, src: Ints) -> list[_Cut]:
 
 @functools.lru_cache(PLANS)
 def plan_embed(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Launch | None:
-    """None where a fill and a copy do better: for an empty view, or a large gradient that must be transposed."""
+    """None where a fill and a copy do better.
+
+    That is for an empty view, for a large gradient that must be transposed, and for a sparse view of a large base whose
+    odd sizes would make the index arithmetic slower than the memory.
+    """
     count, viewed = math.prod(region.shape), math.prod(region.view_shape)
     source = layout.collapse(layout.dims_of(region.view_shape, src), 1)
     if viewed == 0 or (layout.fastest(source, 0) and source[0].strides[0] and viewed * 16 > count):
@@ -116,6 +121,8 @@ def plan_embed(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Laun
     tile, vector = _tile(count, itemsize, tuning)
     first = cuts[0]
     run = math.gcd(vector, first.size)
+    if count >= 1 << 24 and viewed * 16 <= count and run * itemsize < 4 * len(cuts):
+        return None
     packed = first.stride == 1 and first.step == 1 and not first.tied
     return Launch(
         _kernels.embed_kernel,
@@ -189,9 +196,7 @@ def plan_join(
 
     launches = []
     for run in filter(None, runs):
-        # Each column searches all of a launch's slots, which pays only where launches are the larger cost.
-        mean = (run[-1].start + run[-1].width - run[0].start) * itemsize // len(run)
-        slots = 4 if len(run) <= 4 or (mean >= 256 and mean * rows >= 8 << 20) else 32
+        slots = 4 if len(run) <= 4 else 32
         for at in range(0, len(run), slots):
             launches.append(_join_launch(run[at : at + slots], slots, rows, shape[dim] * unit, itemsize, tuning))
     return JoinPlan(tuple(launches), tuple(alone))
@@ -203,23 +208,35 @@ def _join_launch(
     stop = pieces[-1].start + pieces[-1].width
     span = stop - pieces[0].start
     tile, vector = _tile(rows * span, itemsize, tuning)
-    columns = layout.extent_for(span, max(tile // 4, 1) if rows >= 4 else tile)
-    column_tiles = cdiv(span, columns)
-    dst_vector = math.gcd(vector, columns, width, pieces[0].start, stop)
+    widths = [piece.width for piece in pieces]
+    mixed = span * itemsize < len(pieces) * min(256, tile)
+    # In a mixed tile every column searches the pieces, so a thread should have one column and many rows.
+    most = min(32 * tuning.copy_warps, tile) if mixed else tile
+    columns = layout.extent_for(span if mixed else max(span // len(pieces), 1), most)
+    if not mixed and rows * columns < tile:
+        columns = tile // layout.power_of_two(rows)
+    firsts = [0, *itertools.accumulate(cdiv(each, columns) for each in widths)]
+    column_tiles = cdiv(span, columns) if mixed else firsts[-1]
+    dst_vector = math.gcd(vector, columns, width, pieces[0].start, stop, *(() if mixed else widths))
     packed = all(piece.column_stride == 1 for piece in pieces)
     edges = [edge for piece in pieces for edge in (piece.start, max(piece.row_stride, 0))]
     reaches = [[Dim(rows, (width, abs(p.row_stride))), Dim(width, (1, p.column_stride))] for p in pieces]
-    pieces = pieces + pieces[-1:] * (slots - len(pieces))
+    table = [
+        (first, p.start, p.start + p.width, p.row_stride, p.column_stride)
+        for first, p in zip(firsts, pieces, strict=False)
+    ]
+    spare = slots - len(pieces)
     launch = Launch(
         _kernels.join_kernel,
         cdiv(rows, tile // columns) * column_tiles,
         (INTEGERS[itemsize],) * (1 + slots),
-        (rows, width, stop, divisor(column_tiles), tuple((p.start, p.row_stride, p.column_stride) for p in pieces)),
+        (rows, width, divisor(column_tiles), tuple(table + table[-1:] * spare)),
         wide=any(layout.needs_wide(dims, tuning) for dims in reaches),
         warps=tuning.copy_warps,
         ROWS=tile // columns,
         COLUMNS=columns,
         DST_VECTOR=dst_vector,
         SRC_VECTOR=math.gcd(dst_vector, *edges) if packed else 1,
+        MIXED=mixed,
     )
-    return launch, tuple(piece.number for piece in pieces)
+    return launch, tuple(piece.number for piece in pieces + pieces[-1:] * spare)
