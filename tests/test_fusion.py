@@ -473,14 +473,23 @@ def test_a_key_that_torch_skips_costs_no_copy(counting):
     assert grad.data_ptr() == incoming.data_ptr()
 
 
-def test_hooks_on_fused_nodes_see_no_input_gradient_but_the_last(counting):
+@pytest.mark.parametrize("hooked", range(3))
+def test_a_hook_on_a_node_sees_and_edits_only_its_own_gradient(hooked, counting):
+    x = leaf()
+    views = [tritongrad.select(x, 0, row) for row in range(3)]
+    views[hooked].grad_fn.register_hook(lambda inputs, outputs: (inputs[0] * 5, *inputs[1:]))
+    assert pools(*views) == 1
+    sum(views).sum().backward()
+    assert x.grad[:, 0].tolist() == [5 if row == hooked else 1 for row in range(3)] + [0]
+
+
+def test_a_node_called_by_hand_during_backward_changes_nothing(counting):
     x, seen = leaf(), []
-    views = take(tritongrad, x)
-    for view in views:
-        view.grad_fn.register_hook(lambda inputs, outputs: seen.append(inputs[0]))
-    (grad,) = torch.autograd.grad(loss(views), x)
-    assert seen[:-1] == [None] * (len(views) - 1)
-    assert torch.equal(seen[-1], grad)
+    views = [tritongrad.select(x, 0, row) for row in range(3)]
+    total = sum(views).sum()
+    total.register_hook(lambda grad: seen.append(views[1].grad_fn.apply(torch.ones(4))[0]))
+    total.backward()
+    assert (x.grad[:, 0].tolist(), seen[0][:, 0].tolist()) == ([1, 1, 1, 0], [0, 1, 0, 0])
 
 
 def test_the_buffer_is_handed_on_before_newer_nodes_run(counting):

@@ -52,8 +52,8 @@ def gradients(grad: Tensor, a: Tensor, b: Tensor, problem: Problem) -> list[Tens
     if problem.name == "pdist":
         rows = torch.arange(len(a), device=a.device)
         low, high = torch.minimum(rows[:, None], rows), torch.maximum(rows[:, None], rows)
-        grad = grad[low * (2 * len(a) - low - 3) // 2 + high - 1] * (low < high)
+        grad = torch.where(low < high, grad[low * (2 * len(a) - low - 3) // 2 + high - 1], 0)
     tied = ties(d, r, problem) if problem.shares_ties else None
-    each = slope(d, r, tied, problem.p) * grad.reshape(r.shape)
+    each = slope(d, r, tied, problem.p) * grad.reshape(r.shape).masked_fill(r == 0, 0)
     sums = [each.sum_to_size(x.shape) for x in problem.aligned(a, b)]
     return [sums[0].reshape(a.shape).to(a.dtype), (-sums[1]).reshape(b.shape).to(b.dtype)]

@@ -1,6 +1,7 @@
 """The autograd Function behind dist, cdist and pdist, and its form for torch.compile."""
 
 import functools
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from tritongrad._distances import engine, formulas
 from tritongrad._distances.problem import Problem
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 
 Stock = Callable[[Tensor, Tensor], Tensor]
 
 
-def is_exponent(p: object) -> bool:
-    return type(p) in (int, float) or isinstance(p, Real)
+def is_exponent(p: Any) -> bool:
+    """Whether `p` is a number that stays itself in fp32."""
+    return (type(p) in (int, float) or isinstance(p, Real)) and (p == 0 or 1e-30 < abs(p) < 1e30 or abs(p) == math.inf)
 
 
 def _measure_with(stock: Stock, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -60,7 +62,7 @@ class Norm(gate.RoutedFunction):
             results = [None, None]
         elif problem.p == 0:
             results = _flat_gradients(a, b, problem, wanted)
-        elif ctx.kernels and gate.first_order(grad, a, b):
+        elif ctx.kernels and checks.first_order(grad, a, b):
             results = engine.gradients(grad, a, b, norms, problem, wanted)
         else:
             results = [
@@ -74,7 +76,7 @@ def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, stock: St
 
     A `stock` op replaces the kernels, but the same tensors are saved.
     """
-    differentiable = gate.needs_grad(a, b)
+    differentiable = checks.needs_grad(a, b)
     if stock is None:
         measure = engine.prepare(a, b, problem, differentiable)
     else:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tritongrad._distances.function import Norm, bind, is_exponent
 from tritongrad._distances.problem import Problem, broadcast
-from tritongrad._runtime import gate
+from tritongrad._runtime import checks, gate
 from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
-from tritongrad._runtime.gate import FLOATS, route
+from tritongrad._runtime.checks import FLOATS
+from tritongrad._runtime.gate import route
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._runtime.layout import Ints
 from tritongrad.distributed import _hooks as hooks
@@ -39,7 +40,7 @@ def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
 
 def _decomposed(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
     """The norm of a difference, which Inductor fuses with its neighbours. Half types are widened first."""
-    dtype = gate.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
+    dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
     if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
         return torch.linalg.vector_norm(a - b, p, dim, keepdim)
     real = torch.promote_types(dtype, torch.float32)
@@ -66,12 +67,12 @@ def _reduced(dim: Any, rank: int) -> Ints | None:
 
 
 def _is_host_scalar(x: Tensor, beside: Tensor) -> bool:
-    return x.is_cpu and x.ndim == 0 and beside.is_cuda and not gate.needs_grad(x)
+    return x.is_cpu and x.ndim == 0 and beside.is_cuda and not checks.needs_grad(x)
 
 
-def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> gate.Verdict:
+def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> checks.Verdict:
     main = b if _is_host_scalar(a, b) else a
-    if obstacle := gate.kernel_obstacle(main):
+    if obstacle := checks.kernel_obstacle(main):
         return "torch", obstacle
     if a.device != b.device and main is a and not _is_host_scalar(b, a):
         return "torch", "the operands are on different devices"
@@ -92,7 +93,7 @@ def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -
         or (dim is not None and _reduced(dim, len(shape)) is None)
     ):
         return "torch", "p, dim or keepdim is not plain"
-    return gate.by_gradient(sized, math.prod(shape) >= 1 << 20, a, b)
+    return checks.by_gradient(sized, math.prod(shape) >= 1 << 20, a, b)
 
 
 def _beside(x: Tensor, other: Tensor) -> Tensor:
@@ -109,7 +110,7 @@ def _bind(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: boo
 
         return on_one_device
     dims = None if dim is None else _reduced(dim, max(a.ndim, b.ndim))
-    problem = Problem("dist", float(p), gate.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
+    problem = Problem("dist", float(p), checks.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
     return bind(Dist, a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from tritongrad._distances import engine
 from tritongrad._distances.function import Norm, bind, is_exponent
 from tritongrad._distances.problem import Problem, broadcast
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import numpy_keywords
-from tritongrad._runtime.gate import FLOATS, route
+from tritongrad._runtime.checks import FLOATS
+from tritongrad._runtime.gate import route
 from tritongrad.distributed import _hooks as hooks
 
 _IF_NECESSARY = "use_mm_for_euclid_dist_if_necessary"
@@ -54,13 +55,13 @@ def _stock_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
 
 
 def _stock_pdist(x: Tensor, p: float) -> Tensor:
-    return torch.pdist(x.float(), p).to(gate.autocast_result(x, x.dtype)) if _is_half(x) else torch.pdist(x, p)
+    return torch.pdist(x.float(), p).to(checks.autocast_result(x, x.dtype)) if _is_half(x) else torch.pdist(x, p)
 
 
 def _cdist_obstacle(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> str | None:
     if a.dtype not in FLOATS or b.dtype not in FLOATS:
         return f"no kernel for {b.dtype if a.dtype in FLOATS else a.dtype}"
-    if a.device != b.device or gate.autocast_result(a, a.dtype) != gate.autocast_result(b, b.dtype):
+    if a.device != b.device or checks.autocast_result(a, a.dtype) != checks.autocast_result(b, b.dtype):
         return "the operands differ in dtype or device"
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or b.numel() == 0:
         return "the operands are not rows of one length"
@@ -81,29 +82,29 @@ def _pdist_obstacle(x: Tensor, p: Any) -> str | None:
     return None if is_exponent(p) and p >= 0 else "p is not valid"
 
 
-def _choose_cdist(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> gate.Verdict:
+def _choose_cdist(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> checks.Verdict:
     # A checkpoint must recompute by the same path whatever the routing then is, so there the size rule stays on.
-    if obstacle := gate.kernel_obstacle(a) or _cdist_obstacle(sized or private.saved_tensor_hooks(), a, b, p, mode):
+    if obstacle := checks.kernel_obstacle(a) or _cdist_obstacle(sized or private.saved_tensor_hooks(), a, b, p, mode):
         return "torch", obstacle
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     if batch is None:
         return "torch", "the batches do not broadcast"
-    return gate.by_gradient(sized, math.prod(batch) * a.shape[-2] * b.shape[-2] * a.shape[-1] >= 1 << 18, a, b)
+    return checks.by_gradient(sized, math.prod(batch) * a.shape[-2] * b.shape[-2] * a.shape[-1] >= 1 << 18, a, b)
 
 
-def _choose_pdist(sized: bool, x: Tensor, p: Any) -> gate.Verdict:
-    if obstacle := gate.kernel_obstacle(x) or _pdist_obstacle(x, p):
+def _choose_pdist(sized: bool, x: Tensor, p: Any) -> checks.Verdict:
+    if obstacle := checks.kernel_obstacle(x) or _pdist_obstacle(x, p):
         return "torch", obstacle
-    return gate.by_gradient(sized, x.numel() * x.shape[0] >= 1 << 19, x)
+    return checks.by_gradient(sized, x.numel() * x.shape[0] >= 1 << 19, x)
 
 
 def _bind_cdist(a: Tensor, b: Tensor, p: float, mode: str, kernels: bool = True) -> Callable[..., Tensor]:
-    problem = Problem("cdist", float(p), gate.autocast_result(a, a.dtype))
+    problem = Problem("cdist", float(p), checks.autocast_result(a, a.dtype))
     return bind(CDist, a, b, problem, None if kernels else lambda a, b: torch.cdist(a, b, p, _NEVER))
 
 
 def _bind_pdist(x: Tensor, p: float, kernels: bool = True) -> Callable[..., Tensor]:
-    problem = Problem("pdist", float(p), gate.autocast_result(x, x.dtype))
+    problem = Problem("pdist", float(p), checks.autocast_result(x, x.dtype))
     return bind(PDist, x, x, problem, None if kernels else lambda x, _: torch.pdist(x, p))
 
 
@@ -157,15 +158,15 @@ _opaque.register_autograd(_use, setup_context=_keep)
 
 
 def _traced_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
-    if not gate.traces_kernels(a) or _cdist_obstacle(True, a, b, p, mode):
+    if not checks.traces_kernels(a) or _cdist_obstacle(True, a, b, p, mode):
         return _stock_cdist(a, b, p, mode)
-    return _opaque(a, b, float(p), gate.autocast_result(a, a.dtype), gate.needs_grad(a, b))[0]
+    return _opaque(a, b, float(p), checks.autocast_result(a, a.dtype), checks.needs_grad(a, b))[0]
 
 
 def _traced_pdist(x: Tensor, p: float) -> Tensor:
-    if not gate.traces_kernels(x) or _pdist_obstacle(x, p):
+    if not checks.traces_kernels(x) or _pdist_obstacle(x, p):
         return _stock_pdist(x, p)
-    return _opaque(x, None, float(p), gate.autocast_result(x, x.dtype), gate.needs_grad(x))[0]
+    return _opaque(x, None, float(p), checks.autocast_result(x, x.dtype), checks.needs_grad(x))[0]
 
 
 _CDIST = gate.bound_op("cdist", _stock_cdist, _bind_cdist, _choose_cdist, _traced_cdist, hooks.cdist, operands=2)

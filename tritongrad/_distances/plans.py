@@ -174,6 +174,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     wide = max(steps, 2 * splits * outputs) >= 2**30
     wide |= any(layout.needs_wide(_moving(dims, operand) or dims[-1:], tuning) for operand in range(operands))
     wide |= layout.needs_wide([max(dims)], tuning)
+    wide |= any(shape[0] ** 2 * strides[operand][1] >= 2**31 for operand in triangular)
     space = (
         tuple(dim.size for dim in dims),
         tuple(map(divisor, tiles)),

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from tritongrad._distances import engine, formulas
 from tritongrad._distances.problem import Problem, broadcast
-from tritongrad._runtime import gate
+from tritongrad._runtime import checks, gate
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import Frame, assembled, moved, shard_of, unwrap, wrap
 from tritongrad.distributed._local import frames, on_shards
@@ -87,12 +87,13 @@ class _AcrossRanks(torch.autograd.Function):
         sides = frames((a, b), (a.placements, b.placements))
         x, y = unwrap(a, sides[0]), unwrap(b, sides[1])
         weight, norm = unwrap(grad, ctx.frame), unwrap(norm, ctx.frame)
-        if ctx.kernels and gate.first_order(weight, x, y):
+        if ctx.kernels and checks.first_order(weight, x, y):
             results = engine.gradients(weight, x, y, [norm, *ties], problem, wanted)
         else:
             d = formulas.difference(x, y, problem)
             kept = problem._replace(keepdim=True).result_shape(d.shape)
             tied = ties[0].reshape(kept) if ties else None
+            weight = weight.masked_fill(norm == 0, 0)
             each = formulas.slope(d, norm.reshape(kept), tied, problem.p) * weight.reshape(kept)
             results = [each.sum_to_size(x.shape).to(x.dtype), (-each.sum_to_size(y.shape)).to(y.dtype)]
         grads = zip(results, sides, wanted, strict=True)
@@ -113,7 +114,7 @@ def _magnitudes(a: DTensor, b: DTensor) -> tuple[DTensor, DTensor]:
 def dist(
     run: Callable[..., Tensor],
     stock: Callable[..., Tensor],
-    choose: Callable[..., gate.Verdict],
+    choose: Callable[..., checks.Verdict],
     a: DTensor,
     b: DTensor,
     p: float,
@@ -121,7 +122,7 @@ def dist(
     keepdim: bool,
 ) -> DTensor:
     # torch checks the arguments here, so that every rank raises, and before any collective.
-    dtype = gate.autocast_result(a, stock(_miniature(a), _miniature(b), p, dim, keepdim).dtype)
+    dtype = checks.autocast_result(a, stock(_miniature(a), _miniature(b), p, dim, keepdim).dtype)
     rule = dist_rule(a.shape, b.shape, dim, keepdim)
     inputs, (output,) = _layouts.forward(rule, (a, b))
     partial = _layouts.of_gradient(output, inputs)
@@ -141,5 +142,7 @@ def dist(
     return _AcrossRanks.apply(a, b, measure, problem, frame, mesh_dims).to(dtype)
 
 
-def _choose(choose: Callable[..., gate.Verdict], sized: bool, a: Tensor, b: Tensor, problem: Problem) -> gate.Verdict:
+def _choose(
+    choose: Callable[..., checks.Verdict], sized: bool, a: Tensor, b: Tensor, problem: Problem
+) -> checks.Verdict:
     return choose(sized, a, b, problem.p, problem.dims, problem.keepdim)

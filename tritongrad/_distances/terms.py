@@ -118,9 +118,9 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -
 def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """weight times the derivative of the norm by one difference, and zero where there is none."""
     if KIND == "square":
-        gradient = d / tl.where(norm == 0, 1.0, norm) * weight
+        gradient = d / tl.where(norm == 0, 1.0, norm) * tl.where(norm == 0, 0.0, weight)
     else:
-        gradient = tl.where(d > 0, weight, tl.where(d < 0, -weight, weight * 0))
+        gradient = tl.where(d > 0, weight, tl.where(d < 0, -weight, 0.0))
         if is_extreme(KIND):
             gradient = tl.where(tl.abs(d) == norm, gradient, 0.0)
         elif KIND != "sum":

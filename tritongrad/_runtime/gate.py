@@ -12,13 +12,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from tritongrad._runtime import calls, modes, private, tuning
-from tritongrad._runtime.launch import has_kernels
+from tritongrad._runtime.checks import Verdict, needs_grad
 from tritongrad._runtime.layout import PLANS
-
-Verdict = tuple[str, str]
-"""A path ("torch" for the stock op) and the reason for taking it."""
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +95,8 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
     # Everything that `choose` and `bind` may look at. The types tell 1 from 1.0 and True.
     rest = args[count:]
     key: tuple[Any, ...] = (
-        (op, sized, sized or private.saved_tensor_hooks(), torch.is_grad_enabled(), tuning.current),
+        (op, sized, sized or private.saved_tensor_hooks(), tuning.current),
+        torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
         private.any_autocast() and (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
         (x.shape, x.stride(), x.dtype, x.device, x.requires_grad),
         count > 1 and ((y := args[1]).shape, y.stride(), y.dtype, y.device, y.requires_grad),
@@ -192,62 +188,9 @@ def any_dtensor(operands: tuple[Any, ...]) -> bool:
     return module is not None and any(isinstance(x, module.DTensor) for x in operands)
 
 
-def needs_grad(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-
-def kernel_obstacle(x: Tensor) -> str | None:
-    """Why no scan or distance kernel can read `x`, whatever its dtype."""
-    if not has_kernels(x.device):
-        return f"no kernels for {x.device.type}"
-    if x.numel() == 0:
-        return "the input is empty"
-    if not x.is_cuda and torch.is_autocast_enabled(x.device.type):
-        return f"autocast on {x.device.type}"
-    return None
-
-
-@private.constant_while_tracing
-def _has_kernels(device: torch.device) -> bool:
-    return has_kernels(device)
-
-
-def traces_kernels(x: Tensor) -> bool:
-    """`kernel_obstacle` for Dynamo: whether the graph may hold one of our opaque ops on `x`."""
-    return _has_kernels(x.device) and x.numel() > 0 and (x.is_cuda or not torch.is_autocast_enabled(x.device.type))
-
-
-def autocast_result(x: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """The result's dtype for the ops that CUDA autocast runs in fp32."""
-    return torch.promote_types(dtype, torch.float32) if x.is_cuda and torch.is_autocast_enabled("cuda") else dtype
-
-
 def note_out(op: Op, x: Tensor) -> None:
     if not is_compiling() and calls.listening.logs:
         calls.note(op.name, (x,), "torch", "out= is given")
-
-
-def by_gradient(sized: bool, worthwhile: bool, *operands: Tensor) -> Verdict:
-    """The size rule of scans and distances: a gradient's accuracy and determinism never depend on size."""
-    if needs_grad(*operands):
-        return "triton", "needs a gradient"
-    if not sized:
-        return "triton", "the size rule is off"
-    return ("triton", "large enough to gain") if worthwhile else ("torch", "no gradient, and too small to gain")
-
-
-def readable(*grads: Tensor | None) -> bool:
-    """Whether a kernel, which sees only memory, may take these incoming gradients."""
-    if is_compiling() or not private.works("routing") or private.transform() or private.in_dispatch_mode():
-        return False
-    return all(grad is None or (type(grad) in private.PLAIN_TYPES and private.is_plain(grad)) for grad in grads)
-
-
-def first_order(*grads: Tensor | None) -> bool:
-    """Whether a kernel may run this backward: `readable`, and no graph of it is being built."""
-    if is_dynamo_compiling() or torch.is_grad_enabled():
-        return False
-    return private.all_ordinary(grads) or readable(*grads)
 
 
 class _Routed(torch.autograd.function.FunctionMeta):
@@ -258,6 +201,8 @@ class RoutedFunction(torch.autograd.Function, metaclass=_Routed):
     """A Function whose `apply` goes through the gate, so that it accepts whatever the torch op accepts."""
 
     def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("tritongrad.") and {"forward", "backward"} & vars(cls).keys():
+            raise TypeError(f"{cls.__name__}.apply would ignore this forward or backward: write a Function of your own")
         # A compiled training step calls backward with Dynamo watching, which would trade the kernels for formulas.
         if "backward" in vars(cls):
             private.never_a_frame(cls.backward)

@@ -45,7 +45,8 @@ def outside_transforms(function: Callable[..., Any], *args: Any) -> Any:
 
 def exporting() -> bool:
     # In torch 2.11 Dynamo folds torch.compiler.is_exporting() to True under a plain torch.compile as well.
-    return getattr(torch.compiler, "_is_exporting_flag", True)
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)  # gone by torch 2.16
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def constant_while_tracing(function: Any) -> Any:
@@ -212,6 +213,21 @@ def graph_task() -> int:
     return _C._current_graph_task_id()
 
 
+def running_node() -> object:
+    return _C._current_autograd_node()
+
+
+def before_node_hooks(function: Any, prepare: Callable[[Any], None]) -> None:
+    """Call `prepare(node)` whenever a hook is registered on one of the nodes of our `function`."""
+
+    def register_hook(node: Any, hook: Any) -> Any:
+        prepare(node)
+        return _C._FunctionBase.register_hook(node, hook)
+
+    with contextlib.suppress(AttributeError):  # the probe reports it
+        function._backward_cls.register_hook = register_hook
+
+
 def after_graph_task(callback: Callable[[], None]) -> None:
     """Call back if the running backward pass succeeds. However it ends, `callback` lives until then and no longer."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -229,7 +245,7 @@ def _probe_fusion() -> bool:
 
     def look(grad: Tensor) -> None:
         seen.extend(will_run(view.grad_fn) for view in (used, also_used, unused))
-        seen.append(graph_task() >= 0)
+        seen.append(graph_task() >= 0 and type(running_node()) is _Head._backward_cls)
         after_graph_task(lambda: seen.append("ended"))
 
     used.register_hook(look)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
-from tritongrad._runtime.gate import FLOATS, Op, route
+from tritongrad._runtime.checks import FLOATS
+from tritongrad._runtime.gate import Op, route
 from tritongrad._scans import formulas
 from tritongrad._scans.engine import choose_scan, precise, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
@@ -68,9 +69,9 @@ class _Cumulative(gate.RoutedFunction):
         name, dim, dtype, reverse = ctx.call
         if grad is None:
             return None, None
-        if ctx.kernels and gate.first_order(grad, *saved):
+        if ctx.kernels and checks.first_order(grad, *saved):
             return _backward(grad, saved, name, dim, dtype, reverse), None
-        if ctx.kernels and not saved and gate.readable(grad):
+        if ctx.kernels and not saved and checks.readable(grad):
             return CumSum.apply(grad, dim, None, not reverse).to(dtype), None
         return formulas.gradient(name, grad, saved[0] if saved else None, dim, reverse).to(dtype), None
 
@@ -104,7 +105,7 @@ _opaque.register_autograd(_use_opaque, setup_context=_keep_opaque)
 
 
 def _result_dtype(name: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype or (x.dtype if name == "logcumsumexp" else gate.autocast_result(x, x.dtype))
+    return dtype or (x.dtype if name == "logcumsumexp" else checks.autocast_result(x, x.dtype))
 
 
 def _narrows(x: Tensor, dtype: torch.dtype) -> bool:
@@ -116,7 +117,7 @@ def _covered(x: Tensor, dtype: Any) -> bool:
     return x.dtype in FLOATS and (dtype is None or dtype in FLOATS)
 
 
-def _choose(sized: bool, x: Tensor, dim: Any, dtype: Any, reverse: bool) -> gate.Verdict:
+def _choose(sized: bool, x: Tensor, dim: Any, dtype: Any, reverse: bool) -> checks.Verdict:
     return choose_scan(sized and not reverse, x, dim, _covered(x, dtype))
 
 
@@ -127,7 +128,7 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
         dim, dtype = wrap_dim(dim, x), _result_dtype(name, x, dtype)
         if _narrows(x, dtype):
             return lambda x: bind(x := x.to(dtype), dim, dtype, reverse, kernels)(x)
-        differentiable = gate.needs_grad(x)
+        differentiable = checks.needs_grad(x)
         if kernels:
             run = _prepare(x, name, dim, dtype, reverse, differentiable and _wants_copy(name, dtype))
         else:
@@ -136,11 +137,11 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
         return (lambda x: apply(x, call)) if differentiable else lambda x: run(x)[0]
 
     def traced(x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Tensor:
-        if not gate.traces_kernels(x) or not _covered(x, dtype) or not is_dim(dim, x.ndim):
+        if not checks.traces_kernels(x) or not _covered(x, dtype) or not is_dim(dim, x.ndim):
             return _stock(name, x, dim, dtype, reverse)
         dtype = _result_dtype(name, x, dtype)
         x = x.to(dtype) if _narrows(x, dtype) else x
-        return _opaque(x, name, wrap_dim(dim, x), dtype, reverse, gate.needs_grad(x) and _wants_copy(name, dtype))[0]
+        return _opaque(x, name, wrap_dim(dim, x), dtype, reverse, checks.needs_grad(x) and _wants_copy(name, dtype))[0]
 
     return gate.bound_op(name, functools.partial(_stock, name), bind, _choose, traced, hooks.cumulative)
 

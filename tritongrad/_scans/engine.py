@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, tuning
+from tritongrad._runtime import checks, tuning
 from tritongrad._runtime.arguments import is_dim
 
 
@@ -33,16 +33,16 @@ def wrap_dim(dim: int, x: Tensor) -> int:
     return int(dim) % max(x.ndim, 1)
 
 
-def choose_scan(sized: bool, x: Tensor, dim: Any, covered: bool) -> gate.Verdict:
+def choose_scan(sized: bool, x: Tensor, dim: Any, covered: bool) -> checks.Verdict:
     """`covered` says whether the op has a kernel for x's dtype."""
-    if obstacle := gate.kernel_obstacle(x):
+    if obstacle := checks.kernel_obstacle(x):
         return "torch", obstacle
     if not covered:
         return "torch", f"no kernel for {x.dtype}"
     if not is_dim(dim, x.ndim):
         return "torch", "dim is not an axis of the input"
     # torch walks a long axis in few threads, so there we gain early.
-    return gate.by_gradient(sized, x.numel() >= 1 << 20 or (x.ndim > 0 and x.size(dim) >= 1024), x)
+    return checks.by_gradient(sized, x.numel() >= 1 << 20 or (x.ndim > 0 and x.size(dim) >= 1024), x)
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
@@ -49,7 +49,7 @@ def _indices_of(records: Tensor, dim: int, reverse: bool) -> Tensor:
 
 
 def _backward_differentiably(grad: Tensor, records: Tensor, dim: int, reverse: bool, kernels: bool) -> Tensor:
-    if kernels and gate.readable(grad):
+    if kernels and checks.readable(grad):
         return _SegmentSum.apply(grad, records, dim, reverse)
     wide = grad.to(precise(grad.dtype))
     return wide.new_zeros(wide.shape).scatter_add(dim, _indices_of(records, dim, reverse), wide).to(grad.dtype)
@@ -90,7 +90,7 @@ class _Extremum(gate.RoutedFunction):
         _, dim, reverse, kernels = ctx.call
         if grad is None:
             return None, None
-        if kernels and gate.first_order(grad):
+        if kernels and checks.first_order(grad):
             return segment_sum(grad, records, dim, reverse), None
         return _backward_differentiably(grad, records, dim, reverse, kernels), None
 
@@ -133,7 +133,7 @@ def _use_records(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, .
 _opaque.register_autograd(_use_records, setup_context=_keep_records)
 
 
-def _choose(sized: bool, x: Tensor, dim: Any, reverse: bool, return_indices: bool) -> gate.Verdict:
+def _choose(sized: bool, x: Tensor, dim: Any, reverse: bool, return_indices: bool) -> checks.Verdict:
     return choose_scan(sized and not reverse, x, dim, x.dtype in DTYPES)
 
 
@@ -141,7 +141,7 @@ def _extremum_op(name: str, function: type[_Extremum]) -> Op:
     apply, result = private.bare_apply(function), _RESULT[name]
 
     def bind(x: Tensor, dim: int, reverse: bool, return_indices: bool, kernels: bool = True) -> Callable[..., Any]:
-        dim, records = wrap_dim(dim, x), gate.needs_grad(x)
+        dim, records = wrap_dim(dim, x), checks.needs_grad(x)
         if kernels:
             run = _prepare(name, x, dim, reverse, return_indices, records)
         else:
@@ -152,9 +152,9 @@ def _extremum_op(name: str, function: type[_Extremum]) -> Op:
         return (lambda x: result(apply(x, call))) if return_indices else lambda x: apply(x, call)[0]
 
     def traced(x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
-        if not gate.traces_kernels(x) or x.dtype not in DTYPES or not is_dim(dim, x.ndim):
+        if not checks.traces_kernels(x) or x.dtype not in DTYPES or not is_dim(dim, x.ndim):
             return _stock(name, x, dim, reverse, return_indices)
-        outputs = _opaque(x, name, wrap_dim(dim, x), reverse, return_indices, gate.needs_grad(x))
+        outputs = _opaque(x, name, wrap_dim(dim, x), reverse, return_indices, checks.needs_grad(x))
         return result((outputs[0], outputs[1])) if return_indices else outputs[0]
 
     return gate.bound_op(name, functools.partial(_stock, name), bind, _choose, traced, hooks.extremum)

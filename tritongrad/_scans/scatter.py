@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, tuning
+from tritongrad._runtime import checks, gate, tuning
 from tritongrad._scans.engine import choose_scan, precise, wrap_dim
 from tritongrad._scans.extrema import segment_sum
 from tritongrad.distributed import _hooks as hooks
@@ -25,14 +25,14 @@ def _ours(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
     return result
 
 
-def _choose(sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any) -> gate.Verdict:
+def _choose(sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any) -> checks.Verdict:
     alike = grad.shape == input.shape == indices.shape and grad.device == input.device == indices.device
     if not alike or grad.dtype != input.dtype or indices.dtype != torch.int64:
         return "torch", "the arguments differ in shape, dtype or device"
-    if gate.needs_grad(grad):
+    if checks.needs_grad(grad):
         return "torch", "the result needs a gradient"
     # This is a gradient, so its accuracy must not depend on its size.
-    return choose_scan(False, grad, dim, grad.dtype in gate.FLOATS)
+    return choose_scan(False, grad, dim, grad.dtype in checks.FLOATS)
 
 
 _OP = gate.Op(

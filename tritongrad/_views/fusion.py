@@ -26,9 +26,9 @@ class Pool(set["weakref.ref[Any]"]):
 
         Once a pool has several members, each must call this whenever it runs: the others wait for it.
         """
-        task = private.graph_task()
-        if task < 0:
+        if private.running_node() is not node:  # called by hand
             return None if grad is None else embed(region, grad)
+        task = private.graph_task()
         this = _passes.get((task, id(self)))
         if this is None:
             this = _passes[task, id(self)] = _Pass(self)
@@ -39,7 +39,7 @@ class _Pass:
     """A pool's state in one backward pass. The pass owns it, since it may fail half-way."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool  # keeps its id in use
+        self.pool = pool  # keeps its id in use
         # Held, so that the pool cannot shrink to a lone member while another waits.
         self._nodes = [node for member in list(pool) if (node := member()) is not None]
         self._waiting = {id(node) for node in self._nodes if private.will_run(node)}
@@ -81,6 +81,13 @@ def join_pool(node: Any, x: Tensor) -> None:
     stream = private.current_stream(x.get_device()) if x.is_cuda else _other_stream(x)
     node.pool = pool = edge.metadata.setdefault(("tritongrad", number, stream, node.region.shape), Pool())
     pool.add(weakref.ref(node, pool.discard))
+
+
+def leave_pool(node: Any) -> None:
+    """Give `node` a gradient of its own, for a hook to see. That is too late once a pass waits for it."""
+    if node.pool and not any(each.pool is node.pool for each in _passes.values()):
+        node.pool.discard(weakref.ref(node))
+        node.pool = ()
 
 
 def _other_stream(x: Tensor) -> object:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime.arguments import is_int
-from tritongrad._runtime.gate import Op, Verdict, needs_grad, route
+from tritongrad._runtime.checks import Verdict, needs_grad
+from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._runtime.layout import PLANS, Ints
 from tritongrad._views import regions, rules

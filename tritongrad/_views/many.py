@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.launch import allocate
 from tritongrad._runtime.layout import PLANS
 from tritongrad._views import regions, rules
@@ -37,7 +37,7 @@ class Views(gate.RoutedFunction):
         used = [(region, grad) for region, grad in zip(ctx.regions, grads, strict=True) if grad is not None]
         if not used:
             return None, None
-        if not gate.first_order(*[grad for _, grad in used]):
+        if not checks.first_order(*[grad for _, grad in used]):
             total = embed_differentiably(*used[0])
             for region, grad in used[1:]:
                 total = total + embed_differentiably(region, grad)
@@ -92,7 +92,7 @@ def _ours(x: Tensor, keys: tuple[Any, ...]) -> tuple[Tensor, ...]:
     return taken
 
 
-def _choose(sized: bool, x: Tensor, keys: tuple[Any, ...]) -> gate.Verdict:
+def _choose(sized: bool, x: Tensor, keys: tuple[Any, ...]) -> checks.Verdict:
     # From a few views on, one node takes less host time than torch's many, at any size.
     verdict = rules.choose_view(sized and len(keys) < 8, x, weight=len(keys))
     if verdict[0] != "torch" and (not keys or None in map(regions.basic_key, keys)):

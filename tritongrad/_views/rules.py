@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, private
 from tritongrad._runtime.arguments import is_int
-from tritongrad._runtime.gate import Verdict
+from tritongrad._runtime.checks import Verdict
 from tritongrad.strided._registry import backend_for
 
 # A view costs about 35 us more host time than torch's. From these sizes on, torch's fill and add cost more than that.
@@ -28,7 +28,7 @@ def choose_view(sized: bool, x: Tensor, *integers: Any, weight: float = 1) -> Ve
         return TOO_SMALL
     if x.is_meta:
         return "torch", "the input is a meta tensor"
-    if x.dtype not in gate.FLOATS:
+    if x.dtype not in checks.FLOATS:
         return "torch", f"no kernel for {x.dtype}"
     if not _BOUNDS.issuperset(map(type, integers)) and not all(each is None or is_int(each) for each in integers):
         return NOT_INTEGERS

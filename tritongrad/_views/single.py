@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 from tritongrad._views import rules
 from tritongrad._views.canvas import embed, embed_differentiably
-from tritongrad._views.fusion import join_pool
+from tritongrad._views.fusion import join_pool, leave_pool
 from tritongrad.strided._region import Region
 
 
@@ -32,10 +32,12 @@ class SingleView(gate.RoutedFunction):
         pooled = isinstance(ctx, BackwardCFunction) and len(pool) > 1
         if grad is None:
             own = None
-        elif not gate.first_order(grad):
+        elif ctx.is_alias and grad.shape == region.shape:
+            own = grad
+        elif not checks.first_order(grad):
             own = embed_differentiably(region, grad)
         elif ctx.is_alias:
-            own = grad if grad.shape == region.shape else grad.view(region.shape)
+            own = grad.view(region.shape)
         elif pooled and not torch.is_anomaly_enabled():
             return pool.leave(ctx, region, grad), None
         else:
@@ -47,9 +49,10 @@ class SingleView(gate.RoutedFunction):
 
 def _skips_slices(key: Any) -> bool:
     """For a key that takes every element: whether torch makes a mere alias, whose gradient it does not copy."""
-    return type(key) is tuple and all(
+    items = (key,) if key is None or key is Ellipsis else key
+    return type(items) is tuple and all(
         item is None or item is Ellipsis or (type(item) is slice and not item.start and item.step in (None, 1))
-        for item in key
+        for item in items
     )
 
 
@@ -58,11 +61,12 @@ def view_op(
     function: type[SingleView],
     take: Callable[..., Tensor],
     locate: Callable[..., Region],
-    choose: Callable[..., gate.Verdict] = rules.choose_view,
+    choose: Callable[..., checks.Verdict] = rules.choose_view,
     sharded: Callable[..., Any] | None = None,
 ) -> gate.Op:
     """The op whose torch form is `take(x, *args)` and whose region is `locate(x.shape, *args)`."""
     apply = private.bare_apply(function)
+    private.before_node_hooks(function, leave_pool)
 
     def ours(x: Tensor, *args: Any) -> Tensor:
         view = apply(x, (take, locate, args))

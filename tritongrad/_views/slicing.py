@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime.arguments import numpy_keywords
-from tritongrad._runtime.gate import Verdict, route
+from tritongrad._runtime.checks import Verdict
+from tritongrad._runtime.gate import route
 from tritongrad._runtime.layout import Ints
 from tritongrad._views import regions, rules
 from tritongrad._views.single import SingleView, view_op

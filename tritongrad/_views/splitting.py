@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, private
+from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import is_int, numpy_keywords
-from tritongrad._runtime.gate import Op, Verdict, route
+from tritongrad._runtime.checks import Verdict
+from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import Buffer, allocate
 from tritongrad._runtime.layout import PLANS, Ints, dense_strides
 from tritongrad._views import regions, rules
@@ -38,7 +39,7 @@ class _Partition(gate.RoutedFunction):
         used = [grad for grad in grads if grad is not None]
         if not used:
             return None, None, None
-        if not gate.first_order(*used):
+        if not checks.first_order(*used):
             return _join_differentiably(ctx.shape, ctx.dim, ctx.lengths, grads, used[0]), None, None
         like = used[0]
         (base,) = allocate(
@@ -70,7 +71,7 @@ def _join_differentiably(
     parts = []
     for length, grad in zip(lengths, grads, strict=True):
         part = (*shape[:dim], length, *shape[dim + 1 :])
-        parts.append(like.new_zeros(part) if grad is None else grad.reshape(part))
+        parts.append(like.new_zeros(part) if grad is None else grad if grad.ndim == len(shape) else grad.unsqueeze(dim))
     return torch.cat(parts, dim)
 
 
@@ -80,7 +81,7 @@ def _choose_partition(count: Callable[[int, Any], int], sized: bool, x: Tensor, 
     numbers = (*how, dim) if listed else args
     if not ({int}.issuperset(map(type, numbers)) or all(map(is_int, numbers))) or not -len(shape) <= dim < len(shape):
         return rules.NOT_INTEGERS
-    pieces = max(len(how) if listed else count(shape[dim], how), 1)
+    pieces = max(len(how) if listed else count(shape[dim], int(how)), 1)
     # torch's backward is one cat. That is slow for pieces narrower than a few sectors, and otherwise loses only where a
     # piece is unused or misaligned. So wide pieces must be large enough to hide our extra host time for each.
     narrow = math.prod(shape[dim:]) * x.itemsize < 64 * pieces

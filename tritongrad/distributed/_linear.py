@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tritongrad._runtime import gate, modes
+from tritongrad._runtime import checks, modes
 from tritongrad._runtime.layout import Ints
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import assembled, lent, moved, outline_of, owned, related, shard_of
@@ -120,7 +120,7 @@ def view(
     op = _Map(rule(shape, len(_each(outline)), *args), shape, lambda local: take(local, *args), gradient)
     x, outputs = _placed(op, x)
     # The route is chosen, and recorded, in forward.
-    if gate.needs_grad(x):
+    if checks.needs_grad(x):
         gradient.graph(tuple(shard_of(x).shape))
     else:
         run(shard_of(x), *args)

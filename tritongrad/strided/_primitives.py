@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, modes
+from tritongrad._runtime import checks, modes
 from tritongrad._runtime.layout import PLANS, Ints
 from tritongrad.strided._backend import Backend
 from tritongrad.strided._registry import PORTABLE, backend_for
@@ -33,7 +33,7 @@ def strided_copy(dst: Tensor, src: Tensor, accumulate: bool = False) -> Tensor:
                 f"strided_copy(): dst has {what} {getattr(dst, what)}, but src has {what} {getattr(src, what)}"
             )
     backend = _writer(dst, src)
-    if gate.readable(dst, src) and _spans_meet(dst, src):
+    if checks.readable(dst, src) and _spans_meet(dst, src):
         src = backend.contiguous(src)
     backend.strided_copy(dst, src, bool(accumulate))
     return _written(dst, backend)
@@ -44,7 +44,7 @@ def contiguous(src: Tensor) -> Tensor:
     _check_strided("contiguous", src)
     if src.is_contiguous() or not _for_backend(src):
         return src.contiguous()
-    return _Pack.apply(src) if gate.needs_grad(src) else backend_for(src.device).contiguous(src)
+    return _Pack.apply(src) if checks.needs_grad(src) else backend_for(src.device).contiguous(src)
 
 
 class _Pack(torch.autograd.Function):
@@ -58,12 +58,12 @@ class _Pack(torch.autograd.Function):
 
 
 def _for_backend(*tensors: Tensor) -> bool:
-    return modes.current.mode != "never" and gate.readable(*tensors) and not torch.jit.is_tracing()
+    return modes.current.mode != "never" and checks.readable(*tensors) and not torch.jit.is_tracing()
 
 
 def _writer(dst: Tensor, *sources: Tensor) -> Backend:
     """The device's backend, or torch's ops where autograd must record or refuse the write."""
-    if not _for_backend(dst, *sources) or gate.needs_grad(dst, *sources):
+    if not _for_backend(dst, *sources) or checks.needs_grad(dst, *sources):
         return PORTABLE
     if dst.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
