@@ -45,7 +45,7 @@ EACH_KERNEL = [
     step(tritongrad.diagonal, [(3, 37, 41)], 1, 1, 2),
     step(tritongrad.split, [(37, 72)], [8, 24, 40], 1, dtype=f16),
     step(_stray_indices, [(5, 37, 3)], dtype=bf16, backward=False),
-    step(tritongrad.cummax, [(3, 50_004)], 1, backward=False),
+    step(tritongrad.cummax, [(3, 150_004)], 1, backward=False),
     step(tritongrad.dist, [(300, 132), (132,)], dtype=bf16),
 ]
 EACH_OPERATOR = [

@@ -291,6 +291,38 @@ def dist_matches_unsharded(p, mesh):
         agree(mesh, ours, norm_of_difference(p, dim, keepdim), tensors, [here, there], second=second)
 
 
+@check(meshes=("2",))
+def arguments_changed_after_the_call_change_nothing(mesh):
+    def take(ops, x):
+        start, sizes = torch.tensor(0), [2, 1, 2, 1]
+        views = ops.narrow(x, 1, start, 2), ops.split(x, sizes, 1)[1]
+        start += 2
+        sizes[:] = [1, 1, 2, 2]
+        return views
+
+    ours, reference = functools.partial(take, tg), functools.partial(take, torch)
+    agree(mesh, ours, reference, [randn(4, 6)], [[R]], {0: [S0], 1: [S0]}, second=True)
+
+
+@check(meshes=("2",))
+def a_gradient_on_another_mesh_is_refused(mesh):
+    other = DeviceMesh(mesh.device_type, [1, 0])
+    for op in (lambda x: tg.narrow(x, 1, 0, 2), lambda x: tg.cumsum(x, 1)):
+        y = op(place(randn(4, 3), mesh, [S0]))
+        with pytest.raises(RuntimeError, match="different meshes"):
+            y.backward(place(randn(*y.shape), other, [S0]).detach())
+
+
+@check(meshes=("2",))
+def an_empty_shard_keeps_step_in_a_checkpoint(mesh):
+    def scans(ops, x):
+        x = x.sin()
+        return ops.cumsum(x, 0), ops.cumsum(x, 1)
+
+    ours = functools.partial(checkpoint, functools.partial(scans, tg), use_reentrant=False)
+    agree(mesh, ours, functools.partial(scans, torch), [randn(1, 4)], [[S0]])
+
+
 @check()
 def dist_makes_one_collective(mesh):
     for placements, p in itertools.product([(S0, S1), (S0, S0), (S0, R)], [2, INF]):

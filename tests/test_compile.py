@@ -257,6 +257,7 @@ def test_export_under_the_switch(strict, device, launches):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_jit_trace_gives_aten_ops_with_right_gradients(device):
     model = Everything(*CASES)
     with tritongrad.routing("always"), tritongrad.record() as calls:

@@ -201,7 +201,7 @@ def scan_kernel(
     for word in tl.static_range(WORDS):
         if PHASE == RESUME:
             earlier = ptrs[len(ptrs) - WORDS + word] + (slots - outer[0] * inner[0])
-            carry += (tl.load(earlier, lines & (chunk > 0), other=START[word]),)
+            carry += (tl.load(earlier, lines & (chunk > everywhere), other=START[word]),)
         else:
             carry += (tl.full(slots.shape, START[word], STATE[word]),)
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from tritongrad._runtime.layout import dense_strides
 from tritongrad._runtime.private import TorchDispatchMode
-from tritongrad.distributed._layouts import Placements
+from tritongrad.distributed._layouts import Placements, check_mesh
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
@@ -139,6 +139,7 @@ class _Wrap(torch.autograd.Function):
 
 
 def unwrap(x: DTensor, frame: Frame) -> Tensor:
+    check_mesh(frame.mesh, x)
     return _Unwrap.apply(moved(x, frame.value), frame)
 
 

@@ -16,6 +16,12 @@ from tritongrad.distributed._rule import Mapping, Rule
 Placements = tuple[Placement, ...]
 
 
+def check_mesh(mesh: DeviceMesh, *grads: Any) -> None:
+    for grad in grads:
+        if mesh_of([grad]) != mesh:
+            raise RuntimeError(f"a result and its gradient are on different meshes: {mesh} and {grad.device_mesh}")
+
+
 def mesh_of(operands: Sequence[Any]) -> DeviceMesh:
     for x in operands:
         if not isinstance(x, DTensor):

@@ -32,6 +32,13 @@ class _Map(NamedTuple):
     """The gradient of a shard of that shape."""
 
 
+def _frozen(arg: Any) -> Any:
+    """Backward reads the arguments again, by when the caller may have changed a list or a tensor."""
+    if isinstance(arg, Tensor):
+        return arg.clone()
+    return tuple(map(_frozen, arg)) if isinstance(arg, (list, tuple)) else arg
+
+
 def _each(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
@@ -40,7 +47,7 @@ class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: _Map, outputs: Sequence[Placements], x: DTensor) -> tuple[DTensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.op, ctx.placements = op, x.placements
+        ctx.op, ctx.placements, ctx.mesh = op, x.placements, x.device_mesh
         parts = zip(_each(op.take(shard_of(x))), outputs, _each(op.take(outline_of(x))), strict=True)
         # As views of x that a Function returns, these refuse the in-place writes that autograd could not follow.
         return tuple(
@@ -50,6 +57,7 @@ class _Take(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: DTensor | None) -> tuple[None, None, DTensor | None]:
+        _layouts.check_mesh(ctx.mesh, *(grad for grad in grads if grad is not None))
         return None, None, _embed(ctx.op, grads, ctx.placements) if any(g is not None for g in grads) else None
 
 
@@ -115,7 +123,7 @@ def view(
     outline = take(outline_of(x), *args)  # torch checks the arguments, alike on every rank
     if not _each(outline):
         return ()
-    shape = tuple(x.shape)
+    shape, args = tuple(x.shape), _frozen(args)
     gradient = _LocalGradient(lambda local: run(local, *args), x)
     op = _Map(rule(shape, len(_each(outline)), *args), shape, lambda local: take(local, *args), gradient)
     x, outputs = _placed(op, x)
@@ -138,7 +146,7 @@ def embedded(
 ) -> DTensor:
     """`run(grad, sizes, *args)`, the raw gradient of `take`."""
     outline = take(torch.empty(sizes, device="meta"), *args)
-    shape = tuple(map(int, sizes))
+    shape, args = tuple(map(int, sizes)), _frozen(args)
     op = _Map(
         rule(shape, 1, *args),
         shape,

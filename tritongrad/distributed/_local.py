@@ -1,5 +1,6 @@
 """Running a scan or a distance on each rank's shards, where no rank needs another's data."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,10 +23,11 @@ def frames(operands: Sequence[DTensor], placements: Sequence[Placements]) -> lis
 
 def _made_up(x: Tensor, frame: Frame) -> Tensor:
     """A tensor with one position where the shard `x` has none. It depends on `x`, with a gradient of exactly zero."""
-    for axis in sharded_axes(frame.value):
-        if x.shape[axis] == 0 < frame.shape[axis]:
-            x = torch.cat([x, x.new_zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis)
-    return x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
+    axes = sharded_axes(frame.value)
+    shape = [1 if axis in axes and size == 0 < frame.shape[axis] else size for axis, size in enumerate(x.shape)]
+    # Nothing may be saved, or a checkpoint would recompute further on this rank than on the others.
+    # The cat is 2-D because its backward drops the graph of a 1-D empty input.
+    return torch.cat([x.flatten()[:0, None], x.new_zeros(math.prod(shape), 1)]).view(shape)
 
 
 def on_shards(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], args: Sequence[Any]) -> Any:

@@ -150,7 +150,7 @@ def join_kernel(
         used = tl.max_constancy(row_stride >= 0, [1, SRC_VECTOR])
     else:
         column = start + (tile - first) * COLUMNS + tl.arange(0, COLUMNS)
-        used = row_stride >= 0
+        used = row_stride >= tl.zeros((1, 1), INDEX)
 
     inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
     src_offsets = row[:, None] * row_stride + (column[None, :] - start) * column_stride
