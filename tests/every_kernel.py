@@ -60,6 +60,10 @@ EACH_OPERATOR = [
     step(tritongrad.cdist, [(40, 24), (50, 24)], 0, backward=False),
     step(tritongrad.pdist, [(40, 24)], 1),
     step(tritongrad.pdist, [(40, 3)], 3, dtype=f16, tiles={"wide": True}),
+    # Tile axes of 1, along which the compiler turns tensors into scalars.
+    step(tritongrad.split, [(5, 1)], 1, 1),
+    step(tritongrad.cumsum, [(1,)], 0, backward=False),
+    step(tritongrad.dist, [(3, 2048)] * 2, dim=1, backward=False),
 ]
 
 

@@ -23,6 +23,7 @@ def test_every_kernel_compiles_ahead_of_time(target):
     [
         (tritongrad.diagonal, (1,), [(512, 1024)], [(768, 1040)]),
         (tritongrad.narrow, (1, 16, 64), [(1001, 203)], [(777, 305)]),
+        (tritongrad.diagonal, (), [(1024, 1024)], [(1280, 1024)]),
         (tritongrad.chunk, (2, 1), [(128, 8192)], [(150, 12288)]),
         (tritongrad.cummax, (1,), [(1024, 4096)], [(1100, 5104)]),
         (tritongrad.cumprod, (1,), [(1025, 4095)], [(1111, 4093)]),

@@ -4,12 +4,14 @@ Triton's own launcher specialises on every integer that is 1 or a multiple of 16
 Here integers are opaque. The planners state what may be vectorised through constants (see `tiles.pointers`).
 """
 
+import atexit
 import copy
 import functools
 import importlib.util
 import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import starmap
@@ -43,8 +45,17 @@ def interpreting() -> bool:
 
 
 @functools.cache
+def _let_autograd_finish_at_exit() -> None:
+    # Autograd's GPU thread frees the Python objects of the last pass a moment after backward returns. If it asks for
+    # the GIL once the interpreter is shutting down, the process aborts. So give it a turn first.
+    atexit.register(time.sleep, 0.02)
+
+
+@functools.cache
 def has_kernels(device: torch.device) -> bool:
     """Whether Triton kernels run on `device`."""
+    if device.type == "cuda":
+        _let_autograd_finish_at_exit()
     if device.type not in ("cpu", "cuda") or importlib.util.find_spec("triton") is None:
         return False
     if interpreting() or device.type == "cpu":

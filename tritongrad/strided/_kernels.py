@@ -147,7 +147,9 @@ def join_kernel(
         column_stride = tl.where(before, column_stride, pieces[piece][4])
     if MIXED:
         stop = pieces[len(pieces) - 1][2]
-        used = tl.max_constancy(row_stride >= 0, [1, SRC_VECTOR])
+        used = row_stride >= 0
+        if SRC_VECTOR > 1:  # a lone column becomes a scalar, on which a hint of rank 2 crashes the compiler
+            used = tl.max_constancy(used, [1, SRC_VECTOR])
     else:
         column = start + (tile - first) * COLUMNS + tl.arange(0, COLUMNS)
         used = row_stride >= tl.zeros((1, 1), INDEX)

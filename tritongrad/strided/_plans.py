@@ -138,7 +138,8 @@ def plan_embed(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Laun
         RUN=run,
         DST_VECTOR=math.gcd(vector, count),
         SRC_VECTOR=math.gcd(run, first.start, first.length, *(cut.stride for cut in cuts[1:])) if packed else 1,
-        CUT=tuple(cut.length < cut.size for cut in cuts),
+        # Only a tiny square gains by skipping the check, so larger diagonals share one variant whatever their shape.
+        CUT=tuple(cut.length < cut.size or (cut.tied and cut.size > 16) for cut in cuts),
         STEPPED=any(cut.step > 1 for cut in cuts),
         TIED=tuple(at for at, cut in enumerate(cuts) if cut.tied),
     )
