@@ -646,7 +646,7 @@ def trains_like_torch(wrapper, mesh):
         batches = randn(mesh.size(), 2, 4)
         with tg.routing("always"), tg.record() as calls:
             if step == 1:
-                # Its nodes, the collectors among them, are older than all those of the forward that is differentiated.
+                # Its nodes are older than all those of the forward that is differentiated.
                 with model.no_sync() if wrapper == "ddp" else contextlib.nullcontext():
                     alive.append(model(randn(2, 4), tg.index))
             loss = model(batches[c10d.get_rank()], tg.index)
