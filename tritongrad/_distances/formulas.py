@@ -54,6 +54,13 @@ def gradients(grad: Tensor, a: Tensor, b: Tensor, problem: Problem) -> list[Tens
         low, high = torch.minimum(rows[:, None], rows), torch.maximum(rows[:, None], rows)
         grad = torch.where(low < high, grad[low * (2 * len(a) - low - 3) // 2 + high - 1], 0)
     tied = ties(d, r, problem) if problem.shares_ties else None
+    return weighted(grad, a, b, d, r, tied, problem)
+
+
+def weighted(
+    grad: Tensor, a: Tensor, b: Tensor, d: Tensor, r: Tensor, tied: Tensor | None, problem: Problem
+) -> list[Tensor]:
+    """The gradients of `a` and `b`, from their difference `d` and its norm `r` with the reduced dims kept."""
     each = slope(d, r, tied, problem.p) * grad.reshape(r.shape).masked_fill(r == 0, 0)
     sums = [each.sum_to_size(x.shape) for x in problem.aligned(a, b)]
     return [sums[0].reshape(a.shape).to(a.dtype), (-sums[1]).reshape(b.shape).to(b.dtype)]

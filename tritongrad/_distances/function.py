@@ -1,4 +1,4 @@
-"""The autograd Function behind dist, cdist and pdist, and its form for torch.compile."""
+"""The autograd Function behind dist, cdist and pdist."""
 
 import functools
 import math

@@ -43,7 +43,7 @@ def _decomposed(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Ten
     dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
     if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
         return torch.linalg.vector_norm(a - b, p, dim, keepdim)
-    real = torch.promote_types(dtype, torch.float32)
+    real = checks.precise(dtype)
     return torch.linalg.vector_norm(a.to(real) - b.to(real), p, dim, keepdim).to(dtype)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tritongrad._runtime.checks import precise
 from tritongrad._runtime.layout import PLANS, Ints
 
 
@@ -23,7 +24,7 @@ class Problem(NamedTuple):
     @property
     def real(self) -> torch.dtype:
         """The dtype of the arithmetic."""
-        return torch.float64 if self.dtype == torch.float64 else torch.float32
+        return precise(self.dtype)
 
     @property
     def shares_ties(self) -> bool:

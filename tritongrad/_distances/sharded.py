@@ -93,9 +93,7 @@ class _AcrossRanks(torch.autograd.Function):
             d = formulas.difference(x, y, problem)
             kept = problem._replace(keepdim=True).result_shape(d.shape)
             tied = ties[0].reshape(kept) if ties else None
-            weight = weight.masked_fill(norm == 0, 0)
-            each = formulas.slope(d, norm.reshape(kept), tied, problem.p) * weight.reshape(kept)
-            results = [each.sum_to_size(x.shape).to(x.dtype), (-each.sum_to_size(y.shape)).to(y.dtype)]
+            results = formulas.weighted(weight, x, y, d, norm.reshape(kept), tied, problem)
         grads = zip(results, sides, wanted, strict=True)
         return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None, None
 
@@ -134,9 +132,7 @@ def dist(
     a, b = moved(a, inputs[0]), moved(b, inputs[1])
     if a.is_complex() or b.is_complex():
         a, b = _magnitudes(a, b)
-    problem = Problem(
-        "dist", float(p), torch.promote_types(dtype, torch.float32), reduced_axes(len(shape), dim), keepdim
-    )
+    problem = Problem("dist", float(p), checks.precise(dtype), reduced_axes(len(shape), dim), keepdim)
     measure = gate.Op("dist", _by_torch, _by_kernels, functools.partial(_choose, choose), operands=2)
     frame = Frame(mesh, problem.result_shape(shape), output, partial)
     return _AcrossRanks.apply(a, b, measure, problem, frame, mesh_dims).to(dtype)

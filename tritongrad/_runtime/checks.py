@@ -13,6 +13,11 @@ Verdict = tuple[str, str]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums of one of `FLOATS` are taken."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def needs_grad(*tensors: Tensor) -> bool:
     recording = torch.is_grad_enabled() and (is_dynamo_compiling() or not torch.is_inference_mode_enabled())
     return recording and any(x.requires_grad for x in tensors)

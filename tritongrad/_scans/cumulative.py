@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
-from tritongrad._runtime.checks import FLOATS
+from tritongrad._runtime.checks import FLOATS, precise
 from tritongrad._runtime.gate import Op, route
 from tritongrad._scans import formulas
-from tritongrad._scans.engine import choose_scan, precise, prepare, wrap_dim
+from tritongrad._scans.engine import choose_scan, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
 _STOCK: dict[str, Any] = {"cumsum": torch.cumsum, "cumprod": torch.cumprod, "logcumsumexp": torch.logcumsumexp}

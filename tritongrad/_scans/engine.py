@@ -45,11 +45,6 @@ def choose_scan(sized: bool, x: Tensor, dim: Any, covered: bool) -> checks.Verdi
     return checks.by_gradient(sized, x.numel() >= 1 << 20 or (x.ndim > 0 and x.size(dim) >= 1024), x)
 
 
-def precise(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums of `dtype` are taken."""
-    return torch.promote_types(dtype, torch.float32)
-
-
 def positions(x: Tensor, dim: int) -> Tensor:
     """Each element's position along `dim`, in a shape that broadcasts against `x`."""
     if x.ndim == 0:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
+from tritongrad._runtime.checks import precise
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
-from tritongrad._scans.engine import choose_scan, positions, precise, prepare, wrap_dim
+from tritongrad._scans.engine import choose_scan, positions, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
 _STOCK: dict[str, Any] = {"cummax": torch.cummax, "cummin": torch.cummin}

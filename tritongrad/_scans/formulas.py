@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tritongrad._scans.engine import precise
+from tritongrad._runtime.checks import precise
 
 
 def _suffix_sums(gain: Tensor, term: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime import checks, gate, tuning
-from tritongrad._scans.engine import choose_scan, precise, wrap_dim
+from tritongrad._runtime.checks import precise
+from tritongrad._scans.engine import choose_scan, wrap_dim
 from tritongrad._scans.extrema import segment_sum
 from tritongrad.distributed import _hooks as hooks
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from tritongrad._runtime import layout
+from tritongrad._runtime.checks import precise
 from tritongrad._runtime.launch import Launch
 from tritongrad._runtime.layout import PLANS, Ints, cdiv, divisor
 from tritongrad._runtime.tiles import convert, divide, loop, offsets_along, widen
 from tritongrad._runtime.tuning import Tuning
-from tritongrad._scans.engine import precise
 
 
 @triton.jit

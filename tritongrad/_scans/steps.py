@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongrad._runtime.checks import precise
 from tritongrad._runtime.tiles import convert, log1p, upper_half
 
 
@@ -27,10 +28,6 @@ class Operator(NamedTuple):
     reads: tuple[Read, ...] = (Read(0),)
     costly: bool = False
     """Whether combining takes fp64 or an exponential."""
-
-
-def _accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 # cummax and cummin: the state is the best value and its position.
@@ -96,7 +93,7 @@ def _leave_segment(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl
 
 
 def _segment_sum(dtype: torch.dtype) -> Operator:
-    state = (_accumulator(dtype), torch.int32)
+    state = (precise(dtype), torch.int32)
     return Operator(_enter_segment, _combine_segments, _leave_segment, (0, 0), state, (Read(0), Read(1), Read(1, -1)))
 
 
@@ -119,7 +116,7 @@ def _leave_sum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tup
 
 
 def _sum(dtype: torch.dtype) -> Operator:
-    return Operator(_enter_sum, _add, _leave_sum, (0,), (_accumulator(dtype),))
+    return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),))
 
 
 # cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So it
@@ -206,7 +203,7 @@ def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -
 
 
 def _log_sum(dtype: torch.dtype) -> Operator:
-    state = (_accumulator(dtype),) * 2
+    state = (precise(dtype),) * 2
     return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state, costly=True)
 
 
@@ -231,7 +228,7 @@ def _leave_weighted(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> t
 
 
 def _log_sum_gradient(dtype: torch.dtype) -> Operator:
-    state, reads = (_accumulator(dtype),) * 2, (Read(0), Read(1), Read(2))
+    state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(2))
     return Operator(_enter_weighted, _combine_weighted, _leave_weighted, (math.inf, 0), state, reads, True)
 
 
