@@ -30,8 +30,8 @@ def test_a_zero_distance_has_a_zero_gradient_even_under_a_root(name, p, create_g
 @pytest.mark.parametrize("stride, wide", [(1, False), (128, True)])
 def test_pdist_reaches_a_strided_gradient_with_wide_offsets(stride, wide):
     x, incoming = ((8192, 16), (16, 1), torch.bfloat16), ((8192 * 8191 // 2,), (stride,), torch.bfloat16)
-    (only,) = plan_gradients(Problem("pdist", 2.0, torch.bfloat16), x, x, ((16, 1), None), incoming, Tuning())
-    assert only.launch.wide == wide
+    plan = plan_gradients(Problem("pdist", 2.0, torch.bfloat16), x, x, ((16, 1), None), incoming, Tuning())
+    assert {launch.wide for launch, _ in plan.steps} == {wide}
 
 
 def test_an_exponent_beyond_fp32_goes_to_torch(rig):

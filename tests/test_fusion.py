@@ -568,7 +568,7 @@ def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, counting,
     assert_close(x.grad, torch.autograd.grad(loss([*take(TORCH, x), x[0]]), x)[0])
 
 
-@pytest.mark.parametrize("group", ["routing", "views", "fusion"])
+@pytest.mark.parametrize("group", ["routing", "kinds", "views", "fusion"])
 def test_probes_pass_whatever_the_caller_has_set(group):
     with torch.inference_mode(), torch.device("meta"), tritongrad.enabled(), torch.autograd.forward_ad.dual_level():
         assert private.works.__wrapped__(group)

@@ -1,7 +1,7 @@
 """Running the distance kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritongrad._distances.problem import Problem
 from tritongrad._runtime import tuning
-from tritongrad._runtime.launch import allocate
+from tritongrad._runtime.plan import Pass
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def result_dtypes(problem: Problem, for_backward: bool) -> tuple[torch.dtype | N
     )
 
 
-def prepare(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> Callable[[Tensor, Tensor], list[Tensor]]:
+def prepare(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> Pass:
     """`measure` as a function of any operands laid out like these."""
     operands = (a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype)
     return _plans().plan_norm(problem, *operands, result_dtypes(problem, for_backward), tuning.current)
@@ -37,33 +37,31 @@ def prepare(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> Calla
 
 def measure(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> list[Tensor]:
     """A tensor for each of `result_dtypes` that is wanted. For pdist, `b` is `a`."""
-    return prepare(a, b, problem, for_backward)(a, b)
+    return list(prepare(a, b, problem, for_backward)(a, b))
 
 
-def kept(results: list[Tensor], problem: Problem) -> list[Tensor]:
-    """The part of `measure`'s results that `gradients` takes: the unrounded norm, and the ties if they are shared."""
-    return results[-2:] if problem.shares_ties else results[-1:]
+def prepare_gradients(
+    problem: Problem, wanted: tuple[bool, ...], grad: Tensor, a: Tensor, b: Tensor, *norms: Tensor
+) -> Pass:
+    """The gradients that are `wanted`, laid out as `a` and `b` are, as a function of any tensors like these.
+
+    `norms` are the unrounded norm, and the ties if they are shared. pdist's gradient is all in the first.
+    """
+    targets = [torch.empty_like(x).stride() if want else None for x, want in zip((a, b), wanted, strict=True)]
+    layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in (a, b, grad)]
+    plan = _plans().plan_gradients(problem, *layouts[:2], tuple(targets), layouts[2], tuning.current)
+    if all(x.is_contiguous() for x in norms):
+        return plan
+    # A saved-tensor hook may hand back any layout.
+    return lambda grad, a, b, *norms: plan(grad, a, b, *[x.contiguous() for x in norms])
+
+
+def spread(results: Sequence[Tensor], wanted: tuple[bool, ...]) -> tuple[Any, Any]:
+    """The `wanted` gradients in their places, with None for the other."""
+    return results[0] if wanted[0] else None, results[-1] if wanted[1] else None
 
 
 def gradients(
     grad: Tensor, a: Tensor, b: Tensor, norms: list[Tensor], problem: Problem, wanted: tuple[bool, ...]
-) -> list[Any]:
-    """The gradients of `a` and `b`, laid out as they are, or None where not `wanted`. pdist's is all in the first."""
-    operands = a, b
-    results: list[Any] = [torch.empty_like(a) if wanted[0] else None, torch.empty_like(b) if wanted[1] else None]
-    passes = _plans().plan_gradients(
-        problem,
-        (a.shape, a.stride(), a.dtype),
-        (b.shape, b.stride(), b.dtype),
-        (results[0].stride() if wanted[0] else None, results[1].stride() if wanted[1] else None),
-        (grad.shape, grad.stride(), grad.dtype),
-        tuning.current,
-    )
-    # A saved-tensor hook may hand back any layout.
-    norm, ties = norms[0].contiguous(), norms[-1].contiguous()
-    for own, both, launch, partials, merge in passes:
-        sums = results[own] if merge is None else allocate(a, partials)[0]
-        launch(operands[own], operands[1 - own], sums, grad, norm, ties, *([results[1 - own]] if both else ()))
-        if merge is not None:
-            merge(sums, sums, results[own])
-    return results
+) -> tuple[Any, Any]:
+    return spread(prepare_gradients(problem, wanted, grad, a, b, *norms)(grad, a, b, *norms), wanted)

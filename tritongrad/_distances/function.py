@@ -4,14 +4,15 @@ import functools
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritongrad._distances import engine, formulas
 from tritongrad._distances.problem import Problem
-from tritongrad._runtime import checks, gate, private
+from tritongrad._runtime import checks, gate, memo, private
+from tritongrad._runtime.plan import Pass
 
 Stock = Callable[[Tensor, Tensor], Tensor]
 
@@ -38,37 +39,42 @@ def _flat_gradients(a: Tensor, b: Tensor, problem: Problem, wanted: tuple[bool, 
     ]
 
 
+class _Call(NamedTuple):
+    measure: Pass
+    problem: Problem
+    kernels: bool
+    swapped: bool
+    """Whether the operands are saved in reverse, as torch's dist saves them. A checkpoint that mixed our pass with
+    torch's would otherwise get the wrong sign, silently."""
+    kept: slice
+    """The results that backward takes: the unrounded norm, and the ties if they are shared."""
+
+
 class Norm(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor | None, call: tuple[Callable[..., Any], Problem, bool]) -> Tensor:
-        measure, problem, ctx.kernels = call
+    def forward(ctx: Any, a: Tensor, b: Tensor | None, call: _Call) -> Tensor:
+        measure, _, _, swapped, kept = ctx.call = call
         b = a if b is None else b
         results = measure(a, b)
         ctx.set_materialize_grads(False)
-        # In torch's order. A checkpoint that mixed our pass with torch's would otherwise get the wrong sign, silently.
-        operands = (b, a) if problem.name == "dist" else (a, b)
-        ctx.save_for_backward(*operands, *engine.kept(results, problem))
-        ctx.problem = problem
+        ctx.save_for_backward(*((b, a) if swapped else (a, b)), *results[kept])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         a, b, *norms = ctx.saved_tensors
-        problem, wanted = ctx.problem, ctx.needs_input_grad[:2]
-        if problem.name == "dist":
+        _, problem, kernels, swapped, _ = ctx.call
+        wanted = ctx.needs_input_grad[:2]
+        if swapped:
             a, b = b, a
-        results: list[Any]
         if grad is None:
-            results = [None, None]
-        elif problem.p == 0:
-            results = _flat_gradients(a, b, problem, wanted)
-        elif ctx.kernels and checks.first_order(grad, a, b):
-            results = engine.gradients(grad, a, b, norms, problem, wanted)
-        else:
-            results = [
-                x if want else None for x, want in zip(formulas.gradients(grad, a, b, problem), wanted, strict=True)
-            ]
-        return results[0], results[1], None
+            return None, None, None
+        if problem.p == 0:
+            return *_flat_gradients(a, b, problem, wanted), None
+        if kernels and (run := memo.gradient_pass((engine.prepare_gradients, problem, wanted), grad, a, b, *norms)):
+            return *engine.spread(run(grad, a, b, *norms), wanted), None
+        results = formulas.gradients(grad, a, b, problem)
+        return results[0] if wanted[0] else None, results[1] if wanted[1] else None, None
 
 
 def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, stock: Stock | None) -> Callable[..., Tensor]:
@@ -83,5 +89,6 @@ def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, stock: St
         measure = functools.partial(_measure_with, stock, problem)
     if not differentiable:
         return lambda a, b=None: measure(a, a if b is None else b)[0]
-    apply, call = private.bare_apply(function), (measure, problem, stock is None)
+    apply = private.bare_apply(function)
+    call = _Call(measure, problem, stock is None, problem.name == "dist", slice(-1 - problem.shares_ties, None))
     return lambda a, b=None: apply(a, b, call)

@@ -102,14 +102,14 @@ def _beside(x: Tensor, other: Tensor) -> Tensor:
 
 
 def _bind(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: bool = True) -> Callable[..., Tensor]:
+    dims = None if dim is None else _reduced(dim, max(a.ndim, b.ndim))
     if a.device != b.device:
 
         def on_one_device(a: Tensor, b: Tensor) -> Tensor:
             a, b = _beside(a, b), _beside(b, a)
-            return _bind(a, b, p, dim, keepdim, kernels)(a, b)
+            return _bind(a, b, p, dims, keepdim, kernels)(a, b)
 
         return on_one_device
-    dims = None if dim is None else _reduced(dim, max(a.ndim, b.ndim))
     problem = Problem("dist", float(p), checks.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
     return bind(Dist, a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
 

@@ -5,13 +5,13 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from tritongrad._distances import kernels
 from tritongrad._distances.problem import Problem, broadcast, kind_of
 from tritongrad._runtime import layout
-from tritongrad._runtime.launch import Buffer, Launch, allocate
+from tritongrad._runtime.launch import Launch
 from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for
+from tritongrad._runtime.plan import Buffer, Plan, Step
 from tritongrad._runtime.tiles import triton_type
 from tritongrad._runtime.tuning import Tuning
 
@@ -20,33 +20,6 @@ Operand = tuple[Ints, Ints, torch.dtype]
 
 _TARGET = 2
 """The operand that a pass writes, after the two that it subtracts. The pass reduces wherever this one stands still."""
-
-
-class NormPlan(NamedTuple):
-    results: tuple[Buffer, ...]
-    norm: Launch
-    partials: tuple[Buffer, ...] = ()
-    merge: Launch | None = None
-
-    def __call__(self, a: Tensor, b: Tensor) -> list[Tensor]:
-        results = allocate(a, self.results)
-        if self.merge is None:
-            self.norm(a, b, *results)
-        else:
-            partials = allocate(a, self.partials)
-            self.norm(a, b, *partials)
-            self.merge(*partials, *results)
-        return results
-
-
-class GradientPass(NamedTuple):
-    own: int
-    """The operand whose gradient this pass sums."""
-    both: bool
-    """Whether it writes the other's too."""
-    launch: Launch
-    partials: tuple[Buffer, ...] = ()
-    merge: Launch | None = None
 
 
 def _aligned(problem: Problem, side: int, operand: Operand) -> Operand:
@@ -213,9 +186,7 @@ def _merge(
 
 
 @functools.lru_cache(PLANS)
-def plan_norm(
-    problem: Problem, a: Operand, b: Operand, dtypes: tuple[torch.dtype | None, ...], tuning: Tuning
-) -> NormPlan:
+def plan_norm(problem: Problem, a: Operand, b: Operand, dtypes: tuple[torch.dtype | None, ...], tuning: Tuning) -> Plan:
     """`dtypes` are those of the result, of its precise copy and of the ties, or None for one not wanted."""
     a, b = _aligned(problem, 0, a), _aligned(problem, 1, b)
     shape = broadcast(a[0], b[0]) or ()
@@ -230,18 +201,25 @@ def plan_norm(
         options = {**work.options, "WRITES": writes}
         return Launch(kernels.norm_kernel, work.programs, (a[2], b[2], *targets), work.scalars, **options)
 
+    written = range(2, 2 + len(results))
     if work.splits == 1:
-        return NormPlan(results, norm(tuple(wanted), *wanted.values()))
-    partials = (((work.splits * outputs,), (1,), problem.real),) * 2
-    merge = _merge(work, kind_of(problem), problem.real, outputs, wanted, tuning)
-    return NormPlan(results, norm((), problem.real, problem.real), partials, merge)
+        return Plan(results, [(norm(tuple(wanted), *wanted.values()), (0, 1, *written))])
+    partials = written.stop, written.stop + 1
+    steps = [
+        (norm((), problem.real, problem.real), (0, 1, *partials)),
+        (_merge(work, kind_of(problem), problem.real, outputs, wanted, tuning), (*partials, *written)),
+    ]
+    return Plan(results, steps, [((work.splits * outputs,), (1,), problem.real)] * 2)
 
 
 @functools.lru_cache(PLANS)
 def plan_gradients(
     problem: Problem, a: Operand, b: Operand, targets: tuple[Ints | None, ...], incoming: Operand, tuning: Tuning
-) -> tuple[GradientPass, ...]:
-    """`targets` has the strides of each operand's gradient, which is dense, or None for one not wanted."""
+) -> Plan:
+    """From the incoming gradient, the operands, the norm and any ties to the gradients that are wanted.
+
+    `targets` has the strides of each operand's gradient, which is dense, or None for one not wanted.
+    """
     operands = _aligned(problem, 0, a), _aligned(problem, 1, b)
     shape = broadcast(operands[0][0], operands[1][0]) or ()
     counts = [math.prod(operand[0]) for operand in operands]
@@ -252,7 +230,14 @@ def plan_gradients(
         if strides is not None
     }
 
-    def one(own: int, both: bool) -> GradientPass:
+    inputs = 4 + problem.shares_ties
+    gradients = [(x[0], strides, x[2]) for x, strides in zip((a, b), targets, strict=True) if strides is not None]
+    numbers = {side: inputs + at for at, side in enumerate(writes)}
+    steps: list[Step] = []
+    partials: list[Buffer] = []
+
+    def add_pass(own: int, both: bool) -> None:
+        """Sum the gradient of one operand and, if `both`, write the other's on the way."""
         other, real = 1 - own, problem.real
         results = [_result_strides(problem, shape, incoming[1]), _result_strides(problem, shape)]
         strides = [reads[own], reads[other], writes[own], *results, *([writes[other]] if both else [])]
@@ -261,11 +246,15 @@ def plan_gradients(
         dtypes = (mine, theirs, mine if work.splits == 1 else real, incoming[2], real, real, theirs)[: 6 + both]
         options = {**work.options, "TIES": problem.shares_ties, "SUMS": counts[own] < math.prod(shape)}
         launch = Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options)
-        if work.splits == 1:
-            return GradientPass(own, both, launch)
-        merge = _merge(work, "sum", real, counts[own], {0: mine}, tuning)
-        return GradientPass(own, both, launch, (((work.splits * counts[own],), (1,), real),), merge)
+        sums = numbers[own] if work.splits == 1 else inputs + len(gradients) + len(partials)
+        steps.append((launch, (1 + own, 1 + other, sums, 0, 3, inputs - 1, *([numbers[other]] if both else []))))
+        if work.splits > 1:
+            partials.append(((work.splits * counts[own],), (1,), real))
+            steps.append((_merge(work, "sum", real, counts[own], {0: mine}, tuning), (sums, sums, numbers[own])))
 
     if len(writes) == 2 and max(counts) == math.prod(shape):
-        return (one(counts.index(min(counts)), True),)
-    return tuple(one(side, False) for side in writes)
+        add_pass(counts.index(min(counts)), True)
+    else:
+        for side in writes:
+            add_pass(side, False)
+    return Plan(gradients, steps, partials)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,6 +87,7 @@ class _AcrossRanks(torch.autograd.Function):
         sides = frames((a, b), (a.placements, b.placements))
         x, y = unwrap(a, sides[0]), unwrap(b, sides[1])
         weight, norm = unwrap(grad, ctx.frame), unwrap(norm, ctx.frame)
+        results: Sequence[Any]
         if ctx.kernels and checks.first_order(weight, x, y):
             results = engine.gradients(weight, x, y, [norm, *ties], problem, wanted)
         else:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
+import torch
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+IMMUTABLE = {int, float, bool, str, type(None), torch.dtype}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
@@ -29,6 +32,19 @@ def numpy_keywords(function: _Function) -> _Function:
 
 def is_int(value: object) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def frozen(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """`args` with each list of integers as a tuple. None if anything else among them could change."""
+    items = []
+    for each in args:
+        if type(each) in (list, tuple) and {int}.issuperset(map(type, each)):
+            items.append(tuple(each))
+        elif type(each) in IMMUTABLE:
+            items.append(each)
+        else:
+            return None
+    return tuple(items)
 
 
 def is_dim(dim: Any, rank: int) -> bool:

@@ -10,6 +10,9 @@ from tritongrad._runtime.launch import has_kernels
 Verdict = tuple[str, str]
 """A path ("torch" for the stock op) and the reason for taking it."""
 
+RESTRICTED = "torch", "autograd restricts views of this input"
+"""The one verdict that rests on a tensor's history, and so must not be remembered for others of its kind."""
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -65,8 +68,8 @@ def readable(*grads: Tensor | None) -> bool:
     return all(grad is None or (type(grad) in private.PLAIN_TYPES and private.is_plain(grad)) for grad in grads)
 
 
-def first_order(*grads: Tensor | None) -> bool:
+def first_order(*grads: Tensor) -> bool:
     """Whether a kernel may run this backward: `readable`, and no graph of it is being built."""
     if is_dynamo_compiling() or torch.is_grad_enabled():
         return False
-    return private.all_ordinary(grads) or readable(*grads)
+    return private.kinds_of(grads) is not None or readable(*grads)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from tritongrad._runtime import calls, modes, private, tuning
-from tritongrad._runtime.checks import Verdict, needs_grad
-from tritongrad._runtime.layout import PLANS
+from tritongrad._runtime import calls, memo, modes, private, tuning
+from tritongrad._runtime.arguments import IMMUTABLE, frozen
+from tritongrad._runtime.checks import RESTRICTED, Verdict, needs_grad
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,13 @@ class Op:
     """Plans `ours` as a function of the operands alone, which the gate keeps for later calls of the same kind."""
     least_bytes: tuple[int, int] | None = None
     """The size rule refuses every smaller input: off a GPU, and on one."""
+    freeze: Callable[[tuple[Any, ...]], Any] = frozen
+    """The arguments after the operands in hashable form, or None. Equal forms must make equal calls."""
+
+
+def running(bind: Callable[..., Callable[..., Any]], operands: int = 1) -> Callable[..., Any]:
+    """The `ours` that goes with `bind`."""
+    return lambda *args, **options: bind(*args, **options)(*args[:operands])
 
 
 def bound_op(
@@ -50,10 +57,7 @@ def bound_op(
     operands: int = 1,
 ) -> Op:
     """An op that saves tensors. With `kernels=False`, `bind` gives its stand-in."""
-
-    def ours(*args: Any, kernels: bool = True) -> Any:
-        return bind(*args, kernels=kernels)(*args[:operands])
-
+    ours = running(bind, operands)
     return Op(name, stock, ours, choose, traced, functools.partial(ours, kernels=False), sharded, operands, bind)
 
 
@@ -65,17 +69,12 @@ def switch_among(stack: Sequence[object]) -> bool:
     return any(isinstance(mode, Switch) for mode in stack)
 
 
-_bound: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
-"""For each kind of call seen, the result of `Op.bind`, or None for the torch op."""
-_IMMUTABLE = {int, float, bool, str, type(None), torch.dtype}
-
-
 @private.never_a_frame
 def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
     """Run `op`. `forced` skips the size rule.
 
-    Host time decides most cases, and each Python call here costs a training step about 2 us. So this is a flat short
-    cut for ordinary tensors in an ordinary thread. It must agree with `_route_in_full`, which takes everything else.
+    Host time decides most cases (see `memo`), so this is a flat short cut for ordinary tensors in an ordinary thread.
+    It must agree with `_route_in_full`, which takes everything else.
     """
     if is_dynamo_compiling() or calls.listening.logs or (mode := modes.current.mode) == "never":
         return _route_in_full(op, args, forced)
@@ -87,31 +86,24 @@ def route(op: Op, args: tuple[Any, ...], forced: bool = False) -> Any:
             small = True
         if small:
             return op.stock(*args)
-    if private.any_function_mode() or not private.all_ordinary(args[:count]):
+    operands, rest = args[:count], args[count:]
+    kinds = private.kinds_of(operands)
+    if kinds is None or (private.any_function_mode() and switch_among(private.function_modes())):
         return _route_in_full(op, args, forced)
-    if op.bind is None:
+    types = tuple(map(type, rest))  # they tell 1 from 1.0 and True
+    if op.bind is None or (not IMMUTABLE.issuperset(types) and (rest := op.freeze(rest)) is None):
         return (op.stock if op.choose(sized, *args)[0] == "torch" else op.ours)(*args)
 
-    # Everything that `choose` and `bind` may look at. The types tell 1 from 1.0 and True.
-    rest = args[count:]
-    key: tuple[Any, ...] = (
-        (op, sized, sized or private.saved_tensor_hooks(), tuning.current),
-        torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
-        private.any_autocast() and (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
-        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad),
-        count > 1 and ((y := args[1]).shape, y.stride(), y.dtype, y.device, y.requires_grad),
-        rest,
-        types := tuple(map(type, rest)),
-    )
-    if not _IMMUTABLE.issuperset(types):
-        return _route_in_full(op, args, forced)
-    try:
-        run = _bound[key]
-    except KeyError:
-        if len(_bound) >= PLANS:
-            _bound.clear()
-        run = _bound[key] = None if op.choose(sized, *args)[0] == "torch" else op.bind(*args)
-    return op.stock(*args) if run is None else run(*args[:count])
+    # Everything that `choose` and `bind` may look at.
+    recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    key = op, kinds, rest, types, recording, sized, sized or private.saved_tensor_hooks(), tuning.current
+    run = memo.known.get(key)
+    if run is None:
+        verdict = op.choose(sized, *args)
+        run = verdict[0] != "torch" and op.bind(*args)
+        if verdict is not RESTRICTED:
+            memo.remember(key, run)
+    return run(*operands) if run else op.stock(*args)
 
 
 def _route_in_full(op: Op, args: tuple[Any, ...], forced: bool) -> Any:
@@ -165,7 +157,6 @@ def _obstacle(operands: tuple[Any, ...]) -> str | None:
             return f"the input is a {type(x).__name__}"
         if not private.is_plain(x):
             return "the input is not plain strided memory"
-        private.remember_plain(x)
     return None
 
 

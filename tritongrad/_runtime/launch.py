@@ -14,7 +14,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -71,17 +70,6 @@ def has_kernels(device: torch.device) -> bool:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
-
-
-Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-"""A shape, strides and a dtype, in plain tuples."""
-
-
-def allocate(like: Tensor, buffers: Sequence[Buffer]) -> list[Tensor]:
-    """Uninitialised tensors on the device of `like`."""
-    if like.is_cuda and like.get_device() == private.current_device():
-        return list(starmap(private.empty_on_current_gpu, buffers))
-    return [like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in buffers]
 
 
 class Bits(int):
@@ -147,8 +135,8 @@ class Launch:
     """A kernel with everything fixed but the tensors. Planners cache these.
 
     A kernel's parameters are a tuple of pointers, then `scalars`, then `constants`, then INDEX (the type of offsets)
-    and ALIGNED (whether every pointer is a multiple of 16). The memory is read as `dtypes`, which need match the
-    tensors' own only in size.
+    and ALIGNED: whether the `packed` pointers, those with vector accesses, are multiples of 16. By default that is all.
+    The memory is read as `dtypes`, which need match the tensors' own only in size.
     """
 
     def __init__(
@@ -160,6 +148,7 @@ class Launch:
         *,
         wide: bool,
         warps: int,
+        packed: Sequence[int] | None = None,
         **constants: Any,
     ) -> None:
         import triton.language as tl
@@ -170,6 +159,8 @@ class Launch:
         self.scalars = scalars
         self.wide = wide
         self.warps = warps
+        self.packed = range(len(dtypes)) if packed is None else packed
+        self.start = 0
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
         self._arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
         self._ready: dict[tuple[int, bool], tuple[Callable[..., None], tuple[Any, ...]]] = {}
@@ -179,11 +170,20 @@ class Launch:
         scalars = _type_of(self.scalars, "i64" if self.wide else "i32")
         return Variant(self.kernel, (pointers, *scalars), (*self.constants.items(), ("ALIGNED", aligned)), self.warps)
 
+    def starting_at(self, elements: int) -> "Launch":
+        """The same launch, that far into its first tensor, which is fresh and dense. It saves taking a view."""
+        moved = copy.copy(self)
+        moved.start = elements * self.dtypes[0].itemsize
+        return moved
+
     def __call__(self, *tensors: Tensor) -> None:
         """Run on the first tensor's device and its current stream."""
         pointers = tuple(map(_address, tensors))
-        device, aligned = key = tensors[0].get_device(), math.gcd(16, *pointers) == 16
-        ready = self._ready.get(key)
+        if self.start:
+            pointers = (pointers[0] + self.start, *pointers[1:])
+        aligned = math.gcd(16, *pointers) == 16 or not any(pointers[at] % 16 for at in self.packed)
+        device = tensors[0].get_device()
+        ready = self._ready.get(key := (device, aligned))
         if ready is not None and device == private.current_device():
             run, handles = ready
             run(self.programs, 1, 1, private.current_stream(device), *handles, pointers, *self._arguments)
@@ -199,9 +199,12 @@ class Launch:
         import numpy
 
         # Through `.data`, since the interpreter's copying back must not count as a write for autograd.
-        typed = tuple(
+        typed = [
             x.data.view(torch.uint8 if dtype == torch.bool else dtype)
             for x, dtype in zip(tensors, self.dtypes, strict=True)
-        )
+        ]
+        if self.start:
+            skipped = self.start // typed[0].itemsize
+            typed[0] = typed[0].as_strided((typed[0].numel() - skipped,), (1,), skipped)
         with _INTERPRETER, numpy.errstate(all="ignore"):
-            self.kernel[(self.programs,)](typed, *self.scalars, **self.constants, ALIGNED=aligned)
+            self.kernel[(self.programs,)](tuple(typed), *self.scalars, **self.constants, ALIGNED=aligned)

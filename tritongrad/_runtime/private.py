@@ -114,28 +114,7 @@ def _disguises() -> int:
     return sum(_C.DispatchKeySet(key).raw_repr() for key in keys if key is not None)
 
 
-_plain_keys: set[int] = set()
-"""The sets of dispatch keys that `is_plain` has passed. Empty unless the probe has passed too."""
-
-
-def remember_plain(x: Tensor) -> None:
-    _plain_keys.add(_C._dispatch_keys(x).raw_repr())
-
-
-def all_ordinary(tensors: Sequence[Any]) -> bool:
-    """In one call: each tensor is known to be plain, and there is no transform, jit tracing or dispatch mode."""
-    if not _plain_keys:
-        return False
-    for x in tensors:
-        if type(x) not in PLAIN_TYPES or _C._dispatch_keys(x).raw_repr() not in _plain_keys:
-            return False
-    return forward_ad._current_level < 0 and not (
-        _C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack() or _C._is_tracing()
-    )
-
-
 any_function_mode: Callable[[], bool] = getattr(_C, "_is_torch_function_mode_enabled", lambda: True)
-any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -157,6 +136,60 @@ def _probe_routing() -> bool:
     return sees_hooks and sees_mode and idle and is_plain(x) and not any(map(is_plain, disguised))
 
 
+# Recognising a tensor in one call: the group "kinds".
+
+Kind = Callable[[Tensor], bool]
+"""Whether a tensor has one type, shape, strides, dtype, device and `requires_grad`, and one set of dispatch keys.
+
+Those keys include the thread's own, so they also tell of autocast, torch.func and jit tracing.
+"""
+
+_kinds: dict[torch.Size, tuple[Kind, ...]] = {}
+
+
+def kinds_of(tensors: Sequence[Any]) -> tuple[Kind, ...] | None:
+    """The kind of each tensor. None unless all are plain, and there is no transform, jit tracing or dispatch mode."""
+    found = []
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES:
+            return None
+        try:
+            candidates = _kinds.get(x.shape, ())
+        except (RuntimeError, TypeError):  # a nested tensor, on which a Kind would abort, or symbolic sizes
+            return None
+        for kind in candidates:
+            if kind(x):
+                break
+        else:
+            if not (works("routing") and works("kinds")):
+                return None
+            if transform() or jit_tracing() or in_dispatch_mode() or not is_plain(x):
+                return None
+            if len(_kinds) >= 4096:
+                _kinds.clear()
+            kind = _new_kind(x)
+            _kinds[x.shape] = (*candidates[-31:], kind)
+        found.append(kind)
+    return None if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0 else tuple(found)
+
+
+def _new_kind(x: Tensor) -> Kind:
+    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _probe_kinds() -> bool:
+    x = torch.ones(2, 2, dtype=torch.complex64)
+    kind = _new_kind(x)
+    same = kind(x.clone())
+    others = x.conj(), x._neg_view(), x.t(), x[:1], x.to(torch.complex128), x.to("meta"), x.clone().requires_grad_()
+    mistaken = list(map(kind, others))
+    for key in ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer"):
+        with _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(key)):
+            mistaken.append(kind(x))
+    torch.set_autocast_enabled("cpu", True)  # for this thread, which ends here
+    return same and not any(mistaken) and not kind(x)
+
+
 # In-place writes to the views that a Function returns: the group "views".
 
 
@@ -171,9 +204,9 @@ def view_rights(x: Tensor) -> object:
     return rights if rights == _DEFAULT_RIGHTS or rights == _C._autograd.CreationMeta.MULTI_OUTPUT_NODE else None
 
 
-def grant(view: Tensor, x: Tensor) -> None:
-    """Let a view of `x` be written in place as torch's would be. A Function's views otherwise refuse."""
-    _C._autograd._set_creation_meta(view, _C._autograd._get_creation_meta(x) if x._is_view() else _DEFAULT_RIGHTS)
+def grant(view: Tensor, rights: object) -> None:
+    """Let a view be written in place as torch's would be, by its base's `view_rights`. A Function's views refuse."""
+    _C._autograd._set_creation_meta(view, rights)
 
 
 def protect(views: tuple[Tensor, ...]) -> None:
@@ -197,7 +230,7 @@ def _probe_views() -> bool:
     leaf = torch.ones(2, requires_grad=True)
     base = leaf * 1
     view = bare_apply(_Head)(base)
-    grant(view, base)
+    grant(view, view_rights(base))
     view.mul_(3)
     with torch.no_grad():
         blind = base[:1]
@@ -268,6 +301,7 @@ empty_on_current_gpu: Callable[..., Tensor] = getattr(
 
 _PROBES = {
     "routing": (_probe_routing, "every call uses the torch op"),
+    "kinds": (_probe_kinds, "every call takes more host time"),
     "views": (_probe_views, "views use the torch ops"),
     "fusion": (_probe_fusion, "separate view calls do not share a gradient"),
 }
@@ -276,7 +310,7 @@ _PROBES = {
 @functools.cache
 def works(group: str) -> bool:
     probe, consequence = _PROBES[group]
-    _plain_keys.clear()
+    _kinds.clear()
     outcome: list[object] = []
 
     def attempt() -> None:

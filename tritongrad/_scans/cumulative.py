@@ -1,16 +1,17 @@
 """cumsum, cumprod and logcumsumexp."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, gate, private
+from tritongrad._runtime import checks, gate, memo, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.checks import FLOATS, precise
 from tritongrad._runtime.gate import Op, route
+from tritongrad._runtime.plan import Pass
 from tritongrad._scans import formulas
 from tritongrad._scans.engine import choose_scan, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
@@ -30,12 +31,12 @@ def _wants_copy(name: str, dtype: torch.dtype) -> bool:
     return name != "cumsum" and precise(dtype) != dtype
 
 
-def _prepare(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> Callable[..., Any]:
-    return prepare(name, (x,), (dtype, torch.float32) if copy else (dtype,), dim, reverse)
+def _prepare(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> Pass:
+    return prepare(name, (dtype, torch.float32) if copy else (dtype,), dim, reverse, x)
 
 
 def _forward(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> list[Tensor]:
-    return _prepare(x, name, dim, dtype, reverse, copy)(x)
+    return list(_prepare(x, name, dim, dtype, reverse, copy)(x))
 
 
 def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, x: Tensor) -> list[Tensor]:
@@ -43,35 +44,39 @@ def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, x: Tensor)
     return [result.to(dtype), result]
 
 
-def _backward(grad: Tensor, saved: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool) -> Tensor:
+def _prepare_backward(name: str, dim: int, dtype: torch.dtype, reverse: bool, grad: Tensor, *saved: Tensor) -> Pass:
     """`saved` is the input and the result, or nothing for cumsum. `dtype` is the input's."""
-    return prepare(f"{name}_backward" if saved else name, (grad, *saved), (dtype,), dim, not reverse)(grad, *saved)[0]
+    return prepare(f"{name}_backward" if saved else name, (dtype,), dim, not reverse, grad, *saved)
 
 
-def _keep(ctx: Any, x: Tensor, results: list[Tensor], name: str, dim: int, reverse: bool) -> None:
+def _backward(grad: Tensor, saved: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool) -> Tensor:
+    return _prepare_backward(name, dim, dtype, reverse, grad, *saved)(grad, *saved)[0]
+
+
+def _keep(ctx: Any, name: str, x: Tensor, results: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
     if name != "cumsum":
         ctx.save_for_backward(x, results[-1])
-    ctx.call = name, dim, x.dtype, reverse
 
 
 class _Cumulative(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Any], str, int, bool, bool]) -> Tensor:
-        run, name, dim, reverse, ctx.kernels = call
+    def forward(ctx: Any, x: Tensor, call: tuple[Pass, tuple[Any, ...], bool]) -> Tensor:
+        run, recipe, _ = ctx.call = call
         results = run(x)
-        _keep(ctx, x, results, name, dim, reverse)
+        _keep(ctx, recipe[1], x, results)
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         saved = ctx.saved_tensors
-        name, dim, dtype, reverse = ctx.call
+        _, recipe, kernels = ctx.call
         if grad is None:
             return None, None
-        if ctx.kernels and checks.first_order(grad, *saved):
-            return _backward(grad, saved, name, dim, dtype, reverse), None
-        if ctx.kernels and not saved and checks.readable(grad):
+        if kernels and (run := memo.gradient_pass(recipe, grad, *saved)):
+            return run(grad, *saved)[0], None
+        _, name, dim, dtype, reverse = recipe
+        if kernels and not saved and checks.readable(grad):
             return CumSum.apply(grad, dim, None, not reverse).to(dtype), None
         return formulas.gradient(name, grad, saved[0] if saved else None, dim, reverse).to(dtype), None
 
@@ -93,7 +98,8 @@ def _(grad: Tensor, saved: list[Tensor], name: str, dim: int, dtype: torch.dtype
 def _keep_opaque(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, name, dim, _, reverse, _ = inputs
     ctx.mark_non_differentiable(*output[1:])
-    _keep(ctx, x, output, name, dim, reverse)
+    _keep(ctx, name, x, output)
+    ctx.call = name, dim, x.dtype, reverse
 
 
 def _use_opaque(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
@@ -133,7 +139,7 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
             run = _prepare(x, name, dim, dtype, reverse, differentiable and _wants_copy(name, dtype))
         else:
             run = functools.partial(_by_torch, name, dim, dtype, reverse)
-        call = run, name, dim, reverse, kernels
+        call = run, (_prepare_backward, name, dim, x.dtype, reverse), kernels
         return (lambda x: apply(x, call)) if differentiable else lambda x: run(x)[0]
 
     def traced(x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Tensor:
@@ -175,9 +181,7 @@ _CUMPROD = _cumulative_op("cumprod", CumProd)
 _LOGCUMSUMEXP = _cumulative_op("logcumsumexp", LogCumSumExp)
 
 
-def _call(op: Op, x: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None, reverse: bool) -> Tensor:
-    if out is None:
-        return route(op, (x, dim, dtype, bool(reverse)))
+def _into(out: Tensor, op: Op, x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Tensor:
     if reverse:
         raise TypeError(f"{op.name}(): out= cannot be combined with reverse=True")
     gate.note_out(op, x)
@@ -189,7 +193,9 @@ def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None, reverse: bool = False
 ) -> Tensor:
     """`torch.cumsum`: the running sum along `dim`, from the end if `reverse`."""
-    return _call(_CUMSUM, input, dim, dtype, out, reverse)
+    if out is not None:
+        return _into(out, _CUMSUM, input, dim, dtype, reverse)
+    return route(_CUMSUM, (input, dim, dtype, bool(reverse)))
 
 
 @numpy_keywords
@@ -197,10 +203,14 @@ def cumprod(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None, reverse: bool = False
 ) -> Tensor:
     """`torch.cumprod`: the running product along `dim`, from the end if `reverse`."""
-    return _call(_CUMPROD, input, dim, dtype, out, reverse)
+    if out is not None:
+        return _into(out, _CUMPROD, input, dim, dtype, reverse)
+    return route(_CUMPROD, (input, dim, dtype, bool(reverse)))
 
 
 @numpy_keywords
 def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None, reverse: bool = False) -> Tensor:
     """`torch.logcumsumexp`: the log of the running sum of exponentials along `dim`, from the end if `reverse`."""
-    return _call(_LOGCUMSUMEXP, input, dim, None, out, reverse)
+    if out is not None:
+        return _into(out, _LOGCUMSUMEXP, input, dim, None, reverse)
+    return route(_LOGCUMSUMEXP, (input, dim, None, bool(reverse)))

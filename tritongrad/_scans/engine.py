@@ -1,7 +1,7 @@
 """Running a scan, and what the scan ops share on the way there."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritongrad._runtime import checks, tuning
 from tritongrad._runtime.arguments import is_dim
+from tritongrad._runtime.plan import Pass
 
 
 @functools.cache
@@ -18,9 +19,7 @@ def _planner() -> Callable[..., Any]:
     return plan_scan
 
 
-def prepare(
-    name: str, inputs: Sequence[Tensor], outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool
-) -> Callable[..., list[Tensor]]:
+def prepare(name: str, outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool, *inputs: Tensor) -> Pass:
     """One of `steps.OPERATORS` along `dim` >= 0, as a function of any tensors laid out like `inputs`.
 
     It returns a new row-major tensor for each of the operator's results that has a dtype in `outputs`.

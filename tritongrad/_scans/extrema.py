@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, gate, private
+from tritongrad._runtime import checks, gate, memo, private
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.checks import precise
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
+from tritongrad._runtime.plan import Pass
 from tritongrad._scans.engine import choose_scan, positions, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
@@ -34,12 +35,12 @@ def _stock(name: str, x: Tensor, dim: int, reverse: bool, return_indices: bool) 
 def _prepare(name: str, x: Tensor, dim: int, reverse: bool, indices: bool, records: bool) -> Callable[..., Any]:
     """The forward pass, which gives the values, then the indices and the record flags if they are wanted."""
     outputs = (x.dtype, torch.int64 if indices else None, torch.bool if records else None)
-    return prepare(name, (x,), outputs, dim, reverse)
+    return prepare(name, outputs, dim, reverse, x)
 
 
-def _by_torch(name: str, dim: int, reverse: bool, with_indices: bool, x: Tensor) -> list[Tensor]:
+def _by_torch(name: str, dim: int, reverse: bool, with_indices: bool, x: Tensor) -> tuple[Tensor, ...]:
     values, indices = _stock(name, x, dim, reverse, True)
-    return [values, *[indices] * with_indices, indices == positions(x, dim)]
+    return values, *[indices] * with_indices, indices == positions(x, dim)
 
 
 def _indices_of(records: Tensor, dim: int, reverse: bool) -> Tensor:
@@ -56,9 +57,13 @@ def _backward_differentiably(grad: Tensor, records: Tensor, dim: int, reverse: b
     return wide.new_zeros(wide.shape).scatter_add(dim, _indices_of(records, dim, reverse), wide).to(grad.dtype)
 
 
+def _prepare_backward(dim: int, reverse: bool, grad: Tensor, records: Tensor) -> Pass:
+    return prepare("segment_sum", (grad.dtype,), dim, not reverse, grad, records)
+
+
 def segment_sum(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
     """The gradient of a scan in the direction `reverse` whose records are flagged."""
-    return prepare("segment_sum", (grad, records), (grad.dtype,), dim, not reverse)(grad, records)[0]
+    return _prepare_backward(dim, reverse, grad, records)(grad, records)[0]
 
 
 class _SegmentSum(torch.autograd.Function):
@@ -77,22 +82,23 @@ class _SegmentSum(torch.autograd.Function):
 
 class _Extremum(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Any], int, bool, bool]) -> tuple[Tensor, ...]:
-        *results, records = call[0](x)
+    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Any], tuple[Any, ...], bool]) -> tuple[Tensor, ...]:
+        results = call[0](x)
         ctx.set_materialize_grads(False)
         # Record flags, not the input and the indices: backward keeps 1 byte an element instead of 12.
-        ctx.save_for_backward(records)
+        ctx.save_for_backward(results[-1])
         ctx.call = call
-        return tuple(results)
+        return results[:-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, None]:
         (records,) = ctx.saved_tensors
-        _, dim, reverse, kernels = ctx.call
+        _, recipe, kernels = ctx.call
         if grad is None:
             return None, None
-        if kernels and checks.first_order(grad):
-            return segment_sum(grad, records, dim, reverse), None
+        if kernels and (run := memo.gradient_pass(recipe, grad, records)):
+            return run(grad, records)[0], None
+        _, dim, reverse = recipe
         return _backward_differentiably(grad, records, dim, reverse, kernels), None
 
 
@@ -101,7 +107,7 @@ class _Extremum(gate.RoutedFunction):
 
 @torch.library.custom_op("tritongrad::extremum", mutates_args=())
 def _opaque(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool) -> list[Tensor]:
-    return _prepare(name, x, dim, reverse, indices, records)(x)
+    return list(_prepare(name, x, dim, reverse, indices, records)(x))
 
 
 @_opaque.register_fake
@@ -149,7 +155,7 @@ def _extremum_op(name: str, function: type[_Extremum]) -> Op:
             run = functools.partial(_by_torch, name, dim, reverse, return_indices)
         if not records:
             return (lambda x: result(run(x)[:2])) if return_indices else lambda x: run(x)[0]
-        call = run, dim, reverse, kernels
+        call = run, (_prepare_backward, dim, reverse), kernels
         return (lambda x: result(apply(x, call))) if return_indices else lambda x: apply(x, call)[0]
 
     def traced(x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
@@ -181,9 +187,7 @@ _CUMMAX = _extremum_op("cummax", CumMax)
 _CUMMIN = _extremum_op("cummin", CumMin)
 
 
-def _call(op: Op, x: Tensor, dim: int, out: Any, reverse: bool, return_indices: bool) -> Any:
-    if out is None:
-        return route(op, (x, dim, bool(reverse), bool(return_indices)))
+def _into(out: Any, op: Op, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
     if reverse or not return_indices:
         raise TypeError(f"{op.name}(): out= cannot be combined with reverse=True or return_indices=False")
     gate.note_out(op, x)
@@ -196,7 +200,9 @@ def cummax(input: Tensor, dim: int, *, out: Any = None, reverse: bool = False, r
 
     `reverse` scans from the end. With `return_indices=False` the result is the values alone.
     """
-    return _call(_CUMMAX, input, dim, out, reverse, return_indices)
+    if out is not None:
+        return _into(out, _CUMMAX, input, dim, reverse, return_indices)
+    return route(_CUMMAX, (input, dim, bool(reverse), bool(return_indices)))
 
 
 @numpy_keywords
@@ -205,4 +211,6 @@ def cummin(input: Tensor, dim: int, *, out: Any = None, reverse: bool = False, r
 
     `reverse` scans from the end. With `return_indices=False` the result is the values alone.
     """
-    return _call(_CUMMIN, input, dim, out, reverse, return_indices)
+    if out is not None:
+        return _into(out, _CUMMIN, input, dim, reverse, return_indices)
+    return route(_CUMMIN, (input, dim, bool(reverse), bool(return_indices)))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from tritongrad._runtime import layout
-from tritongrad._runtime.launch import Buffer, Launch, allocate
+from tritongrad._runtime.launch import Launch
 from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for, power_of_two
+from tritongrad._runtime.plan import Plan
 from tritongrad._runtime.tiles import triton_type
 from tritongrad._runtime.tuning import ScanShape, Tuning
 from tritongrad._scans import kernel
@@ -45,26 +45,6 @@ class Tile(NamedTuple):
     chunks: int = 1
     packed: bool = True
     """Whether to use vector accesses where the sizes allow, at the price of more compiled variants."""
-
-
-class Plan(NamedTuple):
-    buffers: tuple[Buffer, ...]
-    """The outputs and then, for an axis cut into chunks, the carries."""
-    outputs: int
-    scan: Launch
-    totals: Launch | None = None
-    """With chunks, the launches before `scan`: the chunks' totals, and the scan over those."""
-    carries: Launch | None = None
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        """The outputs that are wanted."""
-        buffers, outputs, scan, totals, carries = self
-        results = allocate(inputs[0], buffers)
-        if totals is not None and carries is not None:
-            totals(*inputs, *results)
-            carries(*results[outputs:])
-        scan(*inputs, *results)
-        return results[:outputs]
 
 
 def _space(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
@@ -168,6 +148,7 @@ def _launch(
         ),
         wide=wide,
         warps=max(min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8), 1),
+        packed=[pointer for pointer, _, _, vector, *_ in reads + stores if vector > 1],
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),
@@ -231,8 +212,12 @@ def plan_scan(
         return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide)
 
     if tile.chunks == 1:
-        return Plan(buffers, len(wanted), launch(kernel.WHOLE))
+        return Plan(buffers, [(launch(kernel.WHOLE), range(len(dtypes)))])
     lines = math.prod(shape) // shape[dim]
-    buffers += tuple(((tile.chunks * lines,), (1,), word) for word in state)
-    carries = _carries(operator, tile.chunks, lines, wide, tuning)
-    return Plan(buffers, len(wanted), launch(kernel.RESUME, *state), launch(kernel.TOTALS, *state), carries)
+    every = range(len(dtypes) + len(state))
+    steps = [
+        (launch(kernel.TOTALS, *state), every),
+        (_carries(operator, tile.chunks, lines, wide, tuning), every[len(dtypes) :]),
+        (launch(kernel.RESUME, *state), every),
+    ]
+    return Plan(buffers, steps, [((tile.chunks * lines,), (1,), word) for word in state])

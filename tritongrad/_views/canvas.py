@@ -5,19 +5,22 @@ import bisect
 import torch
 from torch import Tensor
 
-from tritongrad._runtime.launch import allocate
+from tritongrad._runtime.plan import Pass, allocate
 from tritongrad.strided._region import Band, Region
 from tritongrad.strided._registry import backend_for
 
 
+def prepare_embed(region: Region, like: Tensor) -> Pass:
+    """`embed` as a function of any gradient laid out `like` this one."""
+    backend = backend_for(like.device)
+    if region.whole:
+        return lambda grad: (backend.contiguous(grad).view(region.shape),)
+    return backend._embedding(region, like)
+
+
 def embed(region: Region, grad: Tensor) -> Tensor:
     """The gradient of one view's base, in memory of its own: autograd may keep it as a leaf's `.grad`."""
-    backend = backend_for(grad.device)
-    if region.whole:
-        return backend.contiguous(grad).view(region.shape)
-    (base,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
-    backend._embed(base, region, grad)
-    return base
+    return prepare_embed(region, grad)(grad)[0]
 
 
 def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
@@ -47,13 +50,12 @@ class Canvas:
 
     def __init__(self, region: Region, grad: Tensor) -> None:
         self._backend = backend_for(grad.device)
-        (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
-        self._bands: list[Band] = []  # sorted; empty once every element holds a value
+        self._bands: list[Band] = [region.band] if region.band else []  # sorted; empty once every element holds a value
         if region.band is None and not region.whole:
-            self._backend._embed(self._buffer, region, grad)
+            (self._buffer,) = self._backend._embedding(region, grad)(grad)
         else:
-            self._backend.strided_copy(region.of(self._buffer), grad, False)
-            self._bands += [region.band] if region.band else []
+            (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
+            self._backend._copy_into(self._buffer, region, grad, False)
 
     def add(self, region: Region, grad: Tensor) -> None:
         if 0 in region.view_shape:
@@ -61,7 +63,7 @@ class Canvas:
         fresh = self._claim(region.band)
         if not fresh:
             self._zero_gaps()
-        self._backend.strided_copy(region.of(self._buffer), grad, not fresh)
+        self._backend._copy_into(self._buffer, region, grad, not fresh)
 
     def finish(self) -> Tensor:
         """Hand the buffer over, keeping no reference, so that autograd need not copy it."""

@@ -46,9 +46,7 @@ def _gradient_op(name: str, locate: Callable[..., Region]) -> Op:
 
     def ours(grad: Tensor, input_sizes: Sequence[int], *args: int) -> Tensor:
         region = locate(tuple(map(int, input_sizes)), *args)
-        base = grad.new_empty(region.shape)
-        backend_for(grad.device)._embed(base, region, grad)
-        return base
+        return backend_for(grad.device)._embedding(region, grad)(grad)[0]
 
     stock = getattr(torch.ops.aten, f"{name}_backward").default
     return Op(f"{name}_backward", stock, ours, choose, sharded=hooks.view_gradient(name))

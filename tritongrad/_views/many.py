@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from tritongrad._runtime import checks, gate, private
-from tritongrad._runtime.launch import allocate
 from tritongrad._runtime.layout import PLANS
 from tritongrad._views import regions, rules
 from tritongrad._views.canvas import Canvas, embed_differentiably
@@ -77,9 +76,9 @@ def _join_bands(used: Sequence[tuple[Region, Tensor]]) -> Tensor | None:
         lengths += band.start - position, band.stop - band.start
         pieces += None, grad
         position = band.stop
-    (base,) = allocate(grad, ((shape, region.base_strides, grad.dtype),))
-    backend_for(base.device)._join(base, dim, (*lengths, shape[dim] - position), [*pieces, None])
-    return base
+    buffer = shape, region.base_strides, grad.dtype
+    join = backend_for(grad.device)._joining(buffer, dim, (*lengths, shape[dim] - position), [*pieces, None])
+    return join(*pieces[1::2])[0]
 
 
 def _index_each(x: Tensor, keys: tuple[Any, ...]) -> tuple[Tensor, ...]:

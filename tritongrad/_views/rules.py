@@ -35,5 +35,5 @@ def choose_view(sized: bool, x: Tensor, *integers: Any, weight: float = 1) -> Ve
     if not private.works("views"):
         return "torch", "a private torch API changed"
     if torch.is_inference_mode_enabled() or x.is_inference() or private.view_rights(x) is None:
-        return "torch", "autograd restricts views of this input"
+        return checks.RESTRICTED
     return backend_for(x.device).name, REASONS[sized]

@@ -7,23 +7,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from tritongrad._runtime import checks, gate, private
+from tritongrad._runtime import checks, gate, memo, private
 from tritongrad._views import rules
-from tritongrad._views.canvas import embed, embed_differentiably
+from tritongrad._views.canvas import embed_differentiably, prepare_embed
 from tritongrad._views.fusion import join_pool, leave_pool
 from tritongrad.strided._region import Region
 
 
 class SingleView(gate.RoutedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Tensor], Callable[..., Region], tuple]) -> Tensor:
-        take, locate, args = call
-        view = take(x, *args)  # torch checks the arguments
+    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Tensor], tuple[Any, ...], Region, bool]) -> Tensor:
+        take, args, ctx.region, ctx.is_alias = call
         ctx.set_materialize_grads(False)
-        ctx.region = region = locate(x.shape, *args)
-        ctx.is_alias = region.whole and _skips_slices(args[0])
         ctx.pool = ()
-        return view
+        return take(x, *args)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
@@ -34,14 +31,14 @@ class SingleView(gate.RoutedFunction):
             own = None
         elif ctx.is_alias and grad.shape == region.shape:
             own = grad
-        elif not checks.first_order(grad):
-            own = embed_differentiably(region, grad)
         elif ctx.is_alias:
-            own = grad.view(region.shape)
-        elif pooled and not torch.is_anomaly_enabled():
+            own = grad.view(region.shape) if checks.first_order(grad) else embed_differentiably(region, grad)
+        elif pooled and not torch.is_anomaly_enabled() and checks.first_order(grad):
             return pool.leave(ctx, region, grad), None
+        elif run := memo.gradient_pass((prepare_embed, region), grad):
+            own = run(grad)[0]
         else:
-            own = embed(region, grad)
+            own = embed_differentiably(region, grad)
         if pooled and (shared := pool.leave(ctx, region, None)) is not None:
             return shared if own is None else shared + own, None
         return own, None
@@ -62,17 +59,28 @@ def view_op(
     take: Callable[..., Tensor],
     locate: Callable[..., Region],
     choose: Callable[..., checks.Verdict] = rules.choose_view,
-    sharded: Callable[..., Any] | None = None,
+    **options: Any,
 ) -> gate.Op:
     """The op whose torch form is `take(x, *args)` and whose region is `locate(x.shape, *args)`."""
     apply = private.bare_apply(function)
     private.before_node_hooks(function, leave_pool)
 
-    def ours(x: Tensor, *args: Any) -> Tensor:
-        view = apply(x, (take, locate, args))
-        private.grant(view, x)
-        if private.works("fusion"):
-            join_pool(view.grad_fn, x)
-        return view
+    def bind(x: Tensor, *args: Any) -> Callable[[Tensor], Tensor]:
+        take(x, *args)  # torch checks the arguments
+        region = locate(x.shape, *args)
+        call = take, args, region, region.whole and _skips_slices(args[0])
+        fuses = private.works("fusion")
 
-    return gate.Op(name, take, ours, choose, sharded=sharded, least_bytes=rules.LEAST_BYTES)
+        def run(x: Tensor) -> Tensor:
+            rights = private.view_rights(x)
+            if rights is None:
+                return take(x, *args)
+            view = apply(x, call)
+            private.grant(view, rights)
+            if fuses:
+                join_pool(view.grad_fn, x)
+            return view
+
+        return run
+
+    return gate.Op(name, take, gate.running(bind), choose, bind=bind, least_bytes=rules.LEAST_BYTES, **options)

@@ -70,7 +70,15 @@ def _locate_index(shape: Ints, key: Any) -> Region:
 _SLICE = view_op("slice", Slice, torch.ops.aten.slice.Tensor, regions.of_slice, sharded=hooks.slice_)
 _NARROW = view_op("narrow", Narrow, torch.narrow, regions.of_narrow, sharded=hooks.narrow)
 _SELECT = view_op("select", Select, torch.select, regions.of_select, sharded=hooks.select)
-_INDEX = view_op("index", Index, operator.getitem, _locate_index, _choose_index, sharded=hooks.index(regions.basic_key))
+_INDEX = view_op(
+    "index",
+    Index,
+    operator.getitem,
+    _locate_index,
+    _choose_index,
+    sharded=hooks.index(regions.basic_key),
+    freeze=lambda args: regions.basic_key(*args),
+)
 
 
 @numpy_keywords

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, gate, private
+from tritongrad._runtime import gate, memo, private
 from tritongrad._runtime.arguments import is_int, numpy_keywords
 from tritongrad._runtime.checks import Verdict
 from tritongrad._runtime.gate import Op, route
-from tritongrad._runtime.launch import Buffer, allocate
-from tritongrad._runtime.layout import PLANS, Ints, dense_strides
+from tritongrad._runtime.layout import Ints, dense_strides
+from tritongrad._runtime.plan import Buffer, Pass
 from tritongrad._views import regions, rules
 from tritongrad._views.single import SingleView, view_op
 from tritongrad.distributed import _hooks as hooks
@@ -26,30 +26,32 @@ class _Partition(gate.RoutedFunction):
     """Pieces that cover a dim in order, under one node."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, take: Callable[..., Pieces], args: tuple[Any, ...]) -> Pieces:
-        pieces = take(x, *args)  # torch checks the arguments
+    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Pieces], tuple[Any, ...], tuple[Any, ...]]) -> Pieces:
+        take, args, ctx.cut = call
         ctx.set_materialize_grads(False)
-        ctx.shape = shape = x.shape
-        ctx.dim = dim = int(args[-1]) % len(shape)
-        ctx.lengths = (1,) * len(pieces) if take is torch.unbind else tuple([piece.size(dim) for piece in pieces])
-        return tuple(pieces)
+        return tuple(take(x, *args))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         used = [grad for grad in grads if grad is not None]
         if not used:
-            return None, None, None
-        if not checks.first_order(*used):
-            return _join_differentiably(ctx.shape, ctx.dim, ctx.lengths, grads, used[0]), None, None
-        like = used[0]
-        (base,) = allocate(
-            like, (_buffer(ctx.shape, like.dtype, len(ctx.shape) > 3 and _channels_last(ctx.shape, used)),)
-        )
-        backend_for(like.device)._join(base, ctx.dim, ctx.lengths, grads)
-        return base, None, None
+            return None, None
+        present = None if len(used) == len(grads) else tuple([grad is not None for grad in grads])
+        if join := memo.gradient_pass((_prepare_join, *ctx.cut, present), *used):
+            return join(*used)[0], None
+        shape, dim, lengths = ctx.cut
+        return _join_differentiably(shape, dim, lengths, grads, used[0]), None
 
 
-def _channels_last(shape: Ints, grads: list[Tensor]) -> bool:
+def _prepare_join(shape: Ints, dim: int, lengths: Ints, present: tuple[bool, ...] | None, *used: Tensor) -> Pass:
+    """`present` says which pieces have a gradient, unless all do."""
+    rest = iter(used)
+    pieces = used if present is None else [next(rest) if there else None for there in present]
+    buffer = _buffer(shape, used[0].dtype, _channels_last(shape, used))
+    return backend_for(used[0].device)._joining(buffer, dim, lengths, pieces)
+
+
+def _channels_last(shape: Ints, grads: Sequence[Tensor]) -> bool:
     """Channels-last gradients stay so, as they do through torch.cat."""
     if len(shape) not in (4, 5) or grads[0].ndim != len(shape):
         return False
@@ -57,12 +59,11 @@ def _channels_last(shape: Ints, grads: list[Tensor]) -> bool:
     return all(grad.stride(1) == 1 < grad.stride(-1) for grad in telling)
 
 
-@functools.lru_cache(PLANS)
 def _buffer(shape: Ints, dtype: torch.dtype, channels_last: bool) -> Buffer:
     if not channels_last:
-        return tuple(shape), dense_strides(shape), dtype
+        return shape, dense_strides(shape), dtype
     batch, *space, channels = dense_strides((shape[0], *shape[2:], shape[1]))
-    return tuple(shape), (batch, channels, *space), dtype
+    return shape, (batch, channels, *space), dtype
 
 
 def _join_differentiably(
@@ -96,13 +97,25 @@ def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pie
     """`count(size, first argument)` estimates the number of pieces where the arguments do not list them."""
     apply = private.bare_apply(function)
 
-    def ours(x: Tensor, *args: Any) -> Pieces:
-        pieces = apply(x, take, args)
-        private.protect(pieces)
-        return pieces
+    def bind(x: Tensor, *args: Any) -> Callable[[Tensor], Pieces]:
+        checked = take(x.detach(), *args)
+        dim = int(args[-1]) % x.ndim
+        lengths = (1,) * len(checked) if take is torch.unbind else tuple([piece.size(dim) for piece in checked])
+        args = tuple(tuple(each) if isinstance(each, list) else each for each in args)  # the caller may change a list
+        call = take, args, (tuple(x.shape), dim, lengths)
+
+        def run(x: Tensor) -> Pieces:
+            if private.view_rights(x) is None:
+                return take(x, *args)
+            pieces = apply(x, call)
+            private.protect(pieces)
+            return pieces
+
+        return run
 
     choose = functools.partial(_choose_partition, count)
-    return Op(name, take, ours, choose, sharded=hooks.partition(take), least_bytes=rules.LEAST_BYTES)
+    sharded = hooks.partition(take)
+    return Op(name, take, gate.running(bind), choose, sharded=sharded, bind=bind, least_bytes=rules.LEAST_BYTES)
 
 
 class Split(_Partition):
@@ -149,16 +162,17 @@ class TensorSplit(SingleView):
         return route(_TENSOR_SPLIT, (input, indices_or_sections, dim), True)
 
 
-_piece = view_op("tensor_split", TensorSplit, torch.ops.aten.slice.Tensor, regions.of_slice).ours
+_bind_piece: Any = view_op("tensor_split", TensorSplit, torch.ops.aten.slice.Tensor, regions.of_slice).bind
 
 
-def _tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -> Pieces:
+def _bind_tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -> Callable[[Tensor], Pieces]:
     checked = torch.tensor_split(x.detach(), how, dim)
     cuts: Any = how.tolist() if isinstance(how, Tensor) else how
     if is_int(cuts):
         size, extra = divmod(x.size(dim), len(checked))
         cuts = [at * size + min(at, extra) for at in range(1, len(checked))]
-    return tuple(_piece(x, dim, start, end, 1) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+    runs = [_bind_piece(x, dim, start, end, 1) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    return lambda x: tuple([run(x) for run in runs])
 
 
 def _choose_tensor_split(sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
@@ -172,7 +186,13 @@ _SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.spli
 _CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
 _UNBIND = _partition_op("unbind", Unbind, torch.unbind, lambda size, dim: size)
 _TENSOR_SPLIT = Op(
-    "tensor_split", torch.tensor_split, _tensor_split, _choose_tensor_split, sharded=hooks.partition(torch.tensor_split)
+    "tensor_split",
+    torch.tensor_split,
+    gate.running(_bind_tensor_split),
+    _choose_tensor_split,
+    sharded=hooks.partition(torch.tensor_split),
+    bind=_bind_tensor_split,
+    least_bytes=rules.LEAST_BYTES,
 )
 
 

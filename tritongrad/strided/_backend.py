@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tritongrad._runtime.layout import Ints
+from tritongrad._runtime.plan import Buffer, Pass, allocate
 from tritongrad.strided._region import Region
 
 
@@ -32,21 +34,39 @@ class Backend(abc.ABC):
     def strided_copy(self, dst: Tensor, src: Tensor, accumulate: bool = False) -> None:
         """Copy `src` into `dst`, or add it if `accumulate`."""
 
-    def _embed(self, dst: Tensor, region: Region, src: Tensor) -> None:
-        """Write all of the fresh row-major `dst`: `src` inside the region and zero outside."""
-        self.fill(dst, 0)
-        self.strided_copy(region.of(dst), src, False)
+    def _copy_into(self, base: Tensor, region: Region, src: Tensor, accumulate: bool) -> None:
+        """`strided_copy` into a region of the fresh row-major `base`."""
+        self.strided_copy(region.of(base), src, accumulate)
 
-    def _join(self, dst: Tensor, dim: int, lengths: tuple[int, ...], pieces: Sequence[Tensor | None]) -> None:
-        """Write all of the fresh dense `dst` from pieces along `dim`. None is zeros; a piece of 1 may lack `dim`."""
-        for band, piece in zip(dst.split_with_sizes(lengths, dim), pieces, strict=True):
-            self._place(band, dim, piece)
+    def _embedding(self, region: Region, like: Tensor) -> Pass:
+        """From a tensor laid out `like` this one to a row-major base: the tensor inside the region and zero outside."""
 
-    def _place(self, band: Tensor, dim: int, piece: Tensor | None) -> None:
-        if piece is None:
-            self.fill(band, 0)
-        else:
-            self.strided_copy(band if piece.ndim == band.ndim else band.squeeze(dim), piece, False)
+        def embed(src: Tensor) -> tuple[Tensor, ...]:
+            (base,) = allocate(src, ((region.shape, region.base_strides, src.dtype),))
+            self.fill(base, 0)
+            self._copy_into(base, region, src, False)
+            return (base,)
+
+        return embed
+
+    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Pass:
+        """From pieces laid out `like` these to the dense `buffer` that they make along `dim`.
+
+        None stands for zeros, and is left out of the call. A piece of length 1 may lack `dim`.
+        """
+        present = [piece is not None for piece in like]
+
+        def join(*pieces: Tensor) -> tuple[Tensor, ...]:
+            (base,), rest = allocate(pieces[0], (buffer,)), iter(pieces)
+            for band, there in zip(base.split_with_sizes(lengths, dim), present, strict=True):
+                if there:
+                    piece = next(rest)
+                    self.strided_copy(band if piece.ndim == band.ndim else band.squeeze(dim), piece, False)
+                else:
+                    self.fill(band, 0)
+            return (base,)
+
+        return join
 
 
 class PortableBackend(Backend):

@@ -10,6 +10,7 @@ import torch
 from tritongrad._runtime import layout
 from tritongrad._runtime.launch import Bits, Launch
 from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor
+from tritongrad._runtime.plan import Buffer, Plan, Step
 from tritongrad._runtime.tuning import Tuning
 from tritongrad.strided import _kernels
 from tritongrad.strided._region import Region
@@ -59,6 +60,10 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
         columns, rows, width = dims, layout.collapse([], 2), tile
     height = tile // width
     column_tiles = cdiv(layout.count(columns), width)
+    vectors = (
+        layout.vector_width(dims, 0, 0, min(vector, width)),
+        layout.vector_width(dims, turn, 1, min(vector, height if turn else width)),
+    )
     return Launch(
         _kernels.copy_kernel,
         cdiv(layout.count(rows), height) * column_tiles,
@@ -66,13 +71,20 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
         (layout.flattened(rows), layout.flattened(columns), divisor(column_tiles)),
         wide=layout.needs_wide(dims, tuning),
         warps=tuning.copy_warps * (2 if turn else 1),
+        packed=[at for at in (0, 1) if vectors[at] > 1],
         ROWS=height,
         COLUMNS=width,
-        DST_VECTOR=layout.vector_width(dims, 0, 0, min(vector, width)),
+        DST_VECTOR=vectors[0],
         SRC_AXIS=0 if turn else 1,
-        SRC_VECTOR=layout.vector_width(dims, turn, 1, min(vector, height if turn else width)),
+        SRC_VECTOR=vectors[1],
         ACCUMULATE=accumulate,
     )
+
+
+@functools.lru_cache(PLANS)
+def plan_copy_into(region: Region, src: Ints, dtype: torch.dtype, accumulate: bool, tuning: Tuning) -> Launch:
+    """A copy into a region of a row-major base, which is not empty."""
+    return plan_copy(region.view_shape, region.strides, src, dtype, accumulate, tuning).starting_at(region.offset)
 
 
 class _Cut(NamedTuple):
@@ -107,7 +119,19 @@ def _cuts(region: Region, src: Ints) -> list[_Cut]:
 
 
 @functools.lru_cache(PLANS)
-def plan_embed(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Launch | None:
+def plan_embed(region: Region, src: Ints, dtype: torch.dtype, tuning: Tuning) -> Plan:
+    """From a view's gradient to its base's."""
+    steps: list[Step] = []
+    if launch := _embed_launch(region, src, dtype.itemsize, tuning):
+        steps.append((launch, (1, 0)))
+    elif 0 not in region.shape:
+        steps.append((plan_fill(region.shape, region.base_strides, dtype.itemsize, 0, tuning), (1,)))
+        if 0 not in region.view_shape:
+            steps.append((plan_copy_into(region, src, dtype, False, tuning), (1, 0)))
+    return Plan([(region.shape, region.base_strides, dtype)], steps)
+
+
+def _embed_launch(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Launch | None:
     """None where a fill and a copy do better.
 
     That is for an empty view, for a large gradient that must be transposed, and for a sparse view of a large base whose
@@ -155,17 +179,13 @@ class _Piece(NamedTuple):
     column_stride: int
 
 
-class JoinPlan(NamedTuple):
-    launches: tuple[tuple[Launch, Ints], ...]
-    """Each launch with the pieces that it takes, by number."""
-    alone: tuple[tuple[int, int], ...]
-    """The number and position of each piece that is no matrix, or a transposed one, and is copied by itself."""
-
-
 @functools.lru_cache(256)  # a key can hold thousands of pieces
-def plan_join(
-    shape: Ints, dst: Ints, dim: int, lengths: Ints, sources: tuple[Ints | None, ...], itemsize: int, tuning: Tuning
-) -> JoinPlan:
+def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | None, ...], tuning: Tuning) -> Plan:
+    """From the pieces that have strides in `sources` to the buffer, with zeros for the others."""
+    shape, dst, dtype = buffer
+    if 0 in shape:
+        return Plan([buffer], [])
+    base = len(sources) - sources.count(None)
     others = sorted((each for each in range(len(shape)) if each != dim), key=dst.__getitem__)
     inner = [each for each in others if dst[each] < dst[dim]]
     outer = [each for each in others if dst[each] >= dst[dim]]
@@ -175,32 +195,35 @@ def plan_join(
     def matrix_strides(length: int, src: Ints | None) -> tuple[int, int] | None:
         if src is None:
             return -1, 1
-        src = src if len(src) == len(shape) else (*src[:dim], 0, *src[dim:])
         down = layout.collapse([Dim(shape[each], (src[each],)) for each in outer], 1)
         across = layout.collapse([*(Dim(shape[each], (src[each],)) for each in inner), Dim(length, (src[dim],))], 1)
         transposed = 0 < down[0].strides[0] < across[0].strides[0] and across[0].size > 4
         return None if len(down) > 1 or len(across) > 1 or transposed else (down[0].strides[0], across[0].strides[0])
 
     runs: list[list[_Piece]] = [[]]
-    alone, position = [], 0
-    for number, (length, src) in enumerate(zip(lengths, sources, strict=True)):
+    steps: list[Step] = []
+    inputs, position = itertools.count(), 0
+    for length, src in zip(lengths, sources, strict=True):
+        number = base if src is None else next(inputs)  # a slot for zeros is never read
+        src = src if src is None or len(src) == len(shape) else (*src[:dim], 0, *src[dim:])
         if length and (strides := matrix_strides(length, src)):
             piece = _Piece(number, position * unit, length * unit, *strides)
             if src is None and runs[-1] and runs[-1][-1].row_stride < 0:
                 zeros = runs[-1].pop()
                 piece = zeros._replace(width=zeros.width + piece.width)
             runs[-1].append(piece)
-        elif length:
-            alone.append((number, position))
+        elif length:  # no matrix, or a transposed one
+            copy = plan_copy((*shape[:dim], length, *shape[dim + 1 :]), dst, src, dtype, False, tuning)
+            steps.append((copy.starting_at(position * dst[dim]), (base, number)))
             runs.append([])
         position += length
 
-    launches = []
     for run in filter(None, runs):
         slots = 4 if len(run) <= 4 else 32
         for at in range(0, len(run), slots):
-            launches.append(_join_launch(run[at : at + slots], slots, rows, shape[dim] * unit, itemsize, tuning))
-    return JoinPlan(tuple(launches), tuple(alone))
+            launch, numbers = _join_launch(run[at : at + slots], slots, rows, shape[dim] * unit, dtype.itemsize, tuning)
+            steps.append((launch, (base, *numbers)))
+    return Plan([buffer], steps)
 
 
 def _join_launch(

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from tritongrad._runtime import memo
 from tritongrad._runtime.launch import has_kernels
 from tritongrad.strided._backend import Backend, PortableBackend
 
@@ -24,6 +25,7 @@ def register_backend(device_type: str, backend: Backend | None) -> Backend | Non
     if backend is not None:
         _registered[device_type] = backend
     backend_for.cache_clear()
+    memo.known.clear()
     return earlier
 
 

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from tritongrad._runtime import tuning
 from tritongrad._runtime.launch import DTYPES
+from tritongrad._runtime.layout import Ints
+from tritongrad._runtime.plan import Buffer, Pass
 from tritongrad.strided._backend import Backend
-from tritongrad.strided._plans import INTEGERS, plan_copy, plan_embed, plan_fill, plan_join
+from tritongrad.strided._plans import INTEGERS, plan_copy, plan_copy_into, plan_embed, plan_fill, plan_join
 from tritongrad.strided._region import Region
 
 
@@ -42,20 +44,13 @@ class TritonBackend(Backend):
         elif dst.numel():
             plan_copy(dst.shape, dst.stride(), src.stride(), dtype, accumulate, tuning.current)(dst, src)
 
-    def _embed(self, dst: Tensor, region: Region, src: Tensor) -> None:
-        launch = plan_embed(region, src.stride(), dst.element_size(), tuning.current)
-        if launch is None:
-            super()._embed(dst, region, src)
-        else:
-            launch(dst, src)
+    def _copy_into(self, base: Tensor, region: Region, src: Tensor, accumulate: bool) -> None:
+        if 0 not in region.view_shape:
+            plan_copy_into(region, src.stride(), src.dtype, accumulate, tuning.current)(base, src)
 
-    def _join(self, dst: Tensor, dim: int, lengths: tuple[int, ...], pieces: Sequence[Tensor | None]) -> None:
-        if dst.numel() == 0:
-            return
-        strides = tuple([None if piece is None else piece.stride() for piece in pieces])
-        plan = plan_join(dst.shape, dst.stride(), dim, lengths, strides, dst.element_size(), tuning.current)
-        sources = [dst if piece is None else piece for piece in pieces]  # a slot for zeros is never read
-        for launch, numbers in plan.launches:
-            launch(dst, *[sources[number] for number in numbers])
-        for number, position in plan.alone:
-            self._place(dst.narrow(dim, position, lengths[number]), dim, pieces[number])
+    def _embedding(self, region: Region, like: Tensor) -> Pass:
+        return plan_embed(region, like.stride(), like.dtype, tuning.current)
+
+    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Pass:
+        strides = tuple([None if piece is None else piece.stride() for piece in like])
+        return plan_join(buffer, dim, lengths, strides, tuning.current)
