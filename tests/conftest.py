@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("records", "support")
 
-from support import NumPyBackend, poison  # noqa: E402
+from support import NumPyBackend, log_launches, poison  # noqa: E402
 
 import tritongrad  # noqa: E402
 from tritongrad._runtime import launch, private, tuning  # noqa: E402
@@ -46,13 +46,7 @@ def device():
 @pytest.fixture
 def launches(monkeypatch):
     """Every kernel launch of the test, from any thread."""
-    seen, run = [], launch.Launch.__call__
-
-    def logged(self, *tensors):
-        seen.append(self)
-        run(self, *tensors)
-
-    monkeypatch.setattr(launch.Launch, "__call__", logged)
+    log_launches(monkeypatch, seen := [])
     return seen
 
 

@@ -10,6 +10,7 @@ import operator
 import pytest
 import torch
 import torch.distributed as c10d
+from support import log_launches
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -582,16 +583,10 @@ WITH_KERNELS = {name: entry[:2] for name, entry in UNARY.items()} | {
 @check(*WITH_KERNELS, meshes=("1", "2"))
 def the_kernels_do_the_work(name, mesh):
     ours, reference = WITH_KERNELS[name]
-    launches, run = [], launch.Launch.__call__
-
-    def logged(self, *tensors):
-        launches.append(tensors)
-        run(self, *tensors)
-
     whole = randn(2, 3, 4).requires_grad_()
     x = place(whole.float(), mesh, [S0])
     with pytest.MonkeyPatch.context() as patch, tg.routing("always"), tg.record() as calls:
-        patch.setattr(launch.Launch, "__call__", logged)
+        log_launches(patch, launches := [])
         outputs = [y for y in each_of(ours(x)) if y.requires_grad]
         # A raw gradient does its work in forward.
         before = 0 if name.endswith("_backward") else len(launches)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tritongrad._runtime import launch, memo, plan
 from tritongrad.strided import Backend
 
 ROOT = Path(__file__).parent.parent
@@ -16,7 +17,14 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 SERIAL = {"max_tile": 16, "scan_serial_tiles": 1 << 20, "norm_serial_tiles": 1 << 20}
 """Small inputs span several tiles, and one program walks a whole line."""
-CUT = {"max_tile": 16, "scan_serial_tiles": 1, "scan_programs": 16, "norm_serial_tiles": 1, "norm_programs": 16}
+CUT = {
+    "max_tile": 16,
+    "scan_serial_tiles": 1,
+    "scan_programs": 16,
+    "norm_serial_tiles": 1,
+    "norm_programs": 16,
+    "norm_cached": 2,
+}
 """Small inputs are scanned in chunks, and their reductions are split."""
 
 FEW = os.environ.get("TRITONGRAD_TEST_CASES", "few" if torch.cuda.is_available() else "all") == "few"
@@ -96,11 +104,35 @@ def assert_accurate(actual, expected, *, exact=False, scale=None, slack=1):
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
+def log_launches(monkeypatch, seen):
+    """Append each kernel launch to `seen`, from any thread, whether by itself or by a plan's flattened form."""
+    call, on = launch.Launch.__call__, plan.Plan.on
+
+    def logged(self, *tensors):
+        seen.append(self)
+        call(self, *tensors)
+
+    def logged_on(self, *examples):
+        run = on(self, *examples)
+
+        def logged_run(*inputs):
+            before, outputs = len(seen), run(*inputs)
+            if len(seen) == before:
+                seen.extend(each for each, _ in self.steps)
+            return outputs
+
+        return run if run is self else logged_run
+
+    monkeypatch.setattr(launch.Launch, "__call__", logged)
+    monkeypatch.setattr(plan.Plan, "on", logged_on)
+    monkeypatch.setattr(memo, "known", {})
+
+
 def reached(launches):
     """The names of the kernels and of the schedules among `launches`."""
     names = set()
-    for launch in launches:
-        name, constants = launch.kernel.__name__.strip("_").removesuffix("_kernel"), launch.constants
+    for each in launches:
+        name, constants = each.kernel.__name__.strip("_").removesuffix("_kernel"), each.constants
         names |= {name, "wide" if constants["INDEX"].primitive_bitwidth == 64 else "narrow"}
         if name == "scan":
             names.add("chunks" if constants["PHASE"] else "columns" if constants["INNERS"] > 1 else "rows")

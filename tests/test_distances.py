@@ -6,11 +6,11 @@ from math import inf, nan
 import pytest
 import torch
 from records import BY_NAME, Sample, check, doubles
-from support import CUT, FLOATS, SERIAL, assert_accurate, name_of, reached, thinned
+from support import CUT, FLOATS, LAYOUTS, SERIAL, assert_accurate, name_of, reached, thinned
 
 import tritongrad
 
-EXPONENTS = [1, 2, 3, 0.5, -1.5, inf, -inf]
+EXPONENTS = [1, 2, 3, 2.5, 0.5, -1.5, inf, -inf]
 
 
 @pytest.fixture(params=["whole", "split"])
@@ -123,6 +123,49 @@ def test_subnormal_differences(p, norm):
     d = spread([2.0**-130, 0, -(2.0**-131)])
     for found, expected in zip(norm(d, p), in_float64(d, p), strict=True):
         assert_accurate(found, expected)
+
+
+@pytest.mark.parametrize(
+    "dtype, p, kind",
+    [(torch.bfloat16, p, "rough") for p in (1.01, 1.5, 3, 64)] + [(torch.float32, p, "whole") for p in range(3, 8)],
+    ids=name_of,
+)
+def test_the_quicker_powers_are_as_accurate(dtype, p, kind, norm, rig):
+    lines = [*_LINES, *_RANGES, [2.0**-130, 0, -(2.0**-131)], [1, 0.996, -1.008], [inf, 1, 0]]
+    for d in [torch.randn(51).to(dtype), *(spread(line, dtype) for line in lines)]:
+        (result, grad), (expected, gradient) = norm(d, p), in_float64(d.double() / (top := _peak(d)), p)
+        assert_accurate(result, expected * top)
+        if not d.isinf().any():
+            assert_accurate(grad, gradient, slack=4)
+        assert rig.work[0].constants["KIND"] == kind
+
+
+def _peak(d):
+    """A scale that keeps float64's own powers in range."""
+    return d.double().nan_to_num(0, 0, 0).abs().max().clamp(min=1e-45).log2().round().exp2()
+
+
+@pytest.mark.parametrize(
+    "shapes, dim, layout, dtype",
+    [
+        ([(70, 45), (1, 45)], 1, "dense", torch.bfloat16),
+        ([(3, 9, 301), (3, 1, 301)], 2, "misaligned", torch.float16),
+        ([(4, 3, 2100), (1, 3, 2100)], 1, "padded", torch.float32),
+        ([(2, 70, 67), (2, 70, 67)], None, "transposed", torch.bfloat16),
+    ],
+    ids=["short rows", "longer rows", "a short sum down columns", "crossed"],
+)
+def test_the_tiles_of_large_inputs_at_their_real_size(shapes, dim, layout, dtype, rig, tune):
+    tune(norm_programs=2, norm_cached=2)
+    a, b = (torch.randn(shape).to(rig.device, dtype) for shape in shapes)
+    operands = LAYOUTS[layout](a).requires_grad_(), b.requires_grad_()
+    twins = doubles(operands)
+    ours, stock = tritongrad.dist(*operands, dim=dim), torch.linalg.vector_norm(twins[0] - twins[1], dim=dim)
+    incoming = torch.randn_like(ours)
+    found = ours, *torch.autograd.grad(ours, operands, incoming)
+    for each, expected in zip(found, (stock, *torch.autograd.grad(stock, twins, incoming.to(stock))), strict=True):
+        assert_accurate(each, expected)
+    assert rig.work
 
 
 @pytest.mark.parametrize("p", [1e-2, 1000, -1000])

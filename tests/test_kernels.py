@@ -8,7 +8,7 @@ import triton.language as tl
 from support import FEW, run_python
 
 import tritongrad
-from tritongrad._runtime import launch, tuning
+from tritongrad._runtime import launch, plan, tuning
 from tritongrad._runtime.tiles import below, pointers
 
 
@@ -38,6 +38,7 @@ def test_every_kernel_compiles_ahead_of_time(target):
 def test_a_new_shape_compiles_nothing(op, arguments, seen, new, device, monkeypatch):
     variants = [set(), set()]
     monkeypatch.setattr(tuning, "current", tuning.current)  # a step replaces it
+    monkeypatch.setattr(plan.Plan, "on", lambda self, *inputs: self)
     for shapes, found in zip((seen, new), variants, strict=True):
         monkeypatch.setattr(
             launch.Launch, "__call__", lambda self, *tensors, found=found: found.add(self.variant(True))

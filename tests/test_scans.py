@@ -6,9 +6,23 @@ from math import inf, nan
 import pytest
 import torch
 from records import BY_NAME
-from support import CUT, FLOATS, INTEGERS, LAYOUTS, SERIAL, assert_accurate, assert_same_bits, name_of, reached, thinned
+from support import (
+    CUT,
+    FLOATS,
+    INTEGERS,
+    LAYOUTS,
+    SERIAL,
+    as_tuple,
+    assert_accurate,
+    assert_same_bits,
+    name_of,
+    reached,
+    thinned,
+)
 
 import tritongrad
+from tritongrad._runtime.tuning import SCAN_RULES, ScanRule
+from tritongrad._scans import tiling
 
 SCHEDULES = {"rows": (SERIAL, 1), "columns": (SERIAL, 0), "chunks": (CUT, 1)}
 
@@ -60,6 +74,43 @@ def test_cummax_indices_and_gradients(line, incoming, indices, gradient, lead, a
     _, found, grad = along("cummax", line, incoming, lead=lead, filler=-inf)
     assert (found - lead).tolist() == indices
     assert_accurate(grad, wanted(gradient), exact=True)
+
+
+_RULES = {
+    "rows": ((3, 1100), 1, None, torch.float32),
+    "light rows": ((3, 1104), 1, None, torch.float16),
+    "costly rows": ((3, 1100), 1, None, torch.float32),
+    "odd rows": ((3, 1101), 1, None, torch.bfloat16),
+    "columns": ((70, 40), 0, None, torch.float32),
+    "half columns": ((70, 136), 0, None, torch.bfloat16),
+    "odd columns": ((70, 131), 0, None, torch.float16),
+    "thin columns": ((600, 3), 0, None, torch.float32),
+    "crossed rows": ((37, 135), 1, "transposed", torch.float32),
+    "crossed columns": ((70, 72), 0, "transposed", torch.bfloat16),
+    "odd crossed columns": ((37, 131), 0, "transposed", torch.float32),
+    "crossed lines": ((35, 3, 67), 1, "transposed", torch.float32),
+}
+_TILES = [
+    (rule, shape, False) for rule, (shapes, _) in SCAN_RULES.items() for shape in dict.fromkeys(s for _, s in shapes)
+] + [(rule, each.chunks, True) for rule, each in SCAN_RULES.items()]
+
+
+@pytest.mark.parametrize("rule, tile, cut", thinned(_TILES, 14), ids=lambda x: x if isinstance(x, str) else None)
+def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
+    shape, dim, layout, dtype = _RULES[rule]
+    tune(scan_rule=ScanRule(((1 << 30 if cut else 0, tile),), tile), scan_serial_tiles=0, scan_programs=1)
+    chosen, choose = [], tiling.rule_name
+    monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    name = "logcumsumexp" if rule == "costly rows" else "cummax"
+    x = LAYOUTS[layout or "dense"](torch.randn(shape).to(rig.device, dtype)).requires_grad_()
+    twin = x.detach().cpu().double().requires_grad_()
+    ours, stock = as_tuple(getattr(tritongrad, name)(x, dim)), as_tuple(getattr(torch, name)(twin, dim))
+    incoming = torch.randn_like(ours[0])
+    ours += torch.autograd.grad(ours[0], x, incoming)
+    stock += torch.autograd.grad(stock[0], twin, incoming.cpu().double())
+    for found, expected in zip(ours, stock, strict=True):
+        assert_accurate(found, expected)
+    assert chosen[0] == rule and rig.work
 
 
 def test_reverse_is_flip_scan_flip(rig):

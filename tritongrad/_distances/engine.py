@@ -32,7 +32,7 @@ def result_dtypes(problem: Problem, for_backward: bool) -> tuple[torch.dtype | N
 def prepare(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> Pass:
     """`measure` as a function of any operands laid out like these."""
     operands = (a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype)
-    return _plans().plan_norm(problem, *operands, result_dtypes(problem, for_backward), tuning.current)
+    return _plans().plan_norm(problem, *operands, result_dtypes(problem, for_backward), tuning.current).on(a, b)
 
 
 def measure(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> list[Tensor]:
@@ -51,7 +51,7 @@ def prepare_gradients(
     layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in (a, b, grad)]
     plan = _plans().plan_gradients(problem, *layouts[:2], tuple(targets), layouts[2], tuning.current)
     if all(x.is_contiguous() for x in norms):
-        return plan
+        return plan.on(grad, a, b, *norms)
     # A saved-tensor hook may hand back any layout.
     return lambda grad, a, b, *norms: plan(grad, a, b, *[x.contiguous() for x in norms])
 

@@ -19,11 +19,17 @@ from tritongrad._runtime.tiles import below, convert, divide, loop, pointers
 
 
 @triton.jit
-def _unravel(n: tl.tensor, tiles: tl.tuple, REDUCED: tl.constexpr, WHICH: tl.constexpr) -> tl.tuple:
+def _unravel(n: tl.tensor, tiles: tl.tuple, SHAPE: tl.constexpr, REDUCED: tl.constexpr) -> tl.tuple:
     """The n-th tile of the reduced or the kept dims, as a number for every dim, and what is left of n."""
+    lead = n * 0
+    if SHAPE[2][SHAPE[3]] == REDUCED:
+        rest = divide(n, tiles[SHAPE[3]])
+        lead, n = n - rest * tiles[SHAPE[3]][0], rest
     numbers = ()
     for dim in tl.static_range(len(tiles) - 1, -1, -1):
-        if REDUCED[dim] == WHICH:
+        if dim == SHAPE[3]:
+            numbers = (lead,) + numbers
+        elif SHAPE[2][dim] == REDUCED:
             rest = divide(n, tiles[dim])
             numbers = (n - rest * tiles[dim][0],) + numbers
             n = rest
@@ -41,9 +47,9 @@ def _spread(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 def _tile(kept: tl.tuple, step: tl.tensor, space: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
     """(positions along the other dims, positions along the tile's axes, which of those exist).
 
-    SHAPE is (the tile's extents, the widest access along each axis, which dims are reduced).
+    SHAPE is (the tile's extents, the widest access along each axis, which dims are reduced, the dim to go first).
     """
-    reduced, _ = _unravel(step, space[1], SHAPE[2], True)
+    reduced, _ = _unravel(step, space[1], SHAPE, True)
     OTHERS: tl.constexpr = len(kept) - 3
     numbers, positions, inside = (), (), ()
     for dim in tl.static_range(len(kept)):
@@ -156,9 +162,9 @@ def _walk(
 
 @triton.jit
 def _share_of_work(
-    space: tl.tuple, steps: tl.tensor, share: tl.tensor, SHAPE: tl.constexpr, INDEX: tl.constexpr
+    program: tl.tensor, space: tl.tuple, steps: tl.tensor, share: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    kept, split = _unravel(tl.program_id(0).to(INDEX), space[1], SHAPE[2], False)
+    kept, split = _unravel(program, space[1], SHAPE, False)
     return (kept, split * share, tl.minimum(share, steps - split * share)), split
 
 
@@ -187,7 +193,7 @@ def norm_kernel(
     ALIGNED: tl.constexpr,
 ) -> None:
     """`ptrs` are the operands, then those of `_results` that WRITES names, or else the partial totals and scales."""
-    work, split = _share_of_work(space, steps, share, SHAPE, INDEX)
+    work, split = _share_of_work(tl.program_id(0).to(INDEX), space, steps, share, SHAPE)
     tile = _tile(work[0], split * 0, space, SHAPE)
     above = tl.full((1, 1, 1), True, tl.int1)
     if len(PAIR) == 2:
@@ -276,7 +282,8 @@ def gradient_kernel(
     `ptrs` are that operand, the other, its gradient (splits x outputs), the incoming gradient, the norm and the ties.
     A seventh takes the other operand's gradient in the same pass, which is possible if that one is not broadcast.
     """
-    work, split = _share_of_work(space, steps, share, SHAPE, INDEX)
+    # Going backwards starts with what the forward pass left in L2.
+    work, split = _share_of_work((tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX), space, steps, share, SHAPE)
     kept, first, count = work
     totals = tl.zeros((SHAPE[0][0], SHAPE[0][1], SHAPE[0][2]), REAL)
     # Around a loop the compiler keeps every address in registers, which leaves none for loads in flight.

@@ -1,4 +1,4 @@
-"""Pure, cached planning for the distance kernels: the tile, the split and the launches."""
+"""Pure, cached planning for the distance kernels: the split, the accesses and the launches."""
 
 import functools
 import math
@@ -8,18 +8,16 @@ import torch
 
 from tritongrad._distances import kernels
 from tritongrad._distances.problem import Problem, broadcast, kind_of
+from tritongrad._distances.tiling import TARGET, leading_dim, moving, size_of, tile_for
 from tritongrad._runtime import layout
 from tritongrad._runtime.launch import Launch
-from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor, extent_for
+from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor
 from tritongrad._runtime.plan import Buffer, Plan, Step
 from tritongrad._runtime.tiles import triton_type
 from tritongrad._runtime.tuning import Tuning
 
 Operand = tuple[Ints, Ints, torch.dtype]
 """A shape, strides and a dtype."""
-
-_TARGET = 2
-"""The operand that a pass writes, after the two that it subtracts. The pass reduces wherever this one stands still."""
 
 
 def _aligned(problem: Problem, side: int, operand: Operand) -> Operand:
@@ -48,57 +46,6 @@ def _result_strides(problem: Problem, shape: Ints, strides: Ints | None = None) 
     return tuple(0 if dim in reduced else strides[present.index(dim)] for dim in range(len(shape)))
 
 
-def _moving(dims: list[Dim], operand: int) -> list[Dim]:
-    return [dim for dim in dims if dim.strides[operand]]
-
-
-def _tile(dims: list[Dim], tuning: Tuning) -> tuple[dict[int, int], int]:
-    """The tile rule: extents for up to three of `dims`, which are in memory order; and the number of warps."""
-    sizes, warps = [dim.size for dim in dims], tuning.norm_warps
-    apart = [
-        max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
-        for side in (0, 1)
-    ]
-    if None not in apart and apart[0] != apart[1] and min(sizes[at] for at in apart if at is not None) >= 8:
-        # An outer product. Each loaded value is used along the other operand's axis, so both of those must be long.
-        budget = min(tuning.norm_outer_tile, tuning.max_tile)
-        sides = sorted(at for at in apart if at is not None)
-        shared = [at for at in range(len(dims)) if at not in sides][:1]
-        # A short reduced dim is left to the loop: inside the tile it would cost shuffles for every output.
-        tile = {
-            at: 1
-            if sizes[at] <= 4 and not dims[at].strides[_TARGET]
-            else extent_for(sizes[at], tuning.norm_outer_depth)
-            for at in shared
-        }
-        if math.prod(tile.values()) <= 4:
-            budget, warps = max(budget // warps, 1), 1  # with so little to share, barriers cost more than they save
-        side = max(math.isqrt(budget // math.prod(tile.values())), 1)
-        tile.update({at: extent_for(sizes[at], 1 << side.bit_length() - 1) for at in sides})
-        grow = sides
-    else:
-        budget = min(tuning.norm_tile, tuning.max_tile)
-        # An operand that moves along the fastest dim is fetched as often as the largest, whatever its own size.
-        busy = [
-            k
-            for k, stride in enumerate(dims[0].strides)
-            if stride or layout.count(_moving(dims, k)) * 16 >= layout.count(dims)
-        ]
-        fast = list(dict.fromkeys([0, *(at for k in busy if (at := layout.fastest(dims, k)) is not None)]))[:3]
-        grow = list(dict.fromkeys([*fast, *range(len(dims))]))[:3]
-        tile = {at: extent_for(sizes[at], 32) if at in fast else 1 for at in grow}
-        if dims[0].strides[_TARGET] and (reduced := [at for at in grow if not dims[at].strides[_TARGET]]):
-            # A sum down columns. A narrower tile makes more programs, and so fewer partial results.
-            tile[reduced[0]] = max(tile[reduced[0]], extent_for(sizes[reduced[0]], 8))
-    while math.prod(tile.values()) > budget:
-        tile[max(tile, key=tile.__getitem__)] //= 2
-    for at in grow:
-        room = tile[at] * budget // math.prod(tile.values())
-        # The last axis takes all that is left, so that small shapes share the kernels of large ones.
-        tile[at] = room if at == grow[-1] else max(tile[at], extent_for(sizes[at], room))
-    return tile, warps
-
-
 class _Pass(NamedTuple):
     """What `norm_kernel` and `gradient_kernel` have in common."""
 
@@ -107,21 +54,38 @@ class _Pass(NamedTuple):
     scalars: tuple[Any, ...]
     options: dict[str, Any]
 
+    def packed(self, *operands: int) -> list[int]:
+        """Which pointers have vector accesses, given the operand whose strides each follows."""
+        return [at for at, operand in enumerate(operands) if self.options["ACCESS"][operand][2] > 1]
+
+
+def _accesses(dims: list[Dim], extents: list[int], triangular: Ints, most: int) -> tuple[tuple[Any, ...], ...]:
+    """Each operand's ACCESS, with vectors of at most `most` elements."""
+    axes = [dim if extent > 1 else Dim(1, dim.strides) for dim, extent in zip(dims[-3:], extents[-3:], strict=True)]
+
+    def access(operand: int) -> tuple[Any, ...]:
+        axis, vector = layout.fastest(axes, operand), 1
+        if axis is not None and operand not in triangular:
+            vector = layout.vector_width(dims, len(dims) - 3 + axis, operand, min(most, extents[axis - 3]))
+        return operand, 2 if axis is None else axis, vector, *(dim.strides[operand] > 0 for dim in axes)
+
+    return tuple(map(access, range(len(dims[0].strides))))
+
 
 def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, itemsize: int, tuning: Tuning) -> _Pass:
     operands, pair = len(strides), problem.name == "pdist"
-    triangular: Ints = () if not pair else (_TARGET,) if operands == 3 else (3, 4)
+    triangular: Ints = () if not pair else (TARGET,) if operands == 3 else (3, 4)
     dims = layout.dims_of(shape, *strides)
-    larger = max((0, 1), key=lambda operand: layout.count(_moving(dims, operand)))
+    larger = max((0, 1), key=lambda operand: size_of(dims, operand))
     dims.sort(key=lambda dim: dim.strides[larger] or dim.strides[1 - larger] or math.inf)
     dims = layout.collapse(dims, operands)
-    tile, warps = _tile(dims, tuning)
+    tile, warps = tile_for(dims, larger, itemsize, tuning)
 
     unit = [Dim(1, (0,) * operands)] * (3 - len(tile))
     dims = [*(dims[at] for at in tile), *unit, *(dim for at, dim in enumerate(dims) if at not in tile)][::-1]
     extents = [*tile.values(), *[1] * (len(dims) - len(tile))][::-1]
     tiles = [cdiv(dim.size, extent) for dim, extent in zip(dims, extents, strict=True)]
-    reduced = tuple(dim.strides[_TARGET] == 0 for dim in dims)
+    reduced = tuple(dim.strides[TARGET] == 0 for dim in dims)
     steps = math.prod(count for count, is_reduced in zip(tiles, reduced, strict=True) if is_reduced)
     programs = math.prod(tiles) // steps
     # A long walk also lets rounding errors pile up, so even a busy GPU splits one.
@@ -129,25 +93,14 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     share = max(cdiv(steps, wanted), min(steps, tuning.norm_serial_tiles))
     splits = cdiv(steps, share)
 
-    runs = [1, 1, 1]
-
-    def access(operand: int) -> tuple[Any, ...]:
-        axes = [dim if extent > 1 else Dim(1, dim.strides) for dim, extent in zip(dims[-3:], extents[-3:], strict=True)]
-        axis = layout.fastest(axes, operand)
-        vector = 1
-        if axis is not None and operand not in triangular:
-            most = min(max(tuning.vector_bytes // itemsize, 1), extents[axis - 3])
-            vector = layout.vector_width(dims, len(dims) - 3 + axis, operand, most)
-            runs[axis] = max(runs[axis], vector)
-        return operand, 2 if axis is None else axis, vector, *(dim.strides[operand] > 0 for dim in dims[-3:])
-
-    accesses = tuple(map(access, range(operands)))
-    if accesses[larger][2] * itemsize < 8 and math.prod(extents) <= tuning.norm_tile and warps > 1:
-        warps *= 2  # every narrow access needs an address of its own, so a thread can keep fewer in flight
-    wide = max(steps, 2 * splits * outputs) >= 2**30
-    wide |= any(layout.needs_wide(_moving(dims, operand) or dims[-1:], tuning) for operand in range(operands))
-    wide |= layout.needs_wide([max(dims)], tuning)
-    wide |= any(shape[0] ** 2 * strides[operand][1] >= 2**31 for operand in triangular)
+    reaches = [[max(dims)], *(moving(dims, operand) or dims[-1:] for operand in range(operands))]
+    wide = (
+        max(steps, 2 * splits * outputs) >= 2**30
+        or any(layout.needs_wide(each, tuning) for each in reaches)
+        or any(shape[0] ** 2 * strides[operand][1] >= 2**31 for operand in triangular)
+    )
+    accesses = _accesses(dims, extents, triangular, max(tuning.vector_bytes // itemsize, 1))
+    widest = tuple(max([1, *(access[2] for access in accesses if access[1] == axis)]) for axis in range(3))
     space = (
         tuple(dim.size for dim in dims),
         tuple(map(divisor, tiles)),
@@ -159,7 +112,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
         "warps": warps,
         "KIND": kind_of(problem),
         "REAL": triton_type(problem.real),
-        "SHAPE": (tuple(extents[-3:]), tuple(runs), reduced),
+        "SHAPE": (tuple(extents[-3:]), widest, reduced, leading_dim(dims, tiles, tuning)),
         "ACCESS": accesses,
         "PAIR": tuple(rows_then_columns),
     }
@@ -198,7 +151,7 @@ def plan_norm(problem: Problem, a: Operand, b: Operand, dtypes: tuple[torch.dtyp
     results = tuple((result, layout.dense_strides(result), dtype) for dtype in wanted.values())
 
     def norm(writes: Ints, *targets: torch.dtype) -> Launch:
-        options = {**work.options, "WRITES": writes}
+        options = {**work.options, "WRITES": writes, "packed": work.packed(0, 1, *[TARGET] * len(targets))}
         return Launch(kernels.norm_kernel, work.programs, (a[2], b[2], *targets), work.scalars, **options)
 
     written = range(2, 2 + len(results))
@@ -245,6 +198,7 @@ def plan_gradients(
         mine, theirs = operands[own][2], operands[other][2]
         dtypes = (mine, theirs, mine if work.splits == 1 else real, incoming[2], real, real, theirs)[: 6 + both]
         options = {**work.options, "TIES": problem.shares_ties, "SUMS": counts[own] < math.prod(shape)}
+        options["packed"] = work.packed(*(0, 1, 2, 3, 4, 4, 5)[: len(dtypes)])
         launch = Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options)
         sums = numbers[own] if work.splits == 1 else inputs + len(gradients) + len(partials)
         steps.append((launch, (1 + own, 1 + other, sums, 0, 3, inputs - 1, *([numbers[other]] if both else []))))

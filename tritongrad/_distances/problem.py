@@ -49,10 +49,18 @@ class Problem(NamedTuple):
 
 
 def kind_of(problem: Problem) -> str:
-    """Which formula the kernels use. Every p without one of its own shares a compiled kernel."""
+    """Which formula the kernels use. Every p of one kind shares a compiled kernel.
+
+    A precise logarithm takes longer than the memory traffic of a half type or of fp64. So half types take a "rough"
+    one, good to about 1e-6, and small "whole" exponents multiply.
+    """
     count = "count" if problem.name == "dist" else "count_or_nan"  # as torch has them
     special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}
-    return special.get(problem.p, "power" if problem.p > 0 else "inverse")
+    if problem.p in special:
+        return special[problem.p]
+    if 1 < problem.p <= 64 and problem.dtype != problem.real:
+        return "rough"
+    return "whole" if problem.p in range(3, 8) else "power" if problem.p > 0 else "inverse"
 
 
 @functools.lru_cache(PLANS)

@@ -7,6 +7,8 @@ in range. For p = inf or -inf the scale is the norm and the total counts the tie
 import triton
 import triton.language as tl
 
+from tritongrad._runtime.tiles import rough_log2
+
 INF = tl.constexpr(float("inf"))
 
 
@@ -23,7 +25,7 @@ def is_extreme(kind: str) -> bool:
 
 @triton.constexpr_function
 def is_scaled(kind: str) -> bool:
-    return kind in ("square", "power", "inverse")
+    return kind in ("square", "whole", "rough", "power", "inverse")
 
 
 @triton.constexpr_function
@@ -54,8 +56,21 @@ def leading_along(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _log2(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    return rough_log2(x) if KIND == "rough" else tl.log2(x)
+
+
+@triton.jit
 def power(x: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    return x * x if KIND == "square" else tl.exp2(p * tl.log2(x))
+    if KIND == "square":
+        result = x * x
+    elif KIND == "whole":
+        bits, square = p.to(tl.int32), x * x
+        result = tl.where(bits & 1 != 0, x, 1.0) * tl.where(bits & 2 != 0, square, 1.0)
+        result *= tl.where(bits & 4 != 0, square * square, 1.0)
+    else:
+        result = tl.exp2(p * _log2(x, KIND))
+    return result
 
 
 @triton.jit
@@ -107,6 +122,8 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -
         norm = scale
     elif KIND == "square":
         norm = scale * (tl.sqrt(total) if total.dtype == tl.float64 else tl.sqrt_rn(total))
+    elif KIND == "rough":
+        norm = scale * power(total, (1 / p).to(total.dtype), KIND)
     elif is_scaled(KIND):
         norm = (scale.to(tl.float64) * tl.exp2(tl.log2(total.to(tl.float64)) / p)).to(total.dtype)
     else:
@@ -124,9 +141,12 @@ def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: 
         if is_extreme(KIND):
             gradient = tl.where(tl.abs(d) == norm, gradient, 0.0)
         elif KIND != "sum":
-            # For p < 1 a ratio too small to represent still has a power that fits.
-            tiny = tl.abs(d) < norm * 2.0**-100
-            ratio = tl.abs(d) * tl.where(tiny, 2.0**64, 1.0) / (norm * tl.where(tiny, 2.0**-64, 1.0))
-            factor = tl.exp2((p - 1) * (tl.log2(ratio) - tl.where(tiny, 128.0, 0.0)))
+            if KIND == "whole":
+                factor = power(tl.abs(d) / norm, p - 1, KIND)
+            else:
+                # For p near or below 1 a ratio too small to represent still has a power that fits.
+                tiny = tl.abs(d) < norm * 2.0**-100
+                ratio = tl.abs(d) * tl.where(tiny, 2.0**64, 1.0) / (norm * tl.where(tiny, 2.0**-64, 1.0))
+                factor = tl.exp2((p - 1) * (_log2(ratio, KIND) - tl.where(tiny, 128.0, 0.0)))
             gradient = tl.where(((d == 0) & (norm == norm)) | (norm == 0), 0.0, gradient * factor)
     return gradient

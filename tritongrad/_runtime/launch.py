@@ -111,8 +111,8 @@ def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     This skips Triton's wrapper and its hooks, as Inductor does. Where Triton's launcher only adds constants on the way
     to its C function, which a dry run shows, it skips that too. Together they take as long as the launch itself.
     """
+    spy, marks = copy.copy(compiled.run), (object(), object(), object())  # `run` loads the function
     handles = compiled.function, compiled.packed_metadata, None, None, None
-    spy, marks = copy.copy(compiled.run), (object(), object(), object())
     passed: list[Any] = []
     if (
         hasattr(spy, "launch")
@@ -162,7 +162,7 @@ class Launch:
         self.packed = range(len(dtypes)) if packed is None else packed
         self.start = 0
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
-        self._arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
+        self.arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
         self._ready: dict[tuple[int, bool], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def variant(self, aligned: bool) -> Variant:
@@ -176,24 +176,31 @@ class Launch:
         moved.start = elements * self.dtypes[0].itemsize
         return moved
 
+    def is_aligned(self, pointers: Sequence[int]) -> bool:
+        return not any(pointers[at] % 16 for at in self.packed)
+
+    def entry(self, device: int, aligned: bool) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """`_entry_point` for this device, which must be the current one. The pointers and `arguments` follow."""
+        if (device, aligned) not in self._ready:
+            self._ready[device, aligned] = _entry_point(_loaded(self.variant(aligned), device))
+        return self._ready[device, aligned]
+
     def __call__(self, *tensors: Tensor) -> None:
         """Run on the first tensor's device and its current stream."""
         pointers = tuple(map(_address, tensors))
         if self.start:
             pointers = (pointers[0] + self.start, *pointers[1:])
-        aligned = math.gcd(16, *pointers) == 16 or not any(pointers[at] % 16 for at in self.packed)
-        device = tensors[0].get_device()
-        ready = self._ready.get(key := (device, aligned))
+        device, aligned = tensors[0].get_device(), math.gcd(16, *pointers) == 16 or self.is_aligned(pointers)
+        ready = self._ready.get((device, aligned))
         if ready is not None and device == private.current_device():
             run, handles = ready
-            run(self.programs, 1, 1, private.current_stream(device), *handles, pointers, *self._arguments)
+            run(self.programs, 1, 1, private.current_stream(device), *handles, pointers, *self.arguments)
         elif interpreting():
             self._interpret(tensors, aligned)
         else:
             with torch.cuda.device(device):
-                compiled = _loaded(self.variant(aligned), device)
-                compiled[self.programs, 1, 1](pointers, *self._arguments)
-                self._ready[key] = _entry_point(compiled)
+                run, handles = self.entry(device, aligned)
+                run(self.programs, 1, 1, private.current_stream(device), *handles, pointers, *self.arguments)
 
     def _interpret(self, tensors: tuple[Tensor, ...], aligned: bool) -> None:
         import numpy

@@ -27,12 +27,17 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def extent_for(size: int, most: int) -> int:
-    """A tile's extent along a dim: at most `most`, and narrower where over a quarter would be padding."""
+def extent_for(size: int, most: int, least: int = 32) -> int:
+    """A tile's extent along a dim: at most `most`, and narrower, down to `least`, where over a quarter is padding."""
     extent = min(power_of_two(size), most)
-    while extent > 32 and cdiv(size, extent) * extent * 3 > size * 4:
+    while extent > least and cdiv(size, extent) * extent * 3 > size * 4:
         extent //= 2
     return extent
+
+
+def whole_sectors(itemsize: int) -> int:
+    """How many neighbours a tile should write. Sectors that two programs share are slow, and cost more than padding."""
+    return max(256 // max(itemsize, 2), 32)
 
 
 def dense_strides(shape: Sequence[int]) -> Ints:

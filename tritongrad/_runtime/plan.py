@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime import private
-from tritongrad._runtime.launch import Launch
+from tritongrad._runtime.launch import Launch, interpreting
 
 Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A shape, strides and a dtype, in plain tuples."""
@@ -30,19 +30,66 @@ def allocate(like: Tensor, buffers: Sequence[Buffer]) -> tuple[Tensor, ...]:
 class Plan:
     """Called with the inputs, it allocates, launches and returns the outputs."""
 
-    __slots__ = ("_buffers", "_outputs", "steps")
-
     def __init__(self, outputs: Sequence[Buffer], steps: Sequence[Step], scratch: Sequence[Buffer] = ()) -> None:
-        self._buffers = (*outputs, *scratch)
-        self._outputs = len(outputs)
-        self.steps = [
-            (launch, itemgetter(*numbers) if len(numbers) > 1 else itemgetter(slice(numbers[0], numbers[0] + 1)))
-            for launch, numbers in steps
-        ]
+        self.buffers = (*outputs, *scratch)
+        self.outputs = len(outputs)
+        self.steps = steps
+        self._direct: dict[int, Pass] = {}
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        fresh = allocate(inputs[0], self._buffers)
+        fresh = allocate(inputs[0], self.buffers)
         tensors = inputs + fresh
-        for launch, pick in self.steps:
-            launch(*pick(tensors))
-        return fresh[: self._outputs]
+        for launch, numbers in self.steps:
+            launch(*[tensors[number] for number in numbers])
+        return fresh[: self.outputs]
+
+    def on(self, *inputs: Tensor) -> Pass:
+        """The same, with less host time for tensors that are placed like these."""
+        device = inputs[0].get_device()
+        if device < 0 or interpreting():
+            return self
+        if device not in self._direct:
+            # Compiling for aligned inputs would be wasted on others.
+            if device != private.current_device() or any(
+                inputs[at].data_ptr() % 16 for at in self._packed(len(inputs))
+            ):
+                return self
+            self._direct[device] = self._flattened(device, len(inputs))
+        return self._direct[device]
+
+    def _packed(self, inputs: int) -> set[int]:
+        return {numbers[at] for launch, numbers in self.steps for at in launch.packed if numbers[at] < inputs}
+
+    def _flattened(self, device: int, count: int) -> Pass:
+        """`__call__` in one frame, for `count` aligned inputs on `device`. Fresh memory is always aligned."""
+        packed, buffers, outputs = tuple(self._packed(count)), self.buffers, self.outputs
+        starts, launches = [], []
+        for launch, (first, *rest) in self.steps:
+            if launch.start:
+                starts.append((first, launch.start))
+                first = count + len(buffers) + len(starts) - 1
+            entry = launch.entry(device, launch.is_aligned([launch.start] + [0] * len(rest)))
+            pick = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+            launches.append((*entry, launch.programs, pick, launch.arguments))
+
+        def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+            if private.current_device() != device:
+                return self(*inputs)
+            pointers = []
+            for x in inputs:
+                pointers.append(x.data_ptr())
+            for number in packed:
+                if pointers[number] & 15:
+                    return self(*inputs)
+            fresh = []
+            for shape, strides, dtype in buffers:
+                fresh.append(x := private.empty_on_current_gpu(shape, strides, dtype))
+                pointers.append(x.data_ptr())
+            for number, start in starts:
+                pointers.append(pointers[number] + start)
+            stream, every = private.current_stream(device), tuple(pointers)
+            for call, handles, programs, pick, arguments in launches:
+                call(programs, 1, 1, stream, *handles, pick(every), *arguments)
+            return tuple(fresh[:outputs])
+
+        return run

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from tritongrad._runtime.launch import interpreting
 
@@ -109,7 +110,18 @@ def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rough_log2(x: tl.tensor) -> tl.tensor:
+    """log2 of fp32 in one instruction: good to 2**-22 near 1, and to 2 ulp elsewhere."""
+    if not INTERPRETED and hasattr(libdevice, "fast_log2f"):
+        result = libdevice.fast_log2f(x)
+    else:
+        result = tl.log2(x)
+    return result
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """log(1 + x) for finite x, by Kahan's correction: the interpreter has no libdevice."""
+    """log(1 + x) for finite x >= 0: the interpreter has no libdevice."""
     rounded = 1 + x
-    return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))
+    # What the sum rounded away is so small that its slope needs few digits, which saves a division in fp64.
+    return tl.log(rounded) + (x - (rounded - 1)) * (1 / rounded.to(tl.float32)).to(x.dtype)

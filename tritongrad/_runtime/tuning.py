@@ -19,12 +19,62 @@ class ScanShape(NamedTuple):
     vector: int = 1
     """How many of them a thread takes."""
     stages: int = 1
-    """How many tiles are in flight at once."""
+    """How many tiles are in flight at once, through shared memory."""
+    ahead: bool = False
+    """Whether the next tile is in flight, in registers."""
+
+
+class ScanRule(NamedTuple):
+    """A scan takes the first shape that makes enough programs. If none does, it cuts its axis into chunks."""
+
+    shapes: tuple[tuple[int, ScanShape], ...]
+    """Each with the number of programs that is enough."""
+    chunks: ScanShape
+
+
+def _rule(*shapes: tuple[int, ScanShape], chunks: ScanShape | None = None) -> ScanRule:
+    return ScanRule(shapes, chunks or shapes[0][1])
+
+
+_LONG_ROW = ScanShape(4096, 16)
+_ONE_WARP_FIRST = (1536, ScanShape(512, 16)), (768, ScanShape(1024, 16)), (192, _LONG_ROW)
+_MANY_COLUMNS, _FEW_COLUMNS = (768, ScanShape(1024, 4, 256, 2)), (128, ScanShape(2048, 4, 32, 4, 3))
+_COLUMN_CHUNK = ScanShape(2048, 8, 256, 2)
+_FEW_CROSSED = (128, ScanShape(2048, 8, 32, 2, 3))
+
+SCAN_RULES = {
+    # The axis is contiguous. One warp needs no barriers, which suits short rows and dear arithmetic.
+    "rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW),
+    "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
+    "costly rows": _rule(*_ONE_WARP_FIRST),
+    "odd rows": _rule(
+        (3072, ScanShape(256, 8)), (256, ScanShape(1024, 8)), (128, ScanShape(2048, 8)), chunks=ScanShape(1024, 8)
+    ),
+    # Neighbouring lines are contiguous. Odd sizes allow no vectors, and put rows across the edges of sectors.
+    "columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
+    "half columns": _rule(_MANY_COLUMNS, (256, ScanShape(2048, 4, 128, 4, 3)), _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
+    "odd columns": _rule(
+        (768, ScanShape(1024, 4, 128)),
+        (256, ScanShape(2048, 8, 128, 2, ahead=True)),
+        (128, ScanShape(2048, 8, 64, ahead=True)),
+    ),
+    "thin columns": _rule((1536, ScanShape(512, 4, 4)), (384, ScanShape(2048, 4, 4))),
+    # An input is contiguous along another axis than the outputs, which get the longer side of the tile.
+    "crossed rows": _rule((384, ScanShape(2048, 8, 16)), _FEW_CROSSED),
+    "crossed columns": _rule((384, ScanShape(2048, 8, 64)), _FEW_CROSSED),
+    "odd crossed columns": _rule((192, ScanShape(2048, 8, 128))),
+    "crossed lines": _rule(
+        (768, ScanShape(2048, 1, 64, 2)),
+        (384, ScanShape(2048, 8, 32, 2)),
+        _FEW_CROSSED,
+        chunks=ScanShape(2048, 8, 32, 2),
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
-    """The defaults were measured on an H200. Tile sizes are powers of two."""
+    """The defaults were measured on an H100 and an H200. Tile sizes are powers of two."""
 
     max_tile: int = 1 << 16
     """No tile has more elements."""
@@ -36,17 +86,8 @@ class Tuning:
     copy_warps: int = 4
     transpose_side: int = 64
 
-    # A scan takes the first shape of its list that keeps the GPU busy. If none does, it cuts its axis into chunks.
-    rows: tuple[ScanShape, ...] = (ScanShape(1024, 8), ScanShape(2048, 16), ScanShape(4096, 16))
-    costly_rows: tuple[ScanShape, ...] = (ScanShape(512, 16), ScanShape(1024, 16), ScanShape(4096, 16))
-    """For short rows, and where arithmetic is dear beside memory: one warp, and so no barriers."""
-    columns: tuple[ScanShape, ...] = (ScanShape(1024, 4, 256, 2), ScanShape(2048, 4, 32, 4, 3))
-    thin_columns: tuple[ScanShape, ...] = (ScanShape(512, 4, 4), ScanShape(2048, 4, 4))
-    crossed: tuple[ScanShape, ...] = (ScanShape(2048, 8, 32, 2), ScanShape(2048, 8, 32, 2, 3))
-    """For an input and an output that are contiguous along different axes."""
-    column_chunks: ScanShape = ScanShape(2048, 8, 256, 2)  # noqa: RUF009 (a tuple)
-    scan_busy: int = 3 << 18
-    """How many elements in flight keep the GPU busy."""
+    scan_rule: ScanRule | None = None
+    """For every scan, in place of its own from `SCAN_RULES`."""
     scan_serial_tiles: int = 32
     """Walking this many tiles takes less time than the two more launches that chunks need."""
     scan_programs: int = 8192
@@ -60,6 +101,8 @@ class Tuning:
     """A reduction with few outputs is split until it has about this many programs ..."""
     norm_serial_tiles: int = 8
     """... but each keeps at least this many tiles."""
+    norm_cached: int = 1 << 21
+    """An operand with fewer elements stays in L2 however it is walked."""
 
 
 current = Tuning()

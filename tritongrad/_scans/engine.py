@@ -25,7 +25,7 @@ def prepare(name: str, outputs: tuple[torch.dtype | None, ...], dim: int, revers
     It returns a new row-major tensor for each of the operator's results that has a dtype in `outputs`.
     """
     layouts = tuple([(x.dtype, x.stride()) for x in inputs])
-    return _planner()(name, inputs[0].shape, dim, reverse, layouts, outputs, tuning.current)
+    return _planner()(name, inputs[0].shape, dim, reverse, layouts, outputs, tuning.current).on(*inputs)
 
 
 def wrap_dim(dim: int, x: Tensor) -> int:

@@ -118,6 +118,22 @@ def _read(
 
 
 @triton.jit
+def _read_all(
+    place: tl.tuple,
+    step: tl.tensor,
+    RUN: tl.constexpr,
+    READS: tl.constexpr,
+    REVERSE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """Each input's run from `step` on."""
+    runs = ()
+    for read in tl.static_range(len(READS)):
+        runs += (_read(place, place[4] - RUN - step if REVERSE else step, RUN, READS[read], REVERSE, ALIGNED),)
+    return runs
+
+
+@triton.jit
 def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
     """`run` is in the order of memory."""
     if WRITE[2] == 1 and len(run) > 1:
@@ -168,6 +184,7 @@ def scan_kernel(
     REVERSE: tl.constexpr,
     PHASE: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -176,6 +193,9 @@ def scan_kernel(
     Each of READS and WRITES is (pointer, set of strides, fastest axis, vector width). A read adds how many steps ahead
     it looks, and its value past the ends. A write to pointer -1 is left out. VECTORS is the widest access along each
     axis. START is the identity of OP.combine, in the types STATE.
+
+    With AHEAD each turn of the loop loads the next tile. Triton's STAGES do not reach 2-byte loads, and left alone the
+    compiler puts each of those just before its use.
     """
     WORDS: tl.constexpr = len(STATE)
     program = tl.program_id(0).to(INDEX)
@@ -206,12 +226,15 @@ def scan_kernel(
             carry += (tl.full(slots.shape, START[word], STATE[word]),)
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
+    if AHEAD:
+        upcoming = _read_all(place, first + group * RUN, RUN, READS, REVERSE, ALIGNED)
     for tile in loop(tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN)), num_stages=STAGES):
         step = first + (tile * GROUPS + group) * RUN
         low = length - RUN - step if REVERSE else step
-        runs = ()
-        for read in tl.static_range(len(READS)):
-            runs += (_read(place, low, RUN, READS[read], REVERSE, ALIGNED),)
+        if AHEAD:
+            runs, upcoming = upcoming, _read_all(place, step + GROUPS * RUN, RUN, READS, REVERSE, ALIGNED)
+        else:
+            runs = _read_all(place, step, RUN, READS, REVERSE, ALIGNED)
 
         values, positions, states = (), (), ()
         for at in tl.static_range(RUN):

@@ -1,6 +1,7 @@
 """split, split_with_sizes, chunk, unbind and tensor_split."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,10 +90,6 @@ def _choose_partition(count: Callable[[int, Any], int], sized: bool, x: Tensor, 
     return rules.choose_view(sized, x, weight=min(1, 32 / pieces) if narrow else 4 / (12 + pieces))
 
 
-def _is_int_or_ints(value: Any) -> bool:
-    return is_int(value) or (isinstance(value, (list, tuple)) and all(map(is_int, value)))
-
-
 def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pieces], count: Callable[..., int]) -> Op:
     """`count(size, first argument)` estimates the number of pieces where the arguments do not list them."""
     apply = private.bare_apply(function)
@@ -166,17 +163,32 @@ _bind_piece: Any = view_op("tensor_split", TensorSplit, torch.ops.aten.slice.Ten
 
 
 def _bind_tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -> Callable[[Tensor], Pieces]:
-    checked = torch.tensor_split(x.detach(), how, dim)
-    cuts: Any = how.tolist() if isinstance(how, Tensor) else how
-    if is_int(cuts):
-        size, extra = divmod(x.size(dim), len(checked))
-        cuts = [at * size + min(at, extra) for at in range(1, len(checked))]
+    lengths = [piece.size(dim) for piece in torch.tensor_split(x.detach(), how, dim)]  # torch checks the arguments
+    even = list(itertools.accumulate(lengths[:-1]))
+    listed: Any = how.tolist() if isinstance(how, Tensor) else how
+    cuts = even if is_int(listed) else list(listed)
+    # Copied one at a time, narrow pieces would each write parts of sectors, which is three times slower.
+    narrow = math.prod(x.shape[dim:]) * x.itemsize < 512 * len(lengths)
+    if narrow and cuts == even and sum(lengths) == x.size(dim) and x.nbytes >= rules.LEAST_BYTES[x.is_cuda]:
+        return functools.partial(_joined, _bind_sizes(x, lengths, dim), even, dim)
     runs = [_bind_piece(x, dim, start, end, 1) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     return lambda x: tuple([run(x) for run in runs])
 
 
+def _joined(split: Callable[[Tensor], Pieces], cuts: list[int], dim: int, x: Tensor) -> Pieces:
+    """The pieces of one node, each behind an alias, which is the node of its own that a write in place needs."""
+    rights = private.view_rights(x)
+    if rights is None:
+        return torch.tensor_split(x, cuts, dim)
+    pieces = split(x)
+    for piece in pieces:
+        private.grant(piece, rights)
+    return tuple([piece[...] for piece in pieces])
+
+
 def _choose_tensor_split(sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
-    if is_int(dim) and (_is_int_or_ints(how) or type(how) is Tensor):
+    listed = isinstance(how, (list, tuple)) and all(map(is_int, how))
+    if is_int(dim) and (listed or is_int(how) or type(how) is Tensor):
         return rules.choose_view(sized, x)
     return rules.NOT_INTEGERS
 
@@ -185,6 +197,7 @@ _SPLIT = _partition_op("split", Split, torch.split, lambda size, each: size // m
 _SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.split_with_sizes, min)
 _CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
 _UNBIND = _partition_op("unbind", Unbind, torch.unbind, lambda size, dim: size)
+_bind_sizes: Any = _SPLIT_WITH_SIZES.bind
 _TENSOR_SPLIT = Op(
     "tensor_split",
     torch.tensor_split,

@@ -219,7 +219,7 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
         position += length
 
     for run in filter(None, runs):
-        slots = 4 if len(run) <= 4 else 32
+        slots = 4 if len(run) <= 4 else 8 if len(run) <= 8 else 32
         for at in range(0, len(run), slots):
             launch, numbers = _join_launch(run[at : at + slots], slots, rows, shape[dim] * unit, dtype.itemsize, tuning)
             steps.append((launch, (base, *numbers)))

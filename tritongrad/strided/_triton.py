@@ -49,8 +49,8 @@ class TritonBackend(Backend):
             plan_copy_into(region, src.stride(), src.dtype, accumulate, tuning.current)(base, src)
 
     def _embedding(self, region: Region, like: Tensor) -> Pass:
-        return plan_embed(region, like.stride(), like.dtype, tuning.current)
+        return plan_embed(region, like.stride(), like.dtype, tuning.current).on(like)
 
     def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Pass:
         strides = tuple([None if piece is None else piece.stride() for piece in like])
-        return plan_join(buffer, dim, lengths, strides, tuning.current)
+        return plan_join(buffer, dim, lengths, strides, tuning.current).on(*[x for x in like if x is not None])

@@ -1,0 +1,105 @@
+"""The tile rule of the distance kernels. Dims are in memory order, with strides for both operands and then TARGET."""
+
+import math
+from typing import NamedTuple
+
+from tritongrad._runtime import layout
+from tritongrad._runtime.layout import Dim, cdiv, extent_for, power_of_two
+from tritongrad._runtime.tuning import Tuning
+
+TARGET = 2
+"""The operand that a pass writes, after the two that it subtracts. The pass reduces wherever this one stands still."""
+
+
+class Tile(NamedTuple):
+    extents: dict[int, int]
+    """For up to three dims, by their place."""
+    warps: int
+
+
+def moving(dims: list[Dim], operand: int) -> list[Dim]:
+    return [dim for dim in dims if dim.strides[operand]]
+
+
+def size_of(dims: list[Dim], operand: int) -> int:
+    return layout.count(moving(dims, operand))
+
+
+def _filled(extents: dict[int, int], grow: list[int], dims: list[Dim], budget: int, least: int = 32) -> dict[int, int]:
+    while math.prod(extents.values()) > budget:
+        extents[max(extents, key=extents.__getitem__)] //= 2
+    for at in grow:
+        room = extents[at] * budget // math.prod(extents.values())
+        # The last axis takes all that is left, so that small shapes share the kernels of large ones.
+        extents[at] = (
+            room if at == grow[-1] else max(extents[at], extent_for(dims[at].size, room, least if at == 0 else 32))
+        )
+    return extents
+
+
+def _outer_product(dims: list[Dim], sides: list[int], tuning: Tuning) -> Tile:
+    """Each loaded value is used along the other operand's axis, so both of those `sides` must be long."""
+    budget, warps = min(tuning.norm_outer_tile, tuning.max_tile), tuning.norm_warps
+    extents = {}
+    for at in [at for at in range(len(dims)) if at not in sides][:1]:
+        # A short reduced dim is left to the loop: inside the tile it would cost shuffles for every output.
+        short = dims[at].size <= 4 and not dims[at].strides[TARGET]
+        extents[at] = 1 if short else extent_for(dims[at].size, tuning.norm_outer_depth)
+    if math.prod(extents.values()) <= 4:
+        budget, warps = max(budget // warps, 1), 1  # with so little to share, barriers cost more than they save
+    side = max(math.isqrt(budget // math.prod(extents.values())), 1)
+    extents.update({at: extent_for(dims[at].size, 1 << side.bit_length() - 1) for at in sides})
+    return Tile(_filled(extents, sides, dims, budget), warps)
+
+
+def _streaming(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> Tile:
+    budget, warps = min(tuning.norm_tile // (2 if itemsize == 8 else 1), tuning.max_tile), tuning.norm_warps
+    total, outputs = layout.count(dims), size_of(dims, TARGET)
+    # An operand that moves along the fastest dim is fetched as often as the largest, whatever its own size.
+    busy = [k for k, stride in enumerate(dims[0].strides) if stride or size_of(dims, k) * 16 >= total]
+    fast = list(dict.fromkeys([0, *(at for k in busy if (at := layout.fastest(dims, k)) is not None)]))[:3]
+    others = [at for at in range(len(dims)) if at not in fast]
+    # Summing down columns across threads costs more than a short walk does. It is worth that only to make more
+    # programs, and so fewer partial results.
+    depth = min(power_of_two(cdiv(budget * tuning.norm_programs, 2 * outputs)), 8) if dims[0].strides[TARGET] else 0
+    if depth == 1 and dims[0].size >= 32:
+        others = [at for at in others if dims[at].strides[TARGET]]
+    grow = [*fast, *others][:3]
+    side = 32
+    if len(fast) > 1 and itemsize < 4:  # 32 of these are two sectors, and at odd sizes none of them whole
+        side, budget, warps = 64, min(2 * budget, tuning.max_tile), 2 * warps
+    extents = {at: extent_for(dims[at].size, side, side) if at in fast else 1 for at in grow}
+    for at in [at for at in grow if not dims[at].strides[TARGET]][:1]:
+        extents[at] = max(extents[at], extent_for(dims[at].size, depth))
+
+    if layout.vector_width(dims, 0, larger, 8) * itemsize < 8:
+        rows = not dims[0].strides[TARGET] and len(fast) == 1 and len(grow) > 1 and dims[grow[1]].strides[TARGET]
+        if rows and dims[0].size > 8 and total <= 4096 * outputs and outputs >= 8 * tuning.norm_programs:
+            # Many short rows. One warp walks a few, so that each thread has many terms for its share of the shuffles.
+            extents = {0: min(max(power_of_two(dims[0].size) // 8, 4), 64), grow[1]: 1}
+            return Tile(_filled(extents, grow[1:2], dims, min(256, budget)), 1)
+        warps *= 2  # every narrow access needs an address of its own, so a thread can keep fewer in flight
+    return Tile(_filled(extents, grow, dims, budget, layout.whole_sectors(itemsize)), warps)
+
+
+def tile_for(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> Tile:
+    """`larger` is the operand by which `dims` are ordered."""
+    sizes = [dim.size for dim in dims]
+    apart = [
+        max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
+        for side in (0, 1)
+    ]
+    sides = sorted({at for at in apart if at is not None and sizes[at] >= 8})
+    return _outer_product(dims, sides, tuning) if len(sides) == 2 else _streaming(dims, larger, itemsize, tuning)
+
+
+def leading_dim(dims: list[Dim], tiles: list[int], tuning: Tuning) -> int:
+    """The dim to go through first, so that an operand too large for L2 is used again at once. Here dims end fastest."""
+    reread = [
+        (size, at)
+        for operand in range(len(dims[0].strides))
+        if operand != TARGET and (size := size_of(dims, operand)) >= tuning.norm_cached
+        for at, dim in enumerate(dims)
+        if tiles[at] > 1 and not dim.strides[operand]
+    ]
+    return max(reread)[1] if reread else len(dims) - 1

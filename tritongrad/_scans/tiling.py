@@ -1,0 +1,115 @@
+"""How a scan sees its tensors, and the rule that picks its tile and schedule."""
+
+import math
+from typing import NamedTuple
+
+from tritongrad._runtime import layout
+from tritongrad._runtime.layout import Dim, Ints, cdiv, extent_for, power_of_two
+from tritongrad._runtime.tuning import SCAN_RULES, ScanShape, Tuning
+
+OUTER, STEP, INNER = range(3)
+
+
+class Space(NamedTuple):
+    """A tensor as outer x length x inner, with one set of strides for each distinct layout. The first is row-major."""
+
+    outer: list[Dim]
+    step: Dim
+    inner: list[Dim]
+
+    def sizes(self) -> Ints:
+        return layout.count(self.outer), self.step.size, layout.count(self.inner)
+
+    def dims(self) -> list[Dim]:
+        """The fastest dim of each axis, then the others."""
+        return [self.outer[0], self.step, self.inner[0], *self.outer[1:], *self.inner[1:]]
+
+    def axis(self, strides: int) -> int:
+        """The axis along which this layout is fastest."""
+        fastest = layout.fastest(self.dims()[:3], strides)
+        return fastest if fastest is not None else INNER if self.inner[0].size > 1 else STEP
+
+
+class Tile(NamedTuple):
+    extents: Ints
+    shape: ScanShape
+    chunks: int = 1
+    packed: bool = True
+    """Whether to use vector accesses where the sizes allow, at the price of more compiled variants."""
+
+
+def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
+    dims = layout.dims_of(shape, *layouts)
+    at = len(shape) - 1 - dim
+    inner, outer = layout.collapse(dims[:at], len(layouts)), layout.collapse(dims[at + 1 :], len(layouts))
+    # An input may be fastest along any dim, as channels-last is. Lines are independent, so that dim can lead the outer.
+    for strides in range(1, len(layouts)):
+        movable = [*outer, *inner[1:]]
+        fastest = layout.fastest([dims[at], inner[0], *movable], strides)
+        if fastest is not None and fastest >= 2:
+            lead = movable[fastest - 2]
+            outer = [lead, *(each for each in outer if each is not lead and each.size > 1)]
+            inner = [each for each in inner if each is not lead]
+            break
+    return Space(outer, dims[at], inner)
+
+
+def rule_name(space: Space, costly: bool, itemsize: int) -> str:
+    """The entry of `SCAN_RULES` for this scan."""
+    _, length, inners = space.sizes()
+    axes = [space.axis(strides) for strides in range(len(space.step.strides))]
+    odd = [layout.vector_width(space.dims(), axis, strides, 4) < 4 for strides, axis in enumerate(axes)]
+    if set(axes) == {STEP}:
+        if length > 512 and (costly or itemsize < 4) and (any(odd) or itemsize == 8):
+            return "odd rows"
+        return "costly rows" if costly else "light rows" if itemsize < 4 or length <= 512 else "rows"
+    if set(axes) == {INNER}:
+        if inners <= 4:
+            return "thin columns"
+        if length <= 8 or itemsize == 8:
+            return "columns"
+        return "odd columns" if odd[0] else "half columns" if itemsize < 4 else "columns"
+    if axes[0] == STEP:
+        return "crossed rows"
+    return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
+
+
+def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
+    """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
+    if itemsize == 8 and shape.elements * shape.stages > 2048:  # else registers or shared memory run out
+        shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
+    sizes, budget = space.sizes(), min(shape.elements, tuning.max_tile)
+    fast = {space.axis(strides) for strides in range(len(space.step.strides))}
+    least = [32, 32, 32]
+    if space.axis(0) != STEP or (len(fast) > 1 and not costly):
+        least[space.axis(0)] = layout.whole_sectors(itemsize)
+    extents = [extent_for(sizes[axis], shape.width, least[axis]) if axis in fast - {STEP} else 1 for axis in range(3)]
+    run = min(shape.run, power_of_two(sizes[STEP]), max(budget // 4, 1))
+    while math.prod(extents) * run > budget:
+        extents[extents.index(max(extents))] //= 2
+    for axis in (STEP, INNER):
+        room = extents[axis] * budget // math.prod(extents)
+        extents[axis] = max(extents[axis], extent_for(sizes[axis], room, least[axis]))
+    extents[OUTER] *= budget // math.prod(extents)
+    return Tile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
+
+
+def tile_for(space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
+    """`costly` is the operator's, and `itemsize` the first input's."""
+    name = rule_name(space, costly, itemsize)
+    rule = tuning.scan_rule or SCAN_RULES[name]
+
+    def fit(shape: ScanShape) -> tuple[Tile, int, int]:
+        tile = _fit(shape, space, costly, itemsize, tuning)
+        counts = [cdiv(size, extent) for size, extent in zip(space.sizes(), tile.extents, strict=True)]
+        return tile, counts[OUTER] * counts[INNER], counts[STEP]
+
+    for enough, shape in rule.shapes:
+        tile, programs, tiles = fit(shape)
+        if tiles == 1 or programs >= enough:
+            return tile
+    if tiles <= tuning.scan_serial_tiles:
+        return tile
+    tile, programs, tiles = fit(rule.chunks)
+    wanted = tuning.scan_programs // (1 if tile.extents[OUTER] * tile.extents[INNER] == 1 else 4)
+    return tile._replace(chunks=cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))
