@@ -1,6 +1,7 @@
 """The package's surface, its layers, and what importing it does."""
 
 import ast
+import pickle
 import re
 from pathlib import Path
 from types import ModuleType
@@ -28,6 +29,29 @@ def test_public_names():
     assert sorted(tritongrad.strided.__all__) == ["Backend", "contiguous", "fill", "register_backend", "strided_copy"]
     for name in FUNCTIONS + CLASSES + GRADIENTS:
         assert getattr(tritongrad, name).__doc__ and not isinstance(getattr(tritongrad, name), ModuleType)
+
+
+HOMES = {
+    "_views.diagonals": "diagonal Diagonal",
+    "_views.slicing": "slice narrow select index Slice Narrow Select Index",
+    "_views.splitting": "split split_with_sizes chunk unbind tensor_split "
+    "Split SplitWithSizes Chunk Unbind TensorSplit",
+    "_views.many": "views Views",
+    "_scans.extrema": "cummax cummin CumMax CumMin",
+    "_scans.cumulative": "cumsum cumprod logcumsumexp CumSum CumProd LogCumSumExp",
+    "_distances.norms": "dist Dist",
+    "_distances.pairwise": "cdist pdist CDist PDist",
+}
+
+
+def test_a_saved_model_still_finds_the_ops_that_it_holds():
+    """A pickle names a function by the module that defined it."""
+    found = {
+        name: pickle.loads(f"ctritongrad.{home}\n{name}\n.".encode())
+        for home, names in HOMES.items()
+        for name in names.split()
+    }
+    assert found == {name: getattr(tritongrad, name) for name in FUNCTIONS + CLASSES}
 
 
 def _imports(tree):

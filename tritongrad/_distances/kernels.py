@@ -95,11 +95,10 @@ def _load(
     space: tl.tuple,
     ACCESS: tl.constexpr,
     PAIR: tl.constexpr,
-    REAL: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     source, mask = _locate(base, tile, space, ACCESS, PAIR, ALIGNED)
-    return convert(tl.load(source, mask, other=0), REAL)
+    return tl.load(source, mask, other=0)
 
 
 @triton.jit
@@ -138,8 +137,8 @@ def _walk(
     totals = tl.zeros_like(peaks)
     for step in loop(steps):
         tile = _tile(kept, first + step, space, SHAPE)
-        a = _load(ptrs[0], tile, space, ACCESS[0], (), p.dtype, ALIGNED)
-        size = tl.abs(a - _load(ptrs[1], tile, space, ACCESS[1], (), p.dtype, ALIGNED))
+        a = convert(_load(ptrs[0], tile, space, ACCESS[0], (), ALIGNED), p.dtype)
+        size = tl.abs(a - convert(_load(ptrs[1], tile, space, ACCESS[1], (), ALIGNED), p.dtype))
         if SCALED:
             size /= scale
         if terms.is_extreme(KIND):
@@ -260,6 +259,28 @@ def merge_kernel(
 
 
 @triton.jit
+def _load_for_slope(
+    ptrs: tl.tuple,
+    tile: tl.tuple,
+    space: tl.tuple,
+    ACCESS: tl.constexpr,
+    PAIR: tl.constexpr,
+    TIES: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """Both operands, the incoming gradient, the norm and any ties."""
+    loaded = (
+        _load(ptrs[0], tile, space, ACCESS[0], (), ALIGNED),
+        _load(ptrs[1], tile, space, ACCESS[1], (), ALIGNED),
+        _load(ptrs[3], tile, space, ACCESS[3], PAIR, ALIGNED),
+        _load(ptrs[4], tile, space, ACCESS[4], PAIR, ALIGNED),
+    )
+    if TIES:
+        loaded += (_load(ptrs[5], tile, space, ACCESS[4], PAIR, ALIGNED),)
+    return loaded
+
+
+@triton.jit
 def gradient_kernel(
     ptrs: tl.tuple,
     space: tl.tuple,
@@ -274,6 +295,7 @@ def gradient_kernel(
     PAIR: tl.constexpr,
     TIES: tl.constexpr,
     SUMS: tl.constexpr,
+    AHEAD: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -281,21 +303,27 @@ def gradient_kernel(
 
     `ptrs` are that operand, the other, its gradient (splits x outputs), the incoming gradient, the norm and the ties.
     A seventh takes the other operand's gradient in the same pass, which is possible if that one is not broadcast.
+    With AHEAD each turn of the loop loads the next tile. Otherwise the compiler may wait for narrow loads one by one.
     """
     # Going backwards starts with what the forward pass left in L2.
     work, split = _share_of_work((tl.num_programs(0) - 1 - tl.program_id(0)).to(INDEX), space, steps, share, SHAPE)
     kept, first, count = work
     totals = tl.zeros((SHAPE[0][0], SHAPE[0][1], SHAPE[0][2]), REAL)
+    if AHEAD:
+        upcoming = _load_for_slope(ptrs, _tile(kept, first, space, SHAPE), space, ACCESS, PAIR, TIES, ALIGNED)
     # Around a loop the compiler keeps every address in registers, which leaves none for loads in flight.
     for step in loop(count if SUMS else 1):
         tile = _tile(kept, first + step, space, SHAPE)
-        own = _load(ptrs[0], tile, space, ACCESS[0], (), REAL, ALIGNED)
-        other = _load(ptrs[1], tile, space, ACCESS[1], (), REAL, ALIGNED)
-        weight = _load(ptrs[3], tile, space, ACCESS[3], PAIR, REAL, ALIGNED)
-        norm = _load(ptrs[4], tile, space, ACCESS[4], PAIR, REAL, ALIGNED)
+        if AHEAD:
+            loaded, later = upcoming, _tile(kept, first + tl.minimum(step + 1, count - 1), space, SHAPE)
+            upcoming = _load_for_slope(ptrs, later, space, ACCESS, PAIR, TIES, ALIGNED)
+        else:
+            loaded = _load_for_slope(ptrs, tile, space, ACCESS, PAIR, TIES, ALIGNED)
+        weight = convert(loaded[2], REAL)
         if TIES:
-            weight /= tl.maximum(_load(ptrs[5], tile, space, ACCESS[4], PAIR, REAL, ALIGNED), 1.0)
-        gradient = terms.slope(own - other, norm, weight, tl.full((), p, REAL), KIND)
+            weight /= tl.maximum(loaded[4], 1.0)
+        difference = convert(loaded[0], REAL) - convert(loaded[1], REAL)
+        gradient = terms.slope(difference, loaded[3], weight, tl.full((), p, REAL), KIND)
         if len(ptrs) == 7:
             target, mask = _locate(ptrs[6], tile, space, ACCESS[5], (), ALIGNED)
             tl.store(target, convert(-gradient, target.dtype.element_ty), mask)

@@ -51,6 +51,7 @@ class _Pass(NamedTuple):
 
     programs: int
     splits: int
+    streaming: bool
     scalars: tuple[Any, ...]
     options: dict[str, Any]
 
@@ -79,7 +80,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
     larger = max((0, 1), key=lambda operand: size_of(dims, operand))
     dims.sort(key=lambda dim: dim.strides[larger] or dim.strides[1 - larger] or math.inf)
     dims = layout.collapse(dims, operands)
-    tile, warps = tile_for(dims, larger, itemsize, tuning)
+    tile, warps, streaming = tile_for(dims, larger, itemsize, tuning)
 
     unit = [Dim(1, (0,) * operands)] * (3 - len(tile))
     dims = [*(dims[at] for at in tile), *unit, *(dim for at, dim in enumerate(dims) if at not in tile)][::-1]
@@ -116,7 +117,7 @@ def _pass(problem: Problem, shape: Ints, strides: list[Ints], outputs: int, item
         "ACCESS": accesses,
         "PAIR": tuple(rows_then_columns),
     }
-    return _Pass(programs * splits, splits, (space, steps, share, outputs, float(problem.p)), options)
+    return _Pass(programs * splits, splits, streaming, (space, steps, share, outputs, float(problem.p)), options)
 
 
 def _merge(
@@ -197,9 +198,18 @@ def plan_gradients(
         work = _pass(problem, shape, strides, counts[own], min(a[2].itemsize, b[2].itemsize), tuning)
         mine, theirs = operands[own][2], operands[other][2]
         dtypes = (mine, theirs, mine if work.splits == 1 else real, incoming[2], real, real, theirs)[: 6 + both]
-        options = {**work.options, "TIES": problem.shares_ties, "SUMS": counts[own] < math.prod(shape)}
-        options["packed"] = work.packed(*(0, 1, 2, 3, 4, 4, 5)[: len(dtypes)])
-        launch = Launch(kernels.gradient_kernel, work.programs, dtypes, work.scalars, **options)
+        broadcasts = counts[own] < math.prod(shape)
+        launch = Launch(
+            kernels.gradient_kernel,
+            work.programs,
+            dtypes,
+            work.scalars,
+            packed=work.packed(*(0, 1, 2, 3, 4, 4, 5)[: len(dtypes)]),
+            **work.options,
+            TIES=problem.shares_ties,
+            SUMS=broadcasts,
+            AHEAD=broadcasts and work.streaming,
+        )
         sums = numbers[own] if work.splits == 1 else inputs + len(gradients) + len(partials)
         steps.append((launch, (1 + own, 1 + other, sums, 0, 3, inputs - 1, *([numbers[other]] if both else []))))
         if work.splits > 1:

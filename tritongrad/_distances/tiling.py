@@ -15,6 +15,8 @@ class Tile(NamedTuple):
     extents: dict[int, int]
     """For up to three dims, by their place."""
     warps: int
+    streaming: bool = True
+    """Whether memory sets the pace. An outer product needs its registers for arithmetic."""
 
 
 def moving(dims: list[Dim], operand: int) -> list[Dim]:
@@ -49,7 +51,7 @@ def _outer_product(dims: list[Dim], sides: list[int], tuning: Tuning) -> Tile:
         budget, warps = max(budget // warps, 1), 1  # with so little to share, barriers cost more than they save
     side = max(math.isqrt(budget // math.prod(extents.values())), 1)
     extents.update({at: extent_for(dims[at].size, 1 << side.bit_length() - 1) for at in sides})
-    return Tile(_filled(extents, sides, dims, budget), warps)
+    return Tile(_filled(extents, sides, dims, budget), warps, streaming=False)
 
 
 def _streaming(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> Tile:
@@ -65,14 +67,12 @@ def _streaming(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> T
     if depth == 1 and dims[0].size >= 32:
         others = [at for at in others if dims[at].strides[TARGET]]
     grow = [*fast, *others][:3]
-    side = 32
-    if len(fast) > 1 and itemsize < 4:  # 32 of these are two sectors, and at odd sizes none of them whole
-        side, budget, warps = 64, min(2 * budget, tuning.max_tile), 2 * warps
-    extents = {at: extent_for(dims[at].size, side, side) if at in fast else 1 for at in grow}
+    extents = {at: extent_for(dims[at].size, 32) if at in fast else 1 for at in grow}
     for at in [at for at in grow if not dims[at].strides[TARGET]][:1]:
         extents[at] = max(extents[at], extent_for(dims[at].size, depth))
 
-    if layout.vector_width(dims, 0, larger, 8) * itemsize < 8:
+    read = [larger, 1 - larger] if size_of(dims, 1 - larger) == total else [larger]
+    if any(layout.vector_width(dims, layout.fastest(dims, k) or 0, k, 8) * itemsize < 8 for k in read):
         rows = not dims[0].strides[TARGET] and len(fast) == 1 and len(grow) > 1 and dims[grow[1]].strides[TARGET]
         if rows and dims[0].size > 8 and total <= 4096 * outputs and outputs >= 8 * tuning.norm_programs:
             # Many short rows. One warp walks a few, so that each thread has many terms for its share of the shuffles.

@@ -47,8 +47,12 @@ SCAN_RULES = {
     "rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW),
     "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
     "costly rows": _rule(*_ONE_WARP_FIRST),
+    # Where a run cannot be loaded in vectors, or is of dear fp64, it is shorter.
     "odd rows": _rule(
-        (3072, ScanShape(256, 8)), (256, ScanShape(1024, 8)), (128, ScanShape(2048, 8)), chunks=ScanShape(1024, 8)
+        (3072, ScanShape(256, 8)),
+        (256, ScanShape(1024, 8, ahead=True)),
+        (128, ScanShape(2048, 8)),
+        chunks=ScanShape(1024, 8),
     ),
     # Neighbouring lines are contiguous. Odd sizes allow no vectors, and put rows across the edges of sectors.
     "columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
@@ -60,11 +64,11 @@ SCAN_RULES = {
     ),
     "thin columns": _rule((1536, ScanShape(512, 4, 4)), (384, ScanShape(2048, 4, 4))),
     # An input is contiguous along another axis than the outputs, which get the longer side of the tile.
-    "crossed rows": _rule((384, ScanShape(2048, 8, 16)), _FEW_CROSSED),
+    "crossed rows": _rule((384, ScanShape(2048, 8, 16, ahead=True)), _FEW_CROSSED),
     "crossed columns": _rule((384, ScanShape(2048, 8, 64)), _FEW_CROSSED),
-    "odd crossed columns": _rule((192, ScanShape(2048, 8, 128))),
+    "odd crossed columns": _rule((192, ScanShape(2048, 8, 128, ahead=True))),
     "crossed lines": _rule(
-        (768, ScanShape(2048, 1, 64, 2)),
+        (768, ScanShape(2048, 1, 64, 2, ahead=True)),
         (384, ScanShape(2048, 8, 32, 2)),
         _FEW_CROSSED,
         chunks=ScanShape(2048, 8, 32, 2),

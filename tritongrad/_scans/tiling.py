@@ -60,7 +60,7 @@ def rule_name(space: Space, costly: bool, itemsize: int) -> str:
     axes = [space.axis(strides) for strides in range(len(space.step.strides))]
     odd = [layout.vector_width(space.dims(), axis, strides, 4) < 4 for strides, axis in enumerate(axes)]
     if set(axes) == {STEP}:
-        if length > 512 and (costly or itemsize < 4) and (any(odd) or itemsize == 8):
+        if (costly and itemsize == 8) or (length > 512 and any(odd) and (costly or itemsize < 4)):
             return "odd rows"
         return "costly rows" if costly else "light rows" if itemsize < 4 or length <= 512 else "rows"
     if set(axes) == {INNER}:
@@ -76,8 +76,10 @@ def rule_name(space: Space, costly: bool, itemsize: int) -> str:
 
 def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
     """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
-    if itemsize == 8 and shape.elements * shape.stages > 2048:  # else registers or shared memory run out
-        shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
+    if itemsize == 8:  # else registers or shared memory run out
+        shape = shape._replace(ahead=False)
+        if shape.elements * shape.stages > 2048:
+            shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
     sizes, budget = space.sizes(), min(shape.elements, tuning.max_tile)
     fast = {space.axis(strides) for strides in range(len(space.step.strides))}
     least = [32, 32, 32]
@@ -110,6 +112,6 @@ def tile_for(space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
             return tile
     if tiles <= tuning.scan_serial_tiles:
         return tile
-    tile, programs, tiles = fit(rule.chunks)
+    tile, programs, tiles = fit(rule.chunks._replace(ahead=False))  # the tile past a chunk is another program's
     wanted = tuning.scan_programs // (1 if tile.extents[OUTER] * tile.extents[INNER] == 1 else 4)
     return tile._replace(chunks=cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))

@@ -151,7 +151,8 @@ class TensorSplit(SingleView):
     """`tensor_split` without the size rule.
 
     Its pieces may overlap and may be written in place, which autograd cannot track for the outputs of one node. So each
-    piece is a slice with a node of its own, and they share a gradient by fusion.
+    piece is a slice with a node of its own, and they share a gradient by fusion. Many or narrow pieces that tile a
+    large tensor are aliases of the outputs of one node instead.
     """
 
     @staticmethod
@@ -167,9 +168,9 @@ def _bind_tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -
     even = list(itertools.accumulate(lengths[:-1]))
     listed: Any = how.tolist() if isinstance(how, Tensor) else how
     cuts = even if is_int(listed) else list(listed)
-    # Copied one at a time, narrow pieces would each write parts of sectors, which is three times slower.
-    narrow = math.prod(x.shape[dim:]) * x.itemsize < 512 * len(lengths)
-    if narrow and cuts == even and sum(lengths) == x.size(dim) and x.nbytes >= rules.LEAST_BYTES[x.is_cuda]:
+    # One at a time, many pieces cost host time, and narrow ones write parts of sectors, which is three times slower.
+    together = len(lengths) > 8 or math.prod(x.shape[dim:]) * x.itemsize < 512 * len(lengths)
+    if together and cuts == even and sum(lengths) == x.size(dim) and x.nbytes >= rules.LEAST_BYTES[x.is_cuda]:
         return functools.partial(_joined, _bind_sizes(x, lengths, dim), even, dim)
     runs = [_bind_piece(x, dim, start, end, 1) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     return lambda x: tuple([run(x) for run in runs])
