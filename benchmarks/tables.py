@@ -36,6 +36,11 @@ def _against_target(row: Row, quantity: str) -> str:
     return number(row.get(quantity)) + ("" if target is None else f" ({target:g})")
 
 
+def _has_floor(row: Row) -> bool:
+    """Without kernel times, the ratio of a small case would only measure the host."""
+    return "floor_ratio" in row["targets"] or measured(row, "ours", "gpu_us") is not None
+
+
 def _path(row: Row) -> str:
     return "+".join(sorted({call["path"] for call in measured(row, "ours", "calls") or ()}))
 
@@ -57,8 +62,8 @@ def case_table(rows: Sequence[Row]) -> Table:
         **{title: [_wall(row, name) for row in rows] for name, title in _CONTENDERS.items()},
         "Lead": [_against_target(row, "lead") for row in rows],
         "GPU": [number(measured(row, "ours", "gpu_us")) for row in rows],
-        "Floor": [number(row["floor_us"]) for row in rows],
-        "Floor ratio": [_against_target(row, "floor_ratio") for row in rows],
+        "Floor": [number(row["floor_us"]) * _has_floor(row) for row in rows],
+        "Floor ratio": [_against_target(row, "floor_ratio") * _has_floor(row) for row in rows],
         "Growth": [_against_target(row, "growth") for row in rows],
         "MiB": [_against_target(row, "peak_mib") for row in rows],
         "Eager MiB": [_mib(row, "eager") for row in rows],
