@@ -79,6 +79,8 @@ OTHER_KINDS = {
 @pytest.mark.parametrize("change", [*NOT_FOR_KERNELS, *OTHER_KINDS])
 @each([case for case in CASES if case.name in ("index", "chunk", "cummax", "cumprod", "dist")])
 def test_forward_notices(case, change, device, launches):
+    if change == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit tracing")
     x, y = warmed(case, device)
     launches.clear()
     run = {**NOT_FOR_KERNELS, **OTHER_KINDS}[change]
