@@ -143,13 +143,30 @@ def test_a_nested_tensor_reaches_no_guard():
     assert private.kinds_of([torch.ones(2, 2)]) and not private.kinds_of([torch.nested.nested_tensor([torch.ones(2)])])
 
 
-def test_the_memo_is_bounded_and_keeps_no_tensor(monkeypatch):
-    monkeypatch.setattr(memo, "PLANS", 4)
+@pytest.mark.parametrize("pieces, most", [(2, 80), (200, 6)])
+def test_the_memo_is_bounded_by_weight_and_keeps_no_tensor(pieces, most, monkeypatch):
+    monkeypatch.setattr(memo, "PLANS", 16)
     monkeypatch.setattr(memo, "known", {})
-    x = torch.ones(50, requires_grad=True)
-    for at in range(50):
-        tritongrad.select(x, 0, at)
-    assert 0 < len(memo.known) <= 8 and x._use_count() == 1
+    x, counts = torch.ones(400, requires_grad=True), []
+    for first in range(100):
+        tritongrad.split(x, [first, *[1] * (pieces - 2), 402 - first - pieces])
+        counts.append(len(memo.known))
+    assert most // 2 < max(counts) <= most and x._use_count() == 1
+
+
+@pytest.mark.parametrize("name, args", [("narrow", (1, 0, 2)), ("chunk", (2, 1))])
+def test_a_function_mode_sees_a_view_once_whether_or_not_it_is_remembered(name, args, monkeypatch):
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(memo, "known", {})
+    x, seen = torch.ones(3, 4, requires_grad=True), []
+    with Listing():
+        for calls in (1, 2):
+            getattr(tritongrad, name)(x, *args)
+            assert seen.count(getattr(torch, name)) == calls
 
 
 @pytest.mark.parametrize("broken", [lambda: False, lambda: torch._C._no_such_function()], ids=["changed", "gone"])

@@ -4,10 +4,9 @@ import pytest
 import torch
 from numpy import int64, s_
 from records import BY_NAME, RECORDS, Sample, check, doubles
-from support import LAYOUTS, as_tuple, assert_accurate, assert_same_bits, reached, thinned
+from support import LAYOUTS, as_tuple, assert_accurate, assert_same_bits, thinned
 
 import tritongrad
-from tritongrad._views import rules
 
 pytestmark = pytest.mark.parametrize("backend", ["triton", "portable", "numpy"])
 VIEWS = [record for record in RECORDS if record.family == "view"]
@@ -42,28 +41,6 @@ def test_refused_writes(record, rig):
     if record.name in PROTECTED:
         with pytest.raises(RuntimeError, match="multiple views"):
             record.samples[0](record.op, [x * 1])[0].add_(1)
-
-
-@pytest.mark.parametrize("how", [3, [1, 1, 5], [4, 2], [-2], [9]], ids=str)
-@pytest.mark.parametrize("written", [None, "piece", "base"])
-def test_narrow_pieces_of_a_large_tensor_split_are_joined_and_stay_writable(how, written, rig, monkeypatch):
-    monkeypatch.setattr(rules, "LEAST_BYTES", (0, 0))
-
-    def program(op, x):
-        base = x * 1
-        pieces = op(base, how, 1)
-        loss = (pieces[-1] * 2).sum()
-        if written:
-            (pieces[0] if written == "piece" else base).mul_(3)
-        return *pieces, *torch.autograd.grad(loss + sum((piece**2).sum() for piece in pieces), x)
-
-    x = _leaf(rig, 4, 7)
-    for ours, stock in zip(program(tritongrad.tensor_split, x), program(torch.tensor_split, x), strict=True):
-        torch.testing.assert_close(ours, stock)
-    if rig.backend == "triton" and not written:
-        assert ("join" in reached(rig.work)) == (how in (3, [1, 1, 5]))
-    with pytest.raises(RuntimeError, match="leaf Variable"):
-        tritongrad.tensor_split(x, how, 1)[0].add_(1)
 
 
 def test_unused_and_empty_pieces(rig):

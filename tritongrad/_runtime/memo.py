@@ -15,11 +15,19 @@ from tritongrad._runtime import checks, private, tuning
 from tritongrad._runtime.layout import PLANS
 
 known: dict[Hashable, Any] = {}
+_weight = 0
 
 
-def remember(key: Hashable, value: Any) -> Any:
-    if len(known) >= 2 * PLANS:
+def _items(key: Any) -> int:
+    return 1 + sum(map(_items, key)) if type(key) is tuple else 1
+
+
+def remember(key: tuple[Any, ...], value: Any) -> Any:
+    """Start afresh when full. A plan weighs what its key does: that of a split can hold thousands of pieces."""
+    global _weight
+    if _weight >= 64 * PLANS:
         known.clear()
+    _weight = _items(key) + (_weight if known else 0)
     known[key] = value
     return value
 

@@ -141,7 +141,8 @@ def _probe_routing() -> bool:
 Kind = Callable[[Tensor], bool]
 """Whether a tensor has one type, shape, strides, dtype, device and `requires_grad`, and one set of dispatch keys.
 
-Those keys include the thread's own, so they also tell of autocast, torch.func and jit tracing.
+Those keys include the thread's own, so they also tell of autocast, torch.func and jit tracing. A key that the thread
+excludes, as a dispatch handler does that of lazy negation, counts no more here than it does for torch's ops.
 """
 
 _kinds: dict[torch.Size, tuple[Kind, ...]] = {}

@@ -96,6 +96,8 @@ class Tuning:
     """Walking this many tiles takes less time than the two more launches that chunks need."""
     scan_programs: int = 8192
     """How many programs the chunks of rows should make. Columns, which carry a state for each line, make a quarter."""
+    repair_programs: int = 3 << 18
+    """At most this many mend a scatter with irregular indices, since nearly always they have nothing to do."""
 
     norm_tile: int = 2048
     norm_outer_tile: int = 4096

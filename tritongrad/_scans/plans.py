@@ -59,7 +59,7 @@ def _launch(
         ),
         wide=wide,
         warps=max(min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8), 1),
-        packed=[pointer for pointer, _, _, vector, *_ in reads + stores if vector > 1],
+        packed=[pointer for pointer, _, _, vector, *_ in reads + stores if vector > 1 and pointer >= 0],
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),

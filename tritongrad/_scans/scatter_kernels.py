@@ -106,7 +106,7 @@ def plan_scatter(
     )
     repair = Launch(
         _repair_kernel,
-        min(cdiv(lines[0], side), 1 << 20),  # few programs, since nearly always they have nothing to do
+        min(cdiv(lines[0], side), tuning.repair_programs),
         (dtype, precise(dtype), torch.int32, dtype, torch.int64),
         (lines, step.size, step.strides),
         wide=wide,

@@ -66,7 +66,7 @@ def view_op(
     private.before_node_hooks(function, leave_pool)
 
     def bind(x: Tensor, *args: Any) -> Callable[[Tensor], Tensor]:
-        take(x, *args)  # torch checks the arguments
+        private.under_function_modes((), take, x, *args)  # torch checks the arguments
         region = locate(x.shape, *args)
         call = take, args, region, region.whole and _skips_slices(args[0])
         fuses = private.works("fusion")

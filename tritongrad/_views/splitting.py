@@ -1,7 +1,6 @@
 """split, split_with_sizes, chunk, unbind and tensor_split."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -95,7 +94,7 @@ def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pie
     apply = private.bare_apply(function)
 
     def bind(x: Tensor, *args: Any) -> Callable[[Tensor], Pieces]:
-        checked = take(x.detach(), *args)
+        checked = private.under_function_modes((), take, x, *args)  # torch checks the arguments
         dim = int(args[-1]) % x.ndim
         lengths = (1,) * len(checked) if take is torch.unbind else tuple([piece.size(dim) for piece in checked])
         args = tuple(tuple(each) if isinstance(each, list) else each for each in args)  # the caller may change a list
@@ -151,8 +150,7 @@ class TensorSplit(SingleView):
     """`tensor_split` without the size rule.
 
     Its pieces may overlap and may be written in place, which autograd cannot track for the outputs of one node. So each
-    piece is a slice with a node of its own, and they share a gradient by fusion. Many or narrow pieces that tile a
-    large tensor are aliases of the outputs of one node instead.
+    piece is a slice with a node of its own, and they share a gradient by fusion.
     """
 
     @staticmethod
@@ -164,27 +162,16 @@ _bind_piece: Any = view_op("tensor_split", TensorSplit, torch.ops.aten.slice.Ten
 
 
 def _bind_tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -> Callable[[Tensor], Pieces]:
-    lengths = [piece.size(dim) for piece in torch.tensor_split(x.detach(), how, dim)]  # torch checks the arguments
-    even = list(itertools.accumulate(lengths[:-1]))
-    listed: Any = how.tolist() if isinstance(how, Tensor) else how
-    cuts = even if is_int(listed) else list(listed)
-    # One at a time, many pieces cost host time, and narrow ones write parts of sectors, which is three times slower.
-    together = len(lengths) > 8 or math.prod(x.shape[dim:]) * x.itemsize < 512 * len(lengths)
-    if together and cuts == even and sum(lengths) == x.size(dim) and x.nbytes >= rules.LEAST_BYTES[x.is_cuda]:
-        return functools.partial(_joined, _bind_sizes(x, lengths, dim), even, dim)
-    runs = [_bind_piece(x, dim, start, end, 1) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    count = len(torch.tensor_split(x.detach(), how, dim))  # torch checks the arguments
+    cuts: Any = how.tolist() if isinstance(how, Tensor) else how
+    if is_int(cuts):
+        size, extra = divmod(x.size(dim), count)
+        cuts = [at * size + min(at, extra) for at in range(1, count)]
+    spans = list(zip([0, *cuts], [*cuts, None], strict=True))
+    if count > 4:  # the memo weighs a call by its arguments, which may be one number for any number of pieces
+        return lambda x: tuple([_bind_piece(x, dim, *span, 1)(x) for span in spans])
+    runs = [_bind_piece(x, dim, *span, 1) for span in spans]
     return lambda x: tuple([run(x) for run in runs])
-
-
-def _joined(split: Callable[[Tensor], Pieces], cuts: list[int], dim: int, x: Tensor) -> Pieces:
-    """The pieces of one node, each behind an alias, which is the node of its own that a write in place needs."""
-    rights = private.view_rights(x)
-    if rights is None:
-        return torch.tensor_split(x, cuts, dim)
-    pieces = split(x)
-    for piece in pieces:
-        private.grant(piece, rights)
-    return tuple([piece[...] for piece in pieces])
 
 
 def _choose_tensor_split(sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
@@ -198,7 +185,6 @@ _SPLIT = _partition_op("split", Split, torch.split, lambda size, each: size // m
 _SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.split_with_sizes, min)
 _CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
 _UNBIND = _partition_op("unbind", Unbind, torch.unbind, lambda size, dim: size)
-_bind_sizes: Any = _SPLIT_WITH_SIZES.bind
 _TENSOR_SPLIT = Op(
     "tensor_split",
     torch.tensor_split,
