@@ -112,7 +112,8 @@ def _only_terms(x: tl.tensor, tile: tl.tuple, padding: tl.constexpr, SHAPE: tl.c
 
 @triton.jit
 def _sum_terms(x: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    for axis in tl.static_range(3):
+    # The fastest axis goes first, so that little is left to cross warps through shared memory.
+    for axis in tl.static_range(2, -1, -1):
         if SHAPE[2][len(SHAPE[2]) - 3 + axis] and SHAPE[0][axis] > 1:
             x = tl.sum(x, axis, keep_dims=True)
     return x
@@ -151,7 +152,7 @@ def _walk(
                 peaks, totals, _only_terms(size, tile, terms.neutral(KIND), SHAPE), p, KIND
             )
     peak = peaks
-    for axis in tl.static_range(3):
+    for axis in tl.static_range(2, -1, -1):
         if SHAPE[2][len(SHAPE[2]) - 3 + axis] and SHAPE[0][axis] > 1:
             peak = terms.leading_along(peak, axis, KIND)
     if terms.is_extreme(KIND):
