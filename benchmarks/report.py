@@ -26,21 +26,25 @@ def _cpu(document: Mapping[str, Any]) -> list[str]:
     return [tables.as_markdown(tables.case_table(document["cases"]))]
 
 
-def _sweep(document: Mapping[str, Any]) -> list[str]:
+def _everywhere(document: Mapping[str, Any]) -> list[str]:
     parts = [tables.as_markdown(tables.everywhere_table(document["everywhere"]))]
     for verdict in document["everywhere"]:
         if verdict["worst"] and not verdict["met"]:
             worst = [[case["name"], tables.number(case["value"])] for case in verdict["worst"]]
             parts += [f"{verdict['target']}. The worst cases:", tables.as_markdown([["Case", "Value"], *worst])]
+    return parts
+
+
+def _sweep(document: Mapping[str, Any]) -> list[str]:
     every_case = tables.as_markdown(tables.case_table(document["cases"]))
-    return [*parts, "<details><summary>Every case of the sweep</summary>", every_case, "</details>"]
+    return [*_everywhere(document), "<details><summary>Every case of the sweep</summary>", every_case, "</details>"]
 
 
 def _startup(document: Mapping[str, Any]) -> list[str]:
     return [tables.as_markdown(tables.startup_table(document["startup"]))]
 
 
-_SECTIONS = {"tables": _tables, "sweep": _sweep, "startup": _startup, "cpu": _cpu}
+_SECTIONS = {"tables": _tables, "sweep": _sweep, "unseen": _everywhere, "startup": _startup, "cpu": _cpu}
 
 
 def write_report(results: Path, docs: Path) -> None:
