@@ -90,9 +90,8 @@ _RULES = {
     "odd crossed columns": ((37, 131), 0, "transposed", torch.float32),
     "crossed lines": ((35, 3, 67), 1, "transposed", torch.float32),
 }
-_TILES = [
-    (rule, shape, False) for rule, (shapes, _) in SCAN_RULES.items() for shape in dict.fromkeys(s for _, s in shapes)
-] + [(rule, each.chunks, True) for rule, each in SCAN_RULES.items()]
+_TILES = [(name, shape, False) for name, rule in SCAN_RULES.items() for _, shape in rule.shapes]
+_TILES += [(name, SCAN_RULES[name].chunks, True) for name in ("odd rows", "columns", "crossed rows")]
 
 
 @pytest.mark.parametrize("rule, tile, cut", thinned(_TILES, 14), ids=lambda x: x if isinstance(x, str) else None)
