@@ -13,13 +13,16 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, ReduceO
 
 _spans = []
 """The first and one past the last address of each tensor of the running launch."""
+_claimed = []
+"""The values that got a hint since the last access."""
 _patched = set()
 _numpy_types = {}
 
 
 def _runs(data, axis, length):
     """`data` with one run of `length` along `axis` in each row."""
-    return np.moveaxis(data, axis, -1).reshape(-1, min(length, data.shape[axis]))
+    assert data.shape[axis] % length == 0, "a run is longer than its axis"
+    return np.moveaxis(data, axis, -1).reshape(-1, length)
 
 
 def _is_constant(runs):
@@ -27,6 +30,7 @@ def _is_constant(runs):
 
 
 def _check_access(pointers, mask):
+    _check_alignments()
     size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
     addresses, mask = np.broadcast_arrays(pointers.data.astype(np.int64), mask.data.astype(bool))
     used = addresses[mask]
@@ -35,15 +39,8 @@ def _check_access(pointers, mask):
         inside |= (start <= used) & (used + size <= stop)
     assert inside.all(), "an access leaves its tensor"
 
-    claims = zip(pointers.attr.get("tt.contiguity", ()), pointers.attr.get("tt.divisibility", ()), strict=True)
-    for axis, (run, alignment) in enumerate(claims):
-        if run <= 2 and alignment <= size:
-            continue  # such a run only steers the layout of threads: the access stays one element wide
-        wanted = _runs(mask, axis, run)
-        assert _is_constant(wanted), "a mask changes inside a vector"
-        vectors = _runs(addresses, axis, run)[wanted[:, 0]]
-        assert (np.diff(vectors) == size).all(), "a vector is not consecutive"
-        assert (vectors[:, 0] % alignment == 0).all(), "a vector is not aligned"
+    for axis, run in enumerate(pointers.attr.get("tt.contiguity", ())):
+        assert _is_constant(_runs(mask, axis, run)), "a mask changes inside a vector"
 
 
 def _load(original, self, pointers, mask, other, *rest):
@@ -61,18 +58,34 @@ def _store(original, self, pointers, value, mask, *rest):
 
 
 def _hint(original, self, key, value):
+    """Every claim must hold in every lane, whatever a mask or some release of the compiler then makes of it."""
+    original(self, key, value)
     if key == "tt.constancy":
         for axis, run in enumerate(value):
             assert _is_constant(_runs(self.data, axis, run)), "a value changes inside a run claimed constant"
-    original(self, key, value)
+    elif key == "tt.contiguity":
+        size = max(self.get_element_ty().primitive_bitwidth // 8, 1) if self.dtype.is_ptr() else 1
+        for axis, run in enumerate(value):
+            assert (np.diff(_runs(self.data.astype(np.int64), axis, run)) == size).all(), "a run is not consecutive"
+    # Divisibility speaks of the first of each run, so it can be judged only together with the contiguity.
+    if key != "tt.constancy":
+        _claimed.append(self)
+
+
+def _check_alignments():
+    for handle in _claimed:
+        runs = handle.attr.get("tt.contiguity", [1] * handle.data.ndim)
+        for axis, alignment in enumerate(handle.attr.get("tt.divisibility", ())):
+            assert (_runs(handle.data, axis, runs[axis])[:, 0] % alignment == 0).all(), "a run is not aligned"
+    _claimed.clear()
 
 
 def _broadcast(original, self, handle, shape):
-    """Hints survive along the axes that keep their extent, as they do in the compiler."""
+    """Runs survive along the axes that keep their extent, as they do in the compiler."""
     result = original(self, handle, shape)
-    for key in handle.attr.keys() & {"tt.contiguity", "tt.divisibility"}:
-        extents = zip(handle.attr[key], handle.data.shape, shape, strict=True)
-        result.attr[key] = [claim if before == after else 1 for claim, before, after in extents]
+    if "tt.contiguity" in handle.attr:
+        extents = zip(handle.attr["tt.contiguity"], handle.data.shape, shape, strict=True)
+        result.attr["tt.contiguity"] = [run if before == after else 1 for run, before, after in extents]
     return result
 
 
@@ -87,6 +100,7 @@ def _tensors(arguments):
 def _launch(original, self, *arguments, **constants):
     _patched.clear()
     _spans.clear()
+    _claimed.clear()
     for x in _tensors(arguments):
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         _spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()))

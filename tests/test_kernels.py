@@ -9,7 +9,7 @@ from support import FEW, run_python
 
 import tritongrad
 from tritongrad._runtime import launch, plan, tuning
-from tritongrad._runtime.tiles import below, pointers
+from tritongrad._runtime.tiles import below, load
 
 
 @pytest.mark.skipif(FEW, reason="the other tests compile the kernels for this GPU, and the targets need none")
@@ -50,8 +50,7 @@ def test_a_new_shape_compiles_nothing(op, arguments, seen, new, device, monkeypa
 @triton.jit
 def _claims(ptrs, start, stride, count, VECTOR: tl.constexpr, RUN: tl.constexpr):
     index = tl.arange(0, 8)
-    source = pointers(ptrs[0], start + index * stride, 0, VECTOR, True)
-    tl.store(ptrs[1] + index, tl.load(source, below(index, count, RUN)))
+    tl.store(ptrs[1] + index, load(ptrs[0], start + index * stride, below(index, count, RUN), None, 0, VECTOR, True))
 
 
 @pytest.mark.skipif(not launch.interpreting(), reason="checks the interpreter")
@@ -63,6 +62,10 @@ def _claims(ptrs, start, stride, count, VECTOR: tl.constexpr, RUN: tl.constexpr)
         (2, 1, 8, 4, 4, "not aligned"),
         (1, 1, 8, 2, 2, "not aligned"),
         (0, 2, 8, 2, 2, "not consecutive"),
+        (0, 0, 8, 2, 2, "not consecutive"),
+        (0, 2, 0, 2, 2, "not consecutive"),
+        (1, 1, 0, 2, 2, "not aligned"),
+        (0, 1, 8, 16, 1, "longer than its axis"),
         (0, 1, 6, 4, 2, "mask changes"),
         (0, 1, 6, 1, 4, "claimed constant"),
         (9, 1, 8, 1, 1, "leaves its tensor"),

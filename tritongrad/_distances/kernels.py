@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from tritongrad._distances import terms
-from tritongrad._runtime.tiles import below, convert, divide, loop, pointers
+from tritongrad._runtime.tiles import below, convert, divide, load, loop, store
 
 
 @triton.jit
@@ -62,10 +62,8 @@ def _tile(kept: tl.tuple, step: tl.tensor, space: tl.tuple, SHAPE: tl.constexpr)
 
 
 @triton.jit
-def _locate(
-    base: tl.tensor, tile: tl.tuple, space: tl.tuple, ACCESS: tl.constexpr, PAIR: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tuple:
-    """Pointers and a mask. PAIR names two axes that index the upper triangle of a symmetric matrix, row by row."""
+def _locate(tile: tl.tuple, space: tl.tuple, ACCESS: tl.constexpr, PAIR: tl.constexpr) -> tl.tuple:
+    """Offsets and a mask. PAIR names two axes that index the upper triangle of a symmetric matrix, row by row."""
     numbers, positions, inside = tile
     strides = space[2][ACCESS[0]]
     OTHERS: tl.constexpr = len(numbers) - 3
@@ -85,7 +83,7 @@ def _locate(
             if ACCESS[3 + axis]:
                 offsets += positions[axis] * strides[OTHERS + axis]
                 mask &= inside[axis]
-    return pointers(base, offsets, ACCESS[1], ACCESS[2], ALIGNED), mask
+    return offsets, mask
 
 
 @triton.jit
@@ -97,8 +95,8 @@ def _load(
     PAIR: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    source, mask = _locate(base, tile, space, ACCESS, PAIR, ALIGNED)
-    return tl.load(source, mask, other=0)
+    offsets, mask = _locate(tile, space, ACCESS, PAIR)
+    return load(base, offsets, mask, 0, ACCESS[1], ACCESS[2], ALIGNED)
 
 
 @triton.jit
@@ -213,15 +211,15 @@ def norm_kernel(
         else:
             total /= terms.power(scale, real_p, KIND)
 
+    offsets, mask = _locate(tile, space, ACCESS[2], PAIR)
     if len(WRITES) == 0:
         for word in tl.static_range(2):
-            target, mask = _locate(ptrs[2 + word] + split * outputs, tile, space, ACCESS[2], PAIR, False)
-            tl.store(target, scale if word else total, mask & above)
+            base = ptrs[2 + word] + split * outputs
+            store(base, offsets, scale if word else total, mask & above, ACCESS[2][1], ACCESS[2][2], False)
     else:
         results = _results(scale, total, p, KIND)
         for write in tl.static_range(len(WRITES)):
-            target, mask = _locate(ptrs[2 + write], tile, space, ACCESS[2], PAIR, ALIGNED)
-            tl.store(target, convert(results[WRITES[write]], target.dtype.element_ty), mask & above)
+            store(ptrs[2 + write], offsets, results[WRITES[write]], mask & above, ACCESS[2][1], ACCESS[2][2], ALIGNED)
 
 
 @triton.jit
@@ -326,10 +324,8 @@ def gradient_kernel(
         difference = convert(loaded[0], REAL) - convert(loaded[1], REAL)
         gradient = terms.slope(difference, loaded[3], weight, tl.full((), p, REAL), KIND)
         if len(ptrs) == 7:
-            target, mask = _locate(ptrs[6], tile, space, ACCESS[5], (), ALIGNED)
-            tl.store(target, convert(-gradient, target.dtype.element_ty), mask)
+            offsets, mask = _locate(tile, space, ACCESS[5], ())
+            store(ptrs[6], offsets, -gradient, mask, ACCESS[5][1], ACCESS[5][2], ALIGNED)
         totals += _only_terms(gradient, tile, 0.0, SHAPE)
-    target, mask = _locate(
-        ptrs[2] + split * outputs, _tile(kept, split * 0, space, SHAPE), space, ACCESS[2], (), ALIGNED
-    )
-    tl.store(target, convert(_sum_terms(totals, SHAPE), target.dtype.element_ty), mask)
+    places, inside = _locate(_tile(kept, split * 0, space, SHAPE), space, ACCESS[2], ())
+    store(ptrs[2] + split * outputs, places, _sum_terms(totals, SHAPE), inside, ACCESS[2][1], ACCESS[2][2], ALIGNED)

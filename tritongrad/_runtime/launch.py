@@ -1,7 +1,7 @@
 """Compile a kernel once per variant, and launch it with little host time.
 
 Triton's own launcher specialises on every integer that is 1 or a multiple of 16, so new shapes would keep compiling.
-Here integers are opaque. The planners state what may be vectorised through constants (see `tiles.pointers`).
+Here integers are opaque. The planners state what may be vectorised through constants (see `tiles.load`).
 """
 
 import atexit

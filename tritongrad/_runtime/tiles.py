@@ -1,4 +1,4 @@
-"""Device functions shared by the kernels: indexing, vectorisation hints and conversions."""
+"""Device functions shared by the kernels: indexing, memory accesses and conversions."""
 
 from typing import Any
 
@@ -49,13 +49,12 @@ def offsets_along(index: tl.tensor, axis: tl.tuple, OPERAND: tl.constexpr) -> tl
 
 
 @triton.jit
-def pointers(
+def _pointers(
     base: tl.tensor, offsets: tl.tensor, AXIS: tl.constexpr, VECTOR: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    """base + offsets, where neighbouring threads should walk AXIS, which comes in aligned runs of VECTOR elements.
+    """base + offsets, with the claim that AXIS comes in consecutive runs of VECTOR elements, masked ones included.
 
-    Triton lays threads along the axis that it believes most contiguous, so the run claimed is at least 2. That is safe:
-    an access is only as wide as the alignment, which is claimed truthfully.
+    The compiler may load a run from its first address alone, even one element at a time. So the claim must be exact.
     """
     BYTES: tl.constexpr = base.dtype.element_ty.primitive_bitwidth // 8
     ALIGNMENT: tl.constexpr = min(VECTOR * BYTES, 16) if ALIGNED else BYTES
@@ -64,8 +63,73 @@ def pointers(
     ptrs = base + offsets
     if offsets.shape[AXIS] > 1:  # else the sum may become a scalar, on which a hint of this rank crashes the compiler
         ptrs = tl.multiple_of(ptrs, [ALIGNMENT if axis == AXIS else BYTES for axis in (0, 1, 2, 3)[:RANK]])
-        ptrs = tl.max_contiguous(ptrs, [max(VECTOR, 2) if axis == AXIS else 1 for axis in (0, 1, 2, 3)[:RANK]])
+        ptrs = tl.max_contiguous(ptrs, [VECTOR if axis == AXIS else 1 for axis in (0, 1, 2, 3)[:RANK]])
     return ptrs
+
+
+@triton.constexpr_function
+def _needs_turning(shape: tl.tuple, axis: int, vector: int) -> bool:
+    """Triton lays threads along the runs of an access or, where it has none, along its last axis."""
+    return vector == 1 and shape[axis] > 1 and any(shape[at] > 1 for at in range(axis + 1, len(shape)))
+
+
+@triton.jit
+def _turned(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """x with AXIS last. That only renames the axes, and moves no data."""
+    for axis in tl.static_range(AXIS, len(x.shape) - 1):
+        x = _swapped(x, axis)
+    return x
+
+
+@triton.jit
+def _swapped(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """x with AXIS and the next one exchanged."""
+    return tl.permute(x, [axis + (axis == AXIS) - (axis == AXIS + 1) for axis in (0, 1, 2, 3)[: len(x.shape)]])
+
+
+@triton.jit
+def load(
+    base: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    other: tl.constexpr,
+    AXIS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """`tl.load`, with neighbouring threads walking AXIS, which comes in runs of VECTOR elements.
+
+    Each run starts at a multiple of VECTOR from `base`, which is a multiple of 16 bytes if ALIGNED.
+    """
+    LAST: tl.constexpr = len(offsets.shape) - 1
+    if _needs_turning(offsets.shape, AXIS, VECTOR):
+        offsets, mask = tl.broadcast(offsets, mask)
+        x = tl.load(_pointers(base, _turned(offsets, AXIS), LAST, 1, ALIGNED), _turned(mask, AXIS), other)
+        for axis in tl.static_range(LAST - 1, AXIS - 1, -1):
+            x = _swapped(x, axis)
+    else:
+        x = tl.load(_pointers(base, offsets, AXIS, VECTOR, ALIGNED), mask, other)
+    return x
+
+
+@triton.jit
+def store(
+    base: tl.tensor,
+    offsets: tl.tensor,
+    x: tl.tensor,
+    mask: tl.tensor,
+    AXIS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """The counterpart of `load`. It rounds x to the type of the memory."""
+    x = convert(x, base.dtype.element_ty)
+    if _needs_turning(offsets.shape, AXIS, VECTOR):
+        x, mask = tl.broadcast_to(x, offsets.shape), tl.broadcast_to(mask, offsets.shape)
+        target = _pointers(base, _turned(offsets, AXIS), len(offsets.shape) - 1, 1, ALIGNED)
+        tl.store(target, _turned(x, AXIS), _turned(mask, AXIS))
+    else:
+        tl.store(_pointers(base, offsets, AXIS, VECTOR, ALIGNED), x, mask)
 
 
 @triton.jit

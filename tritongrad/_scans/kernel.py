@@ -21,7 +21,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritongrad._runtime.tiles import below, convert, divide, loop, offsets_along, pointers
+from tritongrad._runtime.tiles import below, divide, load, loop, offsets_along, store
 
 
 @dataclass(frozen=True)
@@ -81,21 +81,25 @@ def _in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _locate(
-    place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tuple:
-    """Pointers and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
-    ptrs, starts, strides, lines, length = place
+def _locate(place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+    """Offsets and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
+    _, starts, strides, lines, length = place
     offsets = starts[ACCESS[1]] + at * strides[ACCESS[1]]
     if WIDTH == 1:
-        target = pointers(ptrs[ACCESS[0]], offsets, ACCESS[2], 1 if ACCESS[2] == 1 else ACCESS[3], ALIGNED)
         mask = lines & (at >= 0) & (at < length)
     else:
         further = tl.arange(0, WIDTH).to(at.dtype)[None, None, None, :]
-        target = pointers(ptrs[ACCESS[0]], offsets[:, :, :, None] + further * strides[ACCESS[1]], 3, ACCESS[3], ALIGNED)
+        offsets = offsets[:, :, :, None] + further * strides[ACCESS[1]]
         each = at[:, :, :, None] + further
         mask = lines[:, :, :, None] & tl.max_constancy((each >= 0) & (each < length), [1, 1, 1, ACCESS[3]])
-    return target, mask
+    return offsets, mask
+
+
+@triton.jit
+def _load(place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, READ: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    offsets, mask = _locate(place, at, WIDTH, READ)
+    VECTOR: tl.constexpr = WIDTH if READ[2] == 1 else READ[3]
+    return load(place[0][READ[0]], offsets, mask, READ[5], READ[2] if WIDTH == 1 else 3, VECTOR, ALIGNED)
 
 
 @triton.jit
@@ -106,13 +110,11 @@ def _read(
     WIDTH: tl.constexpr = READ[3] if READ[2] == 1 else 1
     run = ()
     for at in tl.static_range(0, RUN, WIDTH):
-        source, mask = _locate(place, low + at, WIDTH, READ, ALIGNED)
-        loaded = tl.load(source, mask, other=READ[5])
+        loaded = _load(place, low + at, WIDTH, READ, ALIGNED)
         run += (loaded,) if WIDTH == 1 else _apart(loaded)
     SHIFT: tl.constexpr = -READ[4] if REVERSE else READ[4]
     if SHIFT != 0:
-        source, mask = _locate(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED)
-        edge = (tl.load(source, mask, other=READ[5]),)
+        edge = (_load(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED),)
         run = run[1:] + edge if SHIFT > 0 else edge + run[: RUN - 1]
     return _in_order(run, REVERSE)
 
@@ -138,12 +140,12 @@ def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, 
     """`run` is in the order of memory."""
     if WRITE[2] == 1 and len(run) > 1:
         # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
-        target, mask = _locate(place, low, len(run), WRITE, ALIGNED)
-        tl.store(target, convert(_together(run), target.dtype.element_ty), mask)
+        offsets, mask = _locate(place, low, len(run), WRITE)
+        store(place[0][WRITE[0]], offsets, _together(run), mask, 3, WRITE[3], ALIGNED)
     else:
         for at in tl.static_range(len(run)):
-            target, mask = _locate(place, low + at, 1, WRITE, ALIGNED)
-            tl.store(target, convert(run[at], target.dtype.element_ty), mask)
+            offsets, mask = _locate(place, low + at, 1, WRITE)
+            store(place[0][WRITE[0]], offsets, run[at], mask, WRITE[2], WRITE[3], ALIGNED)
 
 
 @triton.jit

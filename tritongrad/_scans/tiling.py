@@ -51,7 +51,8 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
             outer = [lead, *(each for each in outer if each is not lead and each.size > 1)]
             inner = [each for each in inner if each is not lead]
             break
-    return Space(outer, dims[at], inner)
+    # A lone step gets no stride, so that the masked steps beside it are as aligned as it is.
+    return Space(outer, layout.collapse([dims[at]], len(layouts))[0], inner)
 
 
 def rule_name(space: Space, costly: bool, itemsize: int) -> str:

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from tritongrad._runtime.tiles import below, convert, divide, offsets_along, pointers, widen
+from tritongrad._runtime.tiles import below, divide, load, offsets_along, store, widen
 
 
 @triton.jit
@@ -20,8 +20,8 @@ def fill_kernel(
     ALIGNED: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(INDEX) * TILE + tl.arange(0, TILE)
-    dst = pointers(ptrs[0], offsets_along(index, axis, 0), 0, VECTOR, ALIGNED)
-    tl.store(dst, bits.to(ptrs[0].dtype.element_ty), below(index, axis[0], VECTOR))
+    value = bits.to(ptrs[0].dtype.element_ty)
+    store(ptrs[0], offsets_along(index, axis, 0), value, below(index, axis[0], VECTOR), 0, VECTOR, ALIGNED)
 
 
 @triton.jit
@@ -50,11 +50,10 @@ def copy_kernel(
 
     dst_offsets = offsets_along(row, rows, 0)[:, None] + offsets_along(column, columns, 0)[None, :]
     src_offsets = offsets_along(row, rows, 1)[:, None] + offsets_along(column, columns, 1)[None, :]
-    dst = pointers(ptrs[0], dst_offsets, 1, DST_VECTOR, ALIGNED)
-    value = tl.load(pointers(ptrs[1], src_offsets, SRC_AXIS, SRC_VECTOR, ALIGNED), inside)
+    value = load(ptrs[1], src_offsets, inside, None, SRC_AXIS, SRC_VECTOR, ALIGNED)
     if ACCUMULATE:
-        value = convert(widen(tl.load(dst, inside)) + widen(value), value.dtype)
-    tl.store(dst, value, inside)
+        value = widen(load(ptrs[0], dst_offsets, inside, None, 1, DST_VECTOR, ALIGNED)) + widen(value)
+    store(ptrs[0], dst_offsets, value, inside, 1, DST_VECTOR, ALIGNED)
 
 
 @triton.jit
@@ -104,8 +103,8 @@ def embed_kernel(
         positions += (position,)
     if len(TIED) == 2:
         wanted &= positions[TIED[0]] == positions[TIED[1]]
-    value = tl.load(pointers(ptrs[1], offsets, 0, SRC_VECTOR, ALIGNED), tl.max_constancy(wanted, [SRC_VECTOR]), other=0)
-    tl.store(pointers(ptrs[0], index, 0, DST_VECTOR, ALIGNED), value, below(index, count, DST_VECTOR))
+    value = load(ptrs[1], offsets, tl.max_constancy(wanted, [SRC_VECTOR]), 0, 0, SRC_VECTOR, ALIGNED)
+    store(ptrs[0], index, value, below(index, count, DST_VECTOR), 0, DST_VECTOR, ALIGNED)
 
 
 @triton.jit
@@ -156,5 +155,5 @@ def join_kernel(
 
     inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
     src_offsets = row[:, None] * row_stride + (column[None, :] - start) * column_stride
-    value = tl.load(pointers(base, src_offsets, 1, SRC_VECTOR, ALIGNED), inside & used, other=0)
-    tl.store(pointers(ptrs[0], row[:, None] * width + column[None, :], 1, DST_VECTOR, ALIGNED), value, inside)
+    value = load(base, src_offsets, inside & used, 0, 1, SRC_VECTOR, ALIGNED)
+    store(ptrs[0], row[:, None] * width + column[None, :], value, inside, 1, DST_VECTOR, ALIGNED)

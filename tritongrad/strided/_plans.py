@@ -194,7 +194,7 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
     @functools.cache
     def matrix_strides(length: int, src: Ints | None) -> tuple[int, int] | None:
         if src is None:
-            return -1, 1
+            return -16, 1  # never read, but the claim of aligned runs covers these addresses too
         down = layout.collapse([Dim(shape[each], (src[each],)) for each in outer], 1)
         across = layout.collapse([*(Dim(shape[each], (src[each],)) for each in inner), Dim(length, (src[dim],))], 1)
         transposed = 0 < down[0].strides[0] < across[0].strides[0] and across[0].size > 4
@@ -243,7 +243,7 @@ def _join_launch(
     column_tiles = cdiv(span, columns) if mixed else firsts[-1]
     dst_vector = math.gcd(vector, columns, width, pieces[0].start, stop, *(() if mixed else widths))
     packed = all(piece.column_stride == 1 for piece in pieces)
-    edges = [edge for piece in pieces for edge in (piece.start, max(piece.row_stride, 0))]
+    edges = [edge for piece in pieces for edge in (piece.start, piece.row_stride)]
     reaches = [[Dim(rows, (width, abs(p.row_stride))), Dim(width, (1, p.column_stride))] for p in pieces]
     table = [
         (first, p.start, p.start + p.width, p.row_stride, p.column_stride)
