@@ -18,7 +18,7 @@ RUN = $(or $(PYTHON),$(VENV)/bin/python)
 WORKERS = $(shell $(RUN) -c 'from torch import cuda; \
 	print(max(1, min(16, cuda.mem_get_info()[0] >> 32)) if cuda.is_available() else 8)')
 
-.PHONY: demo test lint bench dist check-install test-versions test-oldest test-newest venv
+.PHONY: demo test lint bench dist check-install test-versions test-oldest test-newest compile-newest venv
 .NOTPARALLEL:
 
 demo: needs-package
@@ -52,17 +52,24 @@ test-newest:
 	rm -f .venv-newest/.has-*
 	$(MAKE) test PYTHON= VENV=.venv-newest PIP_ARGS="--upgrade torch"
 
+# The newest Triton goes into a folder of its own, and compiles every kernel for each target. That needs no GPU.
+compile-newest: needs-test
+	$(RUN) -m pip install --quiet --upgrade --no-deps --target .venv-triton triton
+	PYTHONPATH=.venv-triton $(MAKE) test TRITONGRAD_TEST_CASES=all ARGS="tests/test_kernels.py -k ahead_of_time -rP"
+
 ifeq ($(PYTHON),)
 venv:
 	@$(RUN) -m pip --version >/dev/null 2>&1 || { \
 		echo "Making $(VENV)"; rm -f $(VENV)/bin/python* $(VENV)/.has-*; $(BASE) -m venv $(VENV); }
 
 # needs-EXTRA installs the package with that extra. Its stamp is written last, so an interrupted install is resumed.
+# A GPU build of torch brings its own Triton, which must stay. Any other build gets one for the interpreter.
 needs-%: INSTALL = $(RUN) -m pip install -e ".$(filter-out [package],[$*])" $(PIP_ARGS)
 needs-%: venv
 	@wanted="$$(cksum <setup.cfg) $(PIP_ARGS)"; \
 	if [ "$$(cat $(VENV)/.has-$* 2>/dev/null)" != "$$wanted" ]; then \
 		$(INSTALL) && { $(RUN) -c "import tritongrad" || $(INSTALL) --force-reinstall; } && \
+		{ $(RUN) -c "import triton" 2>/dev/null || $(RUN) -m pip install -e ".[triton]" $(PIP_ARGS); } && \
 		echo "$$wanted" >$(VENV)/.has-$*; \
 	fi
 else

@@ -12,10 +12,10 @@ pytest.register_assert_rewrite("records", "support")
 from support import NumPyBackend, log_launches, poison  # noqa: E402
 
 import tritongrad  # noqa: E402
-from tritongrad._runtime import launch, private, tuning  # noqa: E402
+from tritongrad._runtime import compiler, private, tuning  # noqa: E402
 from tritongrad.strided._backend import PortableBackend  # noqa: E402
 
-if launch.has_kernels(torch.device("cpu")):
+if compiler.has_kernels(torch.device("cpu")):
     import interpreter
 
     interpreter.install()
@@ -36,6 +36,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_fails():
+    """torch's ops would stand in for it, and a test would compare torch with itself."""
+    yield
+    assert not [slot.error for slot in compiler._slots.values() if slot.error]
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad as tg
-from tritongrad._runtime import launch
+from tritongrad._runtime import compiler
 
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
 INF, NAN = math.inf, math.nan
@@ -383,7 +383,7 @@ def dist_keeps_dtypes(mesh):
 @check(1, 2, meshes=("2x2",))
 def pairwise_matches_unsharded(p, mesh):
     # torch's own cdist and pdist have no second derivative.
-    second = launch.has_kernels(torch.device("cpu"))
+    second = compiler.has_kernels(torch.device("cpu"))
     if mesh.ndim == 1:
         cases = [((3, 3), [S0], (2, 3), [S0]), ((1, 3), [S0], (2, 3), [R]), ((2, 3), [S1], (3, 1, 3), [S0])]
     else:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as c10d
 from torch.distributed.device_mesh import init_device_mesh
 
-from tritongrad._runtime import launch, tuning
+from tritongrad._runtime import compiler, tuning
 
 
 def run_rank(rank, folder, device, shape):
@@ -40,7 +40,7 @@ def run_rank(rank, folder, device, shape):
 
 
 def main(folder, device, shape):
-    if launch.has_kernels(torch.device("cpu")):
+    if compiler.has_kernels(torch.device("cpu")):
         import interpreter
 
         interpreter.install()

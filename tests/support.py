@@ -1,5 +1,6 @@
 """Layouts, tile settings and comparisons that the tests share."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -114,6 +115,8 @@ def log_launches(monkeypatch, seen):
 
     def logged_on(self, *examples):
         run = on(self, *examples)
+        if isinstance(run, functools.partial):  # it goes through each launch
+            return run
 
         def logged_run(*inputs):
             before, outputs = len(seen), run(*inputs)
@@ -121,7 +124,7 @@ def log_launches(monkeypatch, seen):
                 seen.extend(each for each, _ in self.steps)
             return outputs
 
-        return run if run is self else logged_run
+        return logged_run
 
     monkeypatch.setattr(launch.Launch, "__call__", logged)
     monkeypatch.setattr(plan.Plan, "on", logged_on)

@@ -1,10 +1,12 @@
 """torch.compile, torch.export and torch.jit.trace."""
 
 import re
+import shutil
 
 import pytest
 import torch
 from public import CASES, SAVING, VIEWS, close, each, operands, raw_gradients, scalar, step, tensors
+from support import ROOT, run_python
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
@@ -207,18 +209,53 @@ def test_compiled_dist_widens_half_types(device):
     assert torch.autograd.grad(result, x)[0].tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("p, dim", [(torch.inf, -1), (-torch.inf, 1), (-1, (-1,)), (2, -1)])
+def test_compiled_dist_of_no_rows(p, dim, device):
+    x, y = torch.ones(0, 3, device=device, requires_grad=True), torch.ones(3, device=device)
+    result = compiled(lambda x, y: tritongrad.dist(x, y, p, dim=dim))(x, y)
+    assert result.shape == (0,) and torch.autograd.grad(result.sum(), x)[0].shape == (0, 3)
+
+
+_CACHED = """
+import torch, tritongrad
+from torch._dynamo.utils import counters
+import torch._inductor.config
+with torch._inductor.config.patch({"compile_threads": 1, "cpp.vec_isa_ok": False}):
+    x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+    result = torch.compile(lambda x: tritongrad.cumsum(x, 0))(x)
+    result.backward(torch.ones_like(x))
+print(x.grad.tolist(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_the_disk_cache_does_not_serve_the_backward_of_another_release(tmp_path):
+    shutil.copytree(ROOT / "tritongrad", tmp_path / "tritongrad")
+    (tmp_path / "step.py").write_text(_CACHED)
+
+    def run():
+        return run_python(tmp_path / "step.py", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).strip()
+
+    assert [run(), run()] == ["[3.0, 2.0, 1.0] 0", "[3.0, 2.0, 1.0] 1"]
+    with (tmp_path / "tritongrad/_scans/cumulative.py").open("a") as source:
+        source.write(
+            "_opaque.register_autograd(lambda ctx, grads: (grads[0], *[None] * 6), setup_context=_keep_opaque)"
+        )
+    assert run() == "[1.0, 1.0, 1.0] 0"
+
+
 def opcheck_samples(x, y):
-    grad, ops = torch.randn_like(x), torch.ops.tritongrad
+    grad, ops, release = torch.randn_like(x), torch.ops.tritongrad, tritongrad.__version__
     a, b = x.detach(), y.detach()
     norms = torch.cdist(a, b)
     return {
-        "extremum": (ops.extremum, (x, "cummax", 1, False, True, True)),
+        "extremum": (ops.extremum, (x, "cummax", 1, False, True, True, release)),
         "segment_sum": (ops.segment_sum, (grad, a == a.cummax(1).values, 1, False)),
-        "cumsum": (ops.cumulative, (x, "cumsum", 1, x.dtype, False, False)),
-        "cumprod": (ops.cumulative, (x, "cumprod", 1, x.dtype, False, False)),
+        "cumsum": (ops.cumulative, (x, "cumsum", 1, x.dtype, False, False, release)),
+        "cumprod": (ops.cumulative, (x, "cumprod", 1, x.dtype, False, False, release)),
+        "logcumsumexp": (ops.cumulative, (x, "logcumsumexp", 1, x.dtype, False, True, release)),
         "cumprod_backward": (ops.cumulative_backward, (grad, [a, a.cumprod(1)], "cumprod", 1, x.dtype, False)),
-        "cdist": (ops.pairwise, (x, y, 2.0, x.dtype, True)),
-        "pdist": (ops.pairwise, (x, None, 2.0, x.dtype, True)),
+        "cdist": (ops.pairwise, (x, y, 2.0, x.dtype, True, release)),
+        "pdist": (ops.pairwise, (x, None, 2.0, x.dtype, True, release)),
         "cdist_backward": (ops.pairwise_backward, (torch.randn_like(norms), a, b, norms, 2.0, 1)),
     }
 

@@ -8,9 +8,9 @@ from support import run_python
 
 import tritongrad
 from tritongrad import __main__ as demo
-from tritongrad import _demo
+from tritongrad import _demo, _selfcheck
 
-CHECKED = [case.op for case in _demo.VIEWS + _demo.SCANS_AND_DISTANCES]
+CHECKED = [case.op for case in _selfcheck.VIEWS + _selfcheck.SCANS_AND_DISTANCES]
 _RUN = "import runpy; runpy.run_module('tritongrad', run_name='__main__')"
 
 
@@ -23,14 +23,21 @@ def test_every_op_is_checked():
 
 
 def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
-    output = run_python("-m", "tritongrad", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None, TRITONGRAD="never")
+    output = run_python(
+        "-W", "error", "-m", "tritongrad", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None, TRITONGRAD="never"
+    )
     assert paths(output) == dict.fromkeys(CHECKED, "triton")
-    assert torch.__version__ in output and "interpreter" in output and "speed-up" not in output
+    assert (
+        f"tritongrad {tritongrad.__version__}, torch {torch.__version__}" in output
+        and "interpreter" in output
+        and "speed-up" not in output
+    )
 
 
 def test_without_triton_it_checks_what_is_left():
     output = run_python("-c", f"import sys; sys.modules['triton'] = None; {_RUN}", TRITON_INTERPRET=None)
-    assert list(paths(output).values()) == ["portable"] * len(_demo.VIEWS) + ["torch"] * len(_demo.SCANS_AND_DISTANCES)
+    views = len(_selfcheck.VIEWS)
+    assert list(paths(output).values()) == ["portable"] * views + ["torch"] * (len(CHECKED) - views)
     assert "Triton is not installed" in output and "speed-up" not in output
 
 
@@ -56,6 +63,19 @@ def _with_gradient(change):
     return op
 
 
+def _wrong_if(condition, right=tritongrad.cumsum):
+    return lambda x, dim: right(x, dim) + 0.01 * condition(x)
+
+
+def _wrong_if_incoming(condition, right=tritongrad.cumsum):
+    def op(x, dim):
+        result = right(x, dim)
+        result.register_hook(lambda grad: grad * (1 + condition(grad)))
+        return result
+
+    return op
+
+
 @pytest.mark.parametrize(
     "op, verdict",
     [
@@ -64,13 +84,31 @@ def _with_gradient(change):
         (lambda x, dim, right=tritongrad.cumsum: right(x, dim) + 0.01, "MISMATCH"),
         (tritongrad.routing("never")(tritongrad.cumsum), "WRONG PATH"),
         (torch.cumsum, "WRONG PATH"),
+        (_wrong_if(lambda x: x.size(1) % 2), "MISMATCH (odd)"),
+        (_wrong_if(lambda x: x.stride(1) > 1), "MISMATCH (strided)"),
+        (_wrong_if(lambda x: x.stride(1) == 0), "MISMATCH (expanded)"),
+        (_wrong_if_incoming(lambda grad: grad.stride(1) > 1), "MISMATCH (strided)"),
+        (_wrong_if_incoming(lambda grad: grad.stride() == (0, 0)), "MISMATCH (expanded)"),
+        (lambda x, dim: x[99], "ERROR IndexError: index 99"),
     ],
-    ids=["gradient", "nan", "output", "fallback", "unrecorded"],
+    ids=[
+        "gradient",
+        "nan",
+        "output",
+        "fallback",
+        "unrecorded",
+        "odd",
+        "strided",
+        "expanded",
+        "stepped",
+        "sum",
+        "error",
+    ],
 )
 def test_a_faulty_op_fails(op, verdict, monkeypatch, capsys):
     monkeypatch.setattr(tritongrad, "cumsum", op)
-    monkeypatch.setattr(_demo, "VIEWS", [])
-    monkeypatch.setattr(_demo, "SCANS_AND_DISTANCES", [_demo.Case("cumsum", [(3, 5)], [(1,)])])
+    monkeypatch.setattr(_selfcheck, "VIEWS", [])
+    monkeypatch.setattr(_selfcheck, "SCANS_AND_DISTANCES", [_demo.Case("cumsum", [(3, 6)], [(1,)])])
     assert demo.main() == 1
     assert verdict in capsys.readouterr().out
 

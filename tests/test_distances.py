@@ -219,10 +219,59 @@ def test_rows_of_very_different_sizes_share_a_tile(p, rig, tune):
     assert "outer" in reached(rig.work)
 
 
-def test_cdist_does_not_cancel(rig):
-    a = torch.full((26, 1), 10000.0, device=rig.device, requires_grad=True)
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_small_calls_neither_cancel_nor_overflow(requires_grad, rig):
+    a = torch.full((26, 1), 10000.0, device=rig.device, requires_grad=requires_grad)
+    far = torch.tensor([[3e19, 4e19], [0, 0]], device=rig.device, requires_grad=requires_grad)
     with tritongrad.routing("auto"):
         assert tritongrad.cdist(a, a.detach() + 1).unique().tolist() == [1]
+        for result in (tritongrad.dist(*far), tritongrad.pdist(far)[0]):
+            assert_accurate(result, torch.tensor(5e19, dtype=torch.float64))
+
+
+_PAIRWISE = {
+    "cdist": tritongrad.cdist,
+    "dist": lambda a, b, p: tritongrad.dist(a, b, p, dim=1),
+    "pdist": lambda a, b, p: tritongrad.pdist(torch.cat([a, b]), p)[: len(b)],
+}
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name, p", thinned(itertools.product(_PAIRWISE, [1.5, 2, 3, 0.5, 1, inf]), 5))
+def test_a_distance_that_is_not_used_may_be_infinite(name, p, create_graph, rig):
+    a = torch.tensor([[1.0, 2]], device=rig.device, requires_grad=True)
+    b = torch.tensor([[0, 0], [3e38, 3e38], [inf, 1]], device=rig.device)
+    (grad,) = torch.autograd.grad(_PAIRWISE[name](a, b, p).min(), a, create_graph=create_graph)
+    assert_accurate(grad[0], in_float64(a[0], p)[1])
+    assert rig.work
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", _PAIRWISE)
+@pytest.mark.parametrize("dtype, scale", [(torch.float32, 1), (torch.float64, 8)], ids=name_of)
+def test_a_gradient_fits_although_its_slope_does_not(dtype, scale, name, create_graph, rig):
+    a = torch.full((1, 8), 2.0 ** (-30 * scale), dtype=dtype, device=rig.device, requires_grad=True)
+    result = _PAIRWISE[name](a, torch.zeros_like(a), 1 / (48 * scale)).sum()
+    (grad,) = torch.autograd.grad(result, a, a.new_tensor(2.0 ** (-40 * scale)), create_graph=create_graph)
+    # The root multiplies the rounding error of the sum by 1 / p.
+    assert_accurate(result, torch.tensor(2.0 ** (114 * scale), dtype=torch.float64), slack=8 * scale)
+    assert_accurate(grad, torch.full((1, 8), 2.0 ** (104 * scale - 3), dtype=torch.float64), slack=8 * scale)
+    assert rig.work
+
+
+@pytest.mark.parametrize("p", [1 / 48, -1 / 48])
+def test_a_small_exponent_counts_terms_of_any_size(p, norm):
+    d = torch.full((51,), 0.0 if p > 0 else inf)
+    d[[0, 50]] = torch.tensor([1e-30, 1e30])
+    assert_accurate(norm(d, p)[0], in_float64(d, p)[0], slack=8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
+def test_pdist_of_no_rows_has_an_empty_gradient(dtype, device):
+    x = torch.ones(0, 3, dtype=dtype, device=device, requires_grad=True)
+    result = tritongrad.pdist(x)
+    assert (result.shape, result.dtype) == ((0,), dtype)
+    assert torch.autograd.grad(result.sum(), x)[0].shape == (0, 3)
 
 
 def test_cdist_multiplies_when_asked_to(rig):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import run_python
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -659,3 +660,29 @@ def test_views_on_side_streams(device):
         return result
 
     agree(scenario)
+
+
+_EXIT = """
+import atexit, threading, time, torch
+atexit.register(lambda: print(len(fusion._passes), time.monotonic() - start < {most}))
+import tritongrad
+from tritongrad._runtime import private
+from tritongrad._views import fusion
+
+def held_by_another_thread(callback):
+    timer = threading.Timer({held}, lambda: callback)
+    timer.daemon = True
+    timer.start()
+
+x = torch.ones(3, 3, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+loss = tritongrad.Select.apply(x, 0, 0).sum() + tritongrad.Select.apply(x, 0, 1).sum()
+if {held}:
+    private.after_graph_task = held_by_another_thread
+loss.backward()
+start = time.monotonic()
+"""
+
+
+@pytest.mark.parametrize("held, most, left", [(0, 0.9, 0), (0.3, 10, 0), (1000, 10, 1)])
+def test_exit_waits_for_a_pass_to_be_freed_but_not_for_ever(held, most, left):
+    assert run_python("-c", _EXIT.format(held=held, most=most)) == f"{left} True\n"

@@ -8,14 +8,17 @@ import triton.language as tl
 from support import FEW, run_python
 
 import tritongrad
-from tritongrad._runtime import launch, plan, tuning
+from tritongrad._runtime import compiler, launch, plan, tuning
 from tritongrad._runtime.tiles import below, load
 
 
 @pytest.mark.skipif(FEW, reason="the other tests compile the kernels for this GPU, and the targets need none")
 @pytest.mark.parametrize("target", every_kernel.TARGETS)
 def test_every_kernel_compiles_ahead_of_time(target):
-    assert run_python(every_kernel.__file__, target, TRITON_INTERPRET=None).endswith("done\n")
+    """A warning from the compiler fails too: users would see it."""
+    output = run_python("-W", "error", every_kernel.__file__, target, TRITON_INTERPRET=None)
+    print("Triton", triton.__version__)
+    assert output.endswith("done\n")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def _claims(ptrs, start, stride, count, VECTOR: tl.constexpr, RUN: tl.constexpr)
     tl.store(ptrs[1] + index, load(ptrs[0], start + index * stride, below(index, count, RUN), None, 0, VECTOR, True))
 
 
-@pytest.mark.skipif(not launch.interpreting(), reason="checks the interpreter")
+@pytest.mark.skipif(not compiler.interpreting(), reason="checks the interpreter")
 @pytest.mark.parametrize(
     "start, stride, count, vector, run, complaint",
     [

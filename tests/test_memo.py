@@ -209,7 +209,7 @@ def test_a_flattened_plan_launches_as_the_plan_does(start, skipped, monkeypatch)
     monkeypatch.setattr(torch.Tensor, "new_empty_strided", lambda self, *args, **kwargs: fresh(*args))
     steps = [(spy(5, 1), [2]), (spy(6, 3).starting_at(start), [1, 0, 2])]
     plan = Plan([((0,), (1,), torch.float32)], steps, [((1,), (1,), torch.float32)])
-    outputs = [run(pool[2, skipped:]) for run in (plan, plan._flattened(-1, 1))]
+    outputs = [run(pool[2, skipped:]) for run in (plan, plan._flattened(-1, 1, plan))]
     assert [[x.data_ptr() for x in each] for each in outputs] == [[pool.data_ptr()]] * 2
     assert len(calls) == 4 and calls[:2] == calls[2:]
     assert calls[1][5:7] == (start != 1 and not skipped, (pool[0, start:].data_ptr(), *calls[1][6][1:]))

@@ -263,7 +263,7 @@ def test_integers_behave_as_in_torch(record, dtype, rig):
 @once(DIFFERENTIABLE)
 def test_empty_and_scalar_operands(record, rig):
     sample = record.samples[0]
-    rows = 1 if record.name == "pdist" else 0  # with no rows at all, torch's backward crashes the process
+    rows = 1 if record.name == "pdist" else 0  # with no rows at all, torch's own backward crashes the process
     for emptied in (lambda shape: (rows, *shape[1:]), lambda shape: (*shape[:-1], 0), lambda shape: ()):
         operands = [torch.ones(emptied(shape), device=rig.device, requires_grad=True) for shape in sample.shapes]
         assert_same_outcome(record, sample, operands)

@@ -2,12 +2,13 @@
 
 import ast
 import pickle
+import pkgutil
 import re
 from pathlib import Path
 from types import ModuleType
 
 import pytest
-from support import run_python
+from support import ROOT, run_python
 
 import tritongrad
 
@@ -52,6 +53,11 @@ def test_a_saved_model_still_finds_the_ops_that_it_holds():
         for name in names.split()
     }
     assert found == {name: getattr(tritongrad, name) for name in FUNCTIONS + CLASSES}
+
+
+def test_the_version_is_that_of_the_distribution():
+    setup = (ROOT / "setup.cfg").read_text()
+    assert pkgutil.resolve_name(re.search(r"version = attr: (.*)", setup)[1]) == tritongrad.__version__ == "0.2.0"
 
 
 def _imports(tree):

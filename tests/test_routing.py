@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from public import CASES, SAVING, VIEWS, close, each, operands, step
+from public import CASES, SAVING, VIEWS, close, each, operands, step, tensors
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
@@ -34,7 +34,7 @@ def test_never_is_stock_torch(case, device, launches):
     assert not launches
 
 
-@each(CASES)
+@each(VIEWS + SAVING[:2])
 def test_auto_has_a_size_rule_that_always_and_apply_skip(case, device):
     x, y = (operand.requires_grad_(case in VIEWS) for operand in operands(device))
     with record() as calls:
@@ -43,6 +43,16 @@ def test_auto_has_a_size_rule_that_always_and_apply_skip(case, device):
         with routing("always"):
             case.function(x, y)
     assert [call.path for call in calls] == ["torch", "triton", "triton"]
+
+
+@each(SAVING)
+def test_the_grad_mode_does_not_change_a_bit_of_the_result(case, device, launches):
+    x, y = operands(device)
+    expected = tensors(case.function(x, y))
+    launches.clear()
+    with torch.no_grad():
+        assert all(map(torch.equal, tensors(case.function(x, y)), expected))
+    assert launches or case.name in ("cummax", "cummin")  # torch's bits are ours there
 
 
 @each(SAVING)

@@ -5,6 +5,7 @@ from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
 from tritongrad._runtime.calls import record
 from tritongrad._runtime.modes import routing
+from tritongrad._runtime.release import VERSION as _VERSION
 from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
 from tritongrad._scans.extrema import CumMax, CumMin, cummax, cummin
 from tritongrad._scans.scatter import cummaxmin_backward
@@ -25,6 +26,8 @@ from tritongrad._views.splitting import (
     tensor_split,
     unbind,
 )
+
+__version__ = _VERSION
 
 __all__ = [
     "CDist",

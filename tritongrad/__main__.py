@@ -2,42 +2,36 @@
 
 import argparse
 import functools
-import importlib.metadata
 import importlib.util
 import os
 import platform
 import sys
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from tritongrad import _demo
-from tritongrad._runtime import launch
+from tritongrad import __version__, _demo, _selfcheck
+from tritongrad._runtime import compiler
 
 say = functools.partial(print, flush=True)
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("tritongrad")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _introduce() -> torch.device:
     """Choose the device, and say what will run on it."""
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
-    on_gpu = torch.cuda.is_available() and not launch.interpreting()
+    on_gpu = torch.cuda.is_available() and not compiler.interpreting()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
 
     say(
-        f"tritongrad {_version()}, torch {torch.__version__}, Triton {triton or '(not installed)'}, "
+        f"tritongrad {__version__}, torch {torch.__version__}, Triton {triton or '(not installed)'}, "
         f"Python {platform.python_version()}"
     )
     say(f"Device: {torch.cuda.get_device_name(device) if on_gpu else 'the CPU'}")
-    if not launch.has_kernels(device):
-        why = "Triton cannot run the kernels on this GPU" if triton else "Triton is not installed"
+    if not compiler.has_kernels(device):
+        why = "This Triton cannot run the kernels here" if triton else "Triton is not installed"
         say(f"{why}. Views use the portable backend; scans and distances are torch's own.")
     elif not on_gpu:
         why = "TRITON_INTERPRET is set" if torch.cuda.is_available() else "There is no GPU"
@@ -47,23 +41,47 @@ def _introduce() -> torch.device:
     return device
 
 
+def _verdict(checks: Mapping[str, Future[_selfcheck.Check]], path: str) -> str:
+    """The rest of an op's row, from its check in each layout. It ends in "ok" if they all passed."""
+    try:
+        results = {layout: check.result() for layout, check in checks.items()}
+    except Exception as error:  # such as an illegal access, after which every later check fails too
+        return f"ERROR {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+    paths = set().union(*(result.paths for result in results.values()))
+    output, gradient = (max(errors) for errors in zip(*(result[1:] for result in results.values()), strict=True))
+    wrong = [layout for layout, result in results.items() if max(result[1:]) > _selfcheck.TOLERANCE]
+    verdict = (
+        f"MISMATCH ({', '.join(wrong)})" if wrong else "ok" if paths == {path} else f"WRONG PATH (expected {path})"
+    )
+    return f"{'+'.join(sorted(paths)):9} {output:8.1e} {gradient:9.1e}  {verdict}"
+
+
 def _check_all(device: torch.device) -> list[str]:
     """Print a row for each op, and return the ops that failed."""
-    view_path, other_path = ("triton", "triton") if launch.has_kernels(device) else ("portable", "torch")
-    cases = [(case, view_path) for case in _demo.VIEWS] + [(case, other_path) for case in _demo.SCANS_AND_DISTANCES]
-    say(f"\nRelative error of fp32 against float64 (at most {_demo.TOLERANCE:.0e})\n")
+    view_path, other_path = ("triton", "triton") if compiler.has_kernels(device) else ("portable", "torch")
+    cases = [(case, view_path) for case in _selfcheck.VIEWS]
+    cases += [(case, other_path) for case in _selfcheck.SCANS_AND_DISTANCES]
+    say(f"\nRelative error of fp32 against float64 (at most {_selfcheck.TOLERANCE:.0e})")
+    say(f"The worst over these inputs and incoming gradients: {', '.join(_selfcheck.LAYOUTS)}\n")
     say(f"{'':7} {'op':17} {'path':9} {'output':>8} {'gradient':>9}")
     failed = []
-    for number, (case, path) in enumerate(cases, 1):
-        say(f"[{number:2}/{len(cases)}] {case.op:17}", end=" ")
-        paths, output, gradient = _demo.check(case, device)
-        if paths != {path}:
-            verdict = f"WRONG PATH (expected {path})"
-        else:
-            verdict = "ok" if output <= _demo.TOLERANCE and gradient <= _demo.TOLERANCE else "MISMATCH"
-        say(f"{'+'.join(sorted(paths)):9} {output:8.1e} {gradient:9.1e}  {verdict}")
-        if verdict != "ok":
-            failed.append(case.op)
+    # Nearly all the time goes to compiling, much of which releases the GIL.
+    threads = ThreadPoolExecutor(8 if device.type == "cuda" else 1)
+    try:
+        started = [
+            {
+                name: threads.submit(_selfcheck.check, case, layout, device)
+                for name, layout in _selfcheck.LAYOUTS.items()
+            }
+            for case, _ in cases
+        ]
+        for number, ((case, path), checks) in enumerate(zip(cases, started, strict=True), 1):
+            say(f"[{number:2}/{len(cases)}] {case.op:17}", end=" ")
+            say(verdict := _verdict(checks, path))
+            if not verdict.endswith("  ok"):
+                failed.append(case.op)
+    finally:
+        threads.shutdown(cancel_futures=True)
     return failed
 
 
@@ -89,7 +107,7 @@ def main() -> int:
     if failed := _check_all(device):
         say(f"\nFAILED: {', '.join(failed)}")
         return 1
-    if device.type == "cuda" and launch.has_kernels(device):
+    if device.type == "cuda" and compiler.has_kernels(device):
         _compare_all(device)
     say("\nAll checks passed.")
     return 0

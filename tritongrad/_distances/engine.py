@@ -1,14 +1,16 @@
 """Running the distance kernels."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._distances.problem import Problem
-from tritongrad._runtime import tuning
+from tritongrad._distances import formulas
+from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._runtime import saved, tuning
 from tritongrad._runtime.plan import Pass
 
 
@@ -32,7 +34,8 @@ def result_dtypes(problem: Problem, for_backward: bool) -> tuple[torch.dtype | N
 def prepare(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> Pass:
     """`measure` as a function of any operands laid out like these."""
     operands = (a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype)
-    return _plans().plan_norm(problem, *operands, result_dtypes(problem, for_backward), tuning.current).on(a, b)
+    plan = _plans().plan_norm(problem, *operands, result_dtypes(problem, for_backward), tuning.current)
+    return plan.on(functools.partial(formulas.measure, problem), a, b)
 
 
 def measure(a: Tensor, b: Tensor, problem: Problem, for_backward: bool) -> list[Tensor]:
@@ -50,10 +53,15 @@ def prepare_gradients(
     targets = [torch.empty_like(x).stride() if want else None for x, want in zip((a, b), wanted, strict=True)]
     layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in (a, b, grad)]
     plan = _plans().plan_gradients(problem, *layouts[:2], tuple(targets), layouts[2], tuning.current)
+
+    def by_torch(*tensors: Tensor) -> list[Tensor]:
+        return list(itertools.compress(formulas.gradients(problem, *tensors), wanted))
+
+    run = plan.on(by_torch, grad, a, b, *norms)
     if all(x.is_contiguous() for x in norms):
-        return plan.on(grad, a, b, *norms)
+        return run
     # A saved-tensor hook may hand back any layout.
-    return lambda grad, a, b, *norms: plan(grad, a, b, *[x.contiguous() for x in norms])
+    return lambda grad, a, b, *norms: run(grad, a, b, *[x.contiguous() for x in norms])
 
 
 def spread(results: Sequence[Tensor], wanted: tuple[bool, ...]) -> tuple[Any, Any]:
@@ -64,4 +72,13 @@ def spread(results: Sequence[Tensor], wanted: tuple[bool, ...]) -> tuple[Any, An
 def gradients(
     grad: Tensor, a: Tensor, b: Tensor, norms: list[Tensor], problem: Problem, wanted: tuple[bool, ...]
 ) -> tuple[Any, Any]:
+    """For a compiled graph or shards. There is no note there of what was saved, so it must agree with `grad`."""
+    shape = broadcast(*(x.shape for x in problem.aligned(a, b)))
+    outlines = [(x.shape, x.dtype, grad.device) for x in (a, b)] + [(grad.shape, problem.real, grad.device)] * len(
+        norms
+    )
+    if shape is None or problem.result_shape(shape) != grad.shape or not saved.intact([a, b, *norms], outlines):
+        raise RuntimeError(
+            f"{problem.name}(): a tensor that was saved for backward came back with another shape or dtype"
+        )
     return spread(prepare_gradients(problem, wanted, grad, a, b, *norms)(grad, a, b, *norms), wanted)

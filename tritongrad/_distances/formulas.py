@@ -1,6 +1,7 @@
 """The norm and its gradient in differentiable torch ops, as `terms` defines them.
 
-They serve double backward and incoming gradients that a kernel cannot read, and do hold the broadcast difference.
+They serve double backward, incoming gradients that a kernel cannot read, and kernels that fail to compile. Unlike the
+kernels, they hold the broadcast difference.
 """
 
 import math
@@ -20,6 +21,9 @@ def norm(d: Tensor, problem: Problem) -> Tensor:
     """The norm with its reduced dims kept, scaled so that nothing overflows on the way."""
     dims, p = problem.reduced(d.ndim), problem.p
     scale: Tensor | float = 1.0
+    if 0 < abs(p) < 1:
+        # These powers cannot leave the range, while a scaled term could, and so could the root of a scaled sum.
+        return torch.linalg.vector_norm(d.double(), p, dims, keepdim=True).to(d.dtype)
     if p not in (0, 1) and not math.isinf(p):
         peak = (torch.amax if p > 0 else torch.amin)(d.detach().abs(), dims, keepdim=True)
         scale = torch.where((peak > 0) & peak.isfinite(), peak, 1)
@@ -30,37 +34,58 @@ def ties(d: Tensor, r: Tensor, problem: Problem) -> Tensor:
     return (d.abs() == r).sum(problem.reduced(d.ndim), keepdim=True, dtype=d.dtype)
 
 
-def slope(d: Tensor, r: Tensor, tied: Tensor | None, p: float) -> Tensor:
-    """The derivative of the norm `r` by each difference."""
+def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
+    """`engine.measure` with all that backward needs. It need not be differentiable."""
+    a, b, tied = a.to(problem.real), b.to(problem.real), []
+    if problem.name == "cdist":
+        r = torch.cdist(a, b, problem.p, "donot_use_mm_for_euclid_dist")
+    elif problem.name == "pdist":
+        r = torch.pdist(a, problem.p)
+    else:
+        d = difference(a, b, problem)
+        r, shape = norm(d, problem), problem.result_shape(d.shape)
+        r, tied = r.reshape(shape), [ties(d, r, problem).reshape(shape)] if problem.shares_ties else []
+    return [r, *tied] if problem.dtype == problem.real else [r.to(problem.dtype), r, *tied]
+
+
+def slope(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, p: float) -> Tensor:
+    """`weight` times the derivative of the norm `r` by each difference."""
     if p == 1:
-        return d.sign()
+        return d.sign() * weight
     if math.isinf(p):
-        return d.sign() * (d.abs() == r) / (1 if tied is None else tied.clamp(min=1))
+        return d.sign() * (d.abs() == r) / (1 if tied is None else tied.clamp(min=1)) * weight
     divisor = r.masked_fill(r == 0, 1)
     if p == 2:
-        return d / divisor
+        return d / divisor * weight
     flat = ((d == 0) & (r == r)) | (r == 0)
     size = d.abs().masked_fill(flat, 1)
-    # For 0 < p < 1 the ratio can underflow while its power fits. For other p it is the powers that could.
-    factor = size ** (p - 1) * divisor ** (1 - p) if 0 < p < 1 else (size / divisor).masked_fill(flat, 1) ** (p - 1)
-    return (d.sign() * factor).masked_fill(flat, 0)
+    if 0 < p < 1:
+        # The ratio can underflow while its power fits, and the power can overflow while its product does not.
+        half = size ** ((p - 1) / 2) * divisor ** ((1 - p) / 2)
+        return (d.sign() * weight * half * half).masked_fill(flat, 0)
+    return (d.sign() * (size / divisor).masked_fill(flat, 1) ** (p - 1)).masked_fill(flat, 0) * weight
 
 
-def gradients(grad: Tensor, a: Tensor, b: Tensor, problem: Problem) -> list[Tensor]:
+def _as_matrix(pairs: Tensor, count: int) -> Tensor:
+    """From pdist's triangle to the symmetric matrix with a zero diagonal."""
+    rows = torch.arange(count, device=pairs.device)
+    low, high = torch.minimum(rows[:, None], rows), torch.maximum(rows[:, None], rows)
+    return torch.where(low < high, pairs[low * (2 * count - low - 3) // 2 + high - 1], 0)
+
+
+def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, *norms: Tensor) -> list[Tensor]:
+    """The gradients of `a` and `b`. `norms` are the unrounded norm and any ties, which are else worked out afresh."""
     d = difference(a, b, problem)
-    r = norm(d, problem)
     if problem.name == "pdist":
-        rows = torch.arange(len(a), device=a.device)
-        low, high = torch.minimum(rows[:, None], rows), torch.maximum(rows[:, None], rows)
-        grad = torch.where(low < high, grad[low * (2 * len(a) - low - 3) // 2 + high - 1], 0)
-    tied = ties(d, r, problem) if problem.shares_ties else None
-    return weighted(grad, a, b, d, r, tied, problem)
-
-
-def weighted(
-    grad: Tensor, a: Tensor, b: Tensor, d: Tensor, r: Tensor, tied: Tensor | None, problem: Problem
-) -> list[Tensor]:
-    """The gradients of `a` and `b`, from their difference `d` and its norm `r` with the reduced dims kept."""
-    each = slope(d, r, tied, problem.p) * grad.reshape(r.shape).masked_fill(r == 0, 0)
+        grad, norms = _as_matrix(grad, len(a)), tuple(_as_matrix(each, len(a)) for each in norms)
+    if norms:
+        r, *tied = (each.reshape(problem.kept_shape(d.shape)) for each in norms)
+    else:
+        r = norm(d, problem)
+        tied = [ties(d, r, problem)] if problem.shares_ties else []
+    grad = grad.reshape(r.shape)
+    unused = (grad == 0) & ~r.isfinite()  # as when a minimum has passed over it
+    d, r = torch.where(unused, 0, d), torch.where(unused, 0, r)
+    each = slope(d, r, tied[0] if tied else None, torch.where(r == 0, 0, grad), problem.p)
     sums = [each.sum_to_size(x.shape) for x in problem.aligned(a, b)]
     return [sums[0].reshape(a.shape).to(a.dtype), (-sums[1]).reshape(b.shape).to(b.dtype)]

@@ -11,25 +11,13 @@ from torch import Tensor
 
 from tritongrad._distances import engine, formulas
 from tritongrad._distances.problem import Problem
-from tritongrad._runtime import checks, gate, memo, private
+from tritongrad._runtime import checks, gate, memo, private, saved
 from tritongrad._runtime.plan import Pass
-
-Stock = Callable[[Tensor, Tensor], Tensor]
 
 
 def is_exponent(p: Any) -> bool:
     """Whether `p` is a number that stays itself in fp32."""
     return (type(p) in (int, float) or isinstance(p, Real)) and (p == 0 or 1e-30 < abs(p) < 1e30 or abs(p) == math.inf)
-
-
-def _measure_with(stock: Stock, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
-    """`engine.measure` by the torch op."""
-    norm = stock(a.to(problem.real), b.to(problem.real))
-    results = [norm] if problem.dtype == problem.real else [norm.to(problem.dtype), norm]
-    if problem.shares_ties:
-        d = formulas.difference(a, b, problem)
-        results.append(formulas.ties(d, formulas.norm(d, problem), problem).reshape(norm.shape))
-    return results
 
 
 def _flat_gradients(a: Tensor, b: Tensor, problem: Problem, wanted: tuple[bool, ...]) -> list[Tensor | None]:
@@ -57,13 +45,14 @@ class Norm(gate.RoutedFunction):
         b = a if b is None else b
         results = measure(a, b)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*((b, a) if swapped else (a, b)), *results[kept])
+        saved.keep(ctx, *((b, a) if swapped else (a, b)), *results[kept])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        a, b, *norms = ctx.saved_tensors
+        a, b, *norms = kept = ctx.saved_tensors
         _, problem, kernels, swapped, _ = ctx.call
+        kernels &= saved.intact(kept, ctx.outlines)
         wanted = ctx.needs_input_grad[:2]
         if swapped:
             a, b = b, a
@@ -73,22 +62,22 @@ class Norm(gate.RoutedFunction):
             return *_flat_gradients(a, b, problem, wanted), None
         if kernels and (run := memo.gradient_pass((engine.prepare_gradients, problem, wanted), grad, a, b, *norms)):
             return *engine.spread(run(grad, a, b, *norms), wanted), None
-        results = formulas.gradients(grad, a, b, problem)
+        results = formulas.gradients(problem, grad, a, b)
         return results[0] if wanted[0] else None, results[1] if wanted[1] else None, None
 
 
-def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, stock: Stock | None) -> Callable[..., Tensor]:
+def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, kernels: bool) -> Callable[..., Tensor]:
     """The problem under `function`'s node, as a function of operands laid out like these. pdist's takes only one.
 
-    A `stock` op replaces the kernels, but the same tensors are saved.
+    Without `kernels` torch's ops do the work, but the same tensors are saved.
     """
     differentiable = checks.needs_grad(a, b)
-    if stock is None:
+    if kernels:
         measure = engine.prepare(a, b, problem, differentiable)
     else:
-        measure = functools.partial(_measure_with, stock, problem)
+        measure = functools.partial(formulas.measure, problem)
     if not differentiable:
         return lambda a, b=None: measure(a, a if b is None else b)[0]
     apply = private.bare_apply(function)
-    call = _Call(measure, problem, stock is None, problem.name == "dist", slice(-1 - problem.shares_ties, None))
+    call = _Call(measure, problem, kernels, problem.name == "dist", slice(-1 - problem.shares_ties, None))
     return lambda a, b=None: apply(a, b, call)

@@ -1,7 +1,5 @@
 """dist."""
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +20,7 @@ Dims = int | Sequence[int] | None
 
 
 class Dist(Norm):
-    """`dist` without the size rule."""
+    """The p-norm of a difference: the Function behind `dist`."""
 
     @staticmethod
     def apply(input: Tensor, other: Tensor, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -40,6 +38,8 @@ def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
 
 def _decomposed(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
     """The norm of a difference, which Inductor fuses with its neighbours. Half types are widened first."""
+    # torch traces the norm of an empty tensor only if the dims are a sequence, and none is negative.
+    dim = dim if dim is None else _reduced(dim, max(a.ndim, b.ndim)) or dim
     dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
     if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
         return torch.linalg.vector_norm(a - b, p, dim, keepdim)
@@ -93,7 +93,7 @@ def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -
         or (dim is not None and _reduced(dim, len(shape)) is None)
     ):
         return "torch", "p, dim or keepdim is not plain"
-    return checks.by_gradient(sized, math.prod(shape) >= 1 << 20, a, b)
+    return checks.at_any_size(a, b)
 
 
 def _beside(x: Tensor, other: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def _bind(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: boo
 
         return on_one_device
     problem = Problem("dist", float(p), checks.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
-    return bind(Dist, a, b, problem, None if kernels else functools.partial(_stock, p=p, dim=dim, keepdim=keepdim))
+    return bind(Dist, a, b, problem, kernels)
 
 
 @hooks.checks_operands(2)

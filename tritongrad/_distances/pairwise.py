@@ -1,6 +1,5 @@
 """cdist and pdist."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from tritongrad._runtime import checks, gate, private
 from tritongrad._runtime.arguments import numpy_keywords
 from tritongrad._runtime.checks import FLOATS
 from tritongrad._runtime.gate import route
+from tritongrad._runtime.release import fingerprint
 from tritongrad.distributed import _hooks as hooks
 
 _IF_NECESSARY = "use_mm_for_euclid_dist_if_necessary"
@@ -23,7 +23,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class CDist(Norm):
-    """`cdist` without the size rule."""
+    """The distances between two sets of rows: the Function behind `cdist`, which has no size rule here."""
 
     @staticmethod
     def apply(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
@@ -31,7 +31,7 @@ class CDist(Norm):
 
 
 class PDist(Norm):
-    """`pdist` without the size rule."""
+    """The distances within one set of rows: the Function behind `pdist`."""
 
     @staticmethod
     def apply(input: Tensor, p: float = 2.0) -> Tensor:
@@ -55,7 +55,13 @@ def _stock_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
 
 
 def _stock_pdist(x: Tensor, p: float) -> Tensor:
-    return torch.pdist(x.float(), p).to(checks.autocast_result(x, x.dtype)) if _is_half(x) else torch.pdist(x, p)
+    if _is_half(x):
+        return _stock_pdist(x.float(), p).to(checks.autocast_result(x, x.dtype))
+    if isinstance(x, Tensor) and x.ndim == 2 and x.size(0) == 0:
+        x = torch.cat(
+            [x, x.new_zeros(1, x.size(1))]
+        )  # one row has no pairs either, and torch's backward crashes on none
+    return torch.pdist(x, p)
 
 
 def _cdist_obstacle(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> str | None:
@@ -86,26 +92,25 @@ def _choose_cdist(sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> check
     # A checkpoint must recompute by the same path whatever the routing then is, so there the size rule stays on.
     if obstacle := checks.kernel_obstacle(a) or _cdist_obstacle(sized or private.saved_tensor_hooks(), a, b, p, mode):
         return "torch", obstacle
-    batch = broadcast(a.shape[:-2], b.shape[:-2])
-    if batch is None:
+    if broadcast(a.shape[:-2], b.shape[:-2]) is None:
         return "torch", "the batches do not broadcast"
-    return checks.by_gradient(sized, math.prod(batch) * a.shape[-2] * b.shape[-2] * a.shape[-1] >= 1 << 18, a, b)
+    return checks.at_any_size(a, b)
 
 
 def _choose_pdist(sized: bool, x: Tensor, p: Any) -> checks.Verdict:
     if obstacle := checks.kernel_obstacle(x) or _pdist_obstacle(x, p):
         return "torch", obstacle
-    return checks.by_gradient(sized, x.numel() * x.shape[0] >= 1 << 19, x)
+    return checks.at_any_size(x)
 
 
 def _bind_cdist(a: Tensor, b: Tensor, p: float, mode: str, kernels: bool = True) -> Callable[..., Tensor]:
     problem = Problem("cdist", float(p), checks.autocast_result(a, a.dtype))
-    return bind(CDist, a, b, problem, None if kernels else lambda a, b: torch.cdist(a, b, p, _NEVER))
+    return bind(CDist, a, b, problem, kernels)
 
 
 def _bind_pdist(x: Tensor, p: float, kernels: bool = True) -> Callable[..., Tensor]:
     problem = Problem("pdist", float(p), checks.autocast_result(x, x.dtype))
-    return bind(PDist, x, x, problem, None if kernels else lambda x, _: torch.pdist(x, p))
+    return bind(PDist, x, x, problem, kernels)
 
 
 # Inductor has no lowering of its own for these, and torch's backward holds an n x m x d buffer.
@@ -116,12 +121,14 @@ def _problem(b: Tensor | None, p: float, dtype: torch.dtype) -> Problem:
 
 
 @torch.library.custom_op("tritongrad::pairwise", mutates_args=())
-def _opaque(a: Tensor, b: Tensor | None, p: float, dtype: torch.dtype, for_backward: bool) -> list[Tensor]:
+def _opaque(
+    a: Tensor, b: Tensor | None, p: float, dtype: torch.dtype, for_backward: bool, release: str
+) -> list[Tensor]:
     return engine.measure(a, a if b is None else b, _problem(b, p, dtype), for_backward)
 
 
 @_opaque.register_fake
-def _(a: Tensor, b: Tensor | None, p: float, dtype: torch.dtype, for_backward: bool) -> list[Tensor]:
+def _(a: Tensor, b: Tensor | None, p: float, dtype: torch.dtype, for_backward: bool, release: str) -> list[Tensor]:
     problem = _problem(b, p, dtype)
     shape = problem.result_shape(torch.broadcast_shapes(*(x.shape for x in problem.aligned(a, a if b is None else b))))
     return [a.new_empty(shape, dtype=each) for each in engine.result_dtypes(problem, for_backward) if each is not None]
@@ -151,7 +158,7 @@ def _use(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     wanted = [grads[0] is not None and ctx.needs_input_grad[side] for side in (0, 1)]
     saved = ctx.saved_tensors
     results = [_opaque_backward(grads[0], *saved, ctx.p, side) if wanted[side] else None for side in (0, 1)]
-    return *results, None, None, None
+    return *results, None, None, None, None
 
 
 _opaque.register_autograd(_use, setup_context=_keep)
@@ -160,13 +167,13 @@ _opaque.register_autograd(_use, setup_context=_keep)
 def _traced_cdist(a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
     if not checks.traces_kernels(a) or _cdist_obstacle(True, a, b, p, mode):
         return _stock_cdist(a, b, p, mode)
-    return _opaque(a, b, float(p), checks.autocast_result(a, a.dtype), checks.needs_grad(a, b))[0]
+    return _opaque(a, b, float(p), checks.autocast_result(a, a.dtype), checks.needs_grad(a, b), fingerprint())[0]
 
 
 def _traced_pdist(x: Tensor, p: float) -> Tensor:
     if not checks.traces_kernels(x) or _pdist_obstacle(x, p):
         return _stock_pdist(x, p)
-    return _opaque(x, None, float(p), checks.autocast_result(x, x.dtype), checks.needs_grad(x))[0]
+    return _opaque(x, None, float(p), checks.autocast_result(x, x.dtype), checks.needs_grad(x), fingerprint())[0]
 
 
 _CDIST = gate.bound_op("cdist", _stock_cdist, _bind_cdist, _choose_cdist, _traced_cdist, hooks.cdist, operands=2)

@@ -40,6 +40,11 @@ class Problem(NamedTuple):
             return (rank - 1,)
         return tuple(range(rank)) if self.dims is None else self.dims
 
+    def kept_shape(self, shape: Sequence[int]) -> Ints:
+        """The broadcast shape with 1 for each reduced dim."""
+        reduced = self.reduced(len(shape))
+        return tuple(1 if dim in reduced else n for dim, n in enumerate(shape))
+
     def result_shape(self, shape: Sequence[int]) -> Ints:
         """The result's shape, from the broadcast shape."""
         if self.name == "pdist":

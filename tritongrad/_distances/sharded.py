@@ -28,14 +28,11 @@ def _by_kernels(a: Tensor, b: Tensor, problem: Problem) -> Part:
 
 
 def _by_torch(a: Tensor, b: Tensor, problem: Problem) -> Part:
-    d = formulas.difference(a, b, problem)
-    shape = problem.result_shape(d.shape)
-    if d.numel() == 0:
-        parts = [d.new_full(shape, math.inf if problem.p < 0 else 0), d.new_zeros(shape)]
-        return parts[: 1 + problem.shares_ties], False
-    norm = formulas.norm(d, problem)
-    parts = [norm, formulas.ties(d, norm, problem)] if problem.shares_ties else [norm]
-    return [each.reshape(shape) for each in parts], False
+    shape = broadcast(a.shape, b.shape) or ()
+    if 0 not in shape:
+        return formulas.measure(problem, a, b), False
+    norm = a.new_full(problem.result_shape(shape), math.inf if problem.p < 0 else 0, dtype=problem.real)
+    return [norm, torch.zeros_like(norm)][: 1 + problem.shares_ties], False
 
 
 def _gathered(part: Tensor, mesh: DeviceMesh, mesh_dims: list[int]) -> Tensor:
@@ -91,10 +88,7 @@ class _AcrossRanks(torch.autograd.Function):
         if ctx.kernels and checks.first_order(weight, x, y):
             results = engine.gradients(weight, x, y, [norm, *ties], problem, wanted)
         else:
-            d = formulas.difference(x, y, problem)
-            kept = problem._replace(keepdim=True).result_shape(d.shape)
-            tied = ties[0].reshape(kept) if ties else None
-            results = formulas.weighted(weight, x, y, d, norm.reshape(kept), tied, problem)
+            results = formulas.gradients(problem, weight, x, y, norm, *ties)
         grads = zip(results, sides, wanted, strict=True)
         return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None, None
 

@@ -61,6 +61,23 @@ def _log2(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _log2_ratio(small: tl.tensor, large: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """log2(small / large). For p near or below 1, a ratio too small to represent still has a power that counts."""
+    BITS: tl.constexpr = 512 if small.dtype == tl.float64 else 64
+    lifted = small * tl.full((), 2.0**BITS, small.dtype)
+    tiny = lifted < large * tl.full((), 2.0 ** -(BITS * 9 // 16), small.dtype)
+    ratio = tl.where(tiny, lifted, small) / tl.where(tiny, large * tl.full((), 2.0**-BITS, small.dtype), large)
+    return _log2(ratio, KIND) - tl.where(tiny, 2.0 * BITS, 0.0)
+
+
+@triton.jit
+def _times_exp2(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """x * 2**exponent, in two steps: the power alone may be out of range."""
+    half = tl.exp2(exponent * 0.5)
+    return x * half * half
+
+
+@triton.jit
 def power(x: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "square":
         result = x * x
@@ -111,7 +128,13 @@ def rescaled(total: tl.tensor, scale: tl.tensor, top: tl.tensor, p: tl.tensor, K
     if is_extreme(KIND):
         total = tl.where(scale == top, total, 0.0)
     elif is_scaled(KIND):
-        total = tl.where((total == 0) | (total == INF), total, total * power(scale / top, p, KIND))
+        if KIND == "power":
+            factor = tl.exp2(p * _log2_ratio(scale, top, KIND))
+        elif KIND == "inverse":
+            factor = tl.exp2(-p * _log2_ratio(top, scale, KIND))
+        else:
+            factor = power(scale / top, p, KIND)
+        total = tl.where((total == 0) | (total == INF), total, total * factor)
     return total
 
 
@@ -125,7 +148,7 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -
     elif KIND == "rough":
         norm = scale * power(total, (1 / p).to(total.dtype), KIND)
     elif is_scaled(KIND):
-        norm = (scale.to(tl.float64) * tl.exp2(tl.log2(total.to(tl.float64)) / p)).to(total.dtype)
+        norm = _times_exp2(scale.to(tl.float64), tl.log2(total.to(tl.float64)) / p).to(total.dtype)
     else:
         norm = total
     return norm
@@ -133,20 +156,20 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -
 
 @triton.jit
 def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """weight times the derivative of the norm by one difference, and zero where there is none."""
+    """weight times the derivative of the norm by one difference. Zero where there is none, or the norm is not used."""
+    flat = (norm == 0) | (weight == 0)
     if KIND == "square":
-        gradient = d / tl.where(norm == 0, 1.0, norm) * tl.where(norm == 0, 0.0, weight)
+        gradient = tl.where(flat, 0.0, d) / tl.where(flat, 1.0, norm) * tl.where(flat, 0.0, weight)
     else:
         gradient = tl.where(d > 0, weight, tl.where(d < 0, -weight, 0.0))
         if is_extreme(KIND):
             gradient = tl.where(tl.abs(d) == norm, gradient, 0.0)
         elif KIND != "sum":
             if KIND == "whole":
-                factor = power(tl.abs(d) / norm, p - 1, KIND)
+                gradient *= power(tl.abs(d) / norm, p - 1, KIND)
+            elif KIND == "rough":
+                gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
             else:
-                # For p near or below 1 a ratio too small to represent still has a power that fits.
-                tiny = tl.abs(d) < norm * 2.0**-100
-                ratio = tl.abs(d) * tl.where(tiny, 2.0**64, 1.0) / (norm * tl.where(tiny, 2.0**-64, 1.0))
-                factor = tl.exp2((p - 1) * (_log2(ratio, KIND) - tl.where(tiny, 128.0, 0.0)))
-            gradient = tl.where(((d == 0) & (norm == norm)) | (norm == 0), 0.0, gradient * factor)
+                gradient = _times_exp2(gradient, (p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
+            gradient = tl.where(((d == 0) & (norm == norm)) | flat, 0.0, gradient)
     return gradient

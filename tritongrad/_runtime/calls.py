@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class Calls(list[Call]):
 class _Listening(threading.local):
     def __init__(self) -> None:
         self.logs: tuple[Calls, ...] = ()
+        self.failures = 0
+        """How often this thread has asked for a kernel that did not compile or load."""
 
 
 listening = _Listening()
@@ -52,7 +54,13 @@ def record() -> Iterator[Calls]:
         listening.logs = tuple(log for log in listening.logs if log is not calls)
 
 
-def note(op: str, operands: Iterable[object], path: str, reason: str) -> None:
-    shapes = tuple(tuple(x.shape) for x in operands if isinstance(x, torch.Tensor) and not x.is_nested)
+def note(op: str, operands: Sequence[object], path: str, reason: str) -> None:
     for log in listening.logs:
+        shapes = tuple(tuple(x.shape) for x in operands if isinstance(x, torch.Tensor) and not x.is_nested)
         log.append(Call(op, shapes, path, reason))
+
+
+def note_failure() -> None:
+    """Correct the last call: torch's ops did the work of its kernel."""
+    for log in listening.logs:
+        log[-1] = log[-1]._replace(path="torch", reason="a kernel did not compile or load")

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritongrad._runtime import private
-from tritongrad._runtime.launch import has_kernels
+from tritongrad._runtime.compiler import has_kernels
 
 Verdict = tuple[str, str]
 """A path ("torch" for the stock op) and the reason for taking it."""
@@ -22,8 +22,10 @@ def precise(dtype: torch.dtype) -> torch.dtype:
 
 
 def needs_grad(*tensors: Tensor) -> bool:
-    recording = torch.is_grad_enabled() and (is_dynamo_compiling() or not torch.is_inference_mode_enabled())
-    return recording and any(x.requires_grad for x in tensors)
+    """Whether torch would record an op on these. On inference tensors alone it does not, even on a Parameter."""
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return False
+    return is_dynamo_compiling() or not (torch.is_inference_mode_enabled() or all(x.is_inference() for x in tensors))
 
 
 def kernel_obstacle(x: Tensor) -> str | None:
@@ -52,13 +54,9 @@ def autocast_result(x: Tensor, dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if x.is_cuda and torch.is_autocast_enabled("cuda") else dtype
 
 
-def by_gradient(sized: bool, worthwhile: bool, *operands: Tensor) -> Verdict:
-    """The size rule of scans and distances: a gradient's accuracy and determinism never depend on size."""
-    if needs_grad(*operands):
-        return "triton", "needs a gradient"
-    if not sized:
-        return "triton", "the size rule is off"
-    return ("triton", "large enough to gain") if worthwhile else ("torch", "no gradient, and too small to gain")
+def at_any_size(*operands: Tensor) -> Verdict:
+    """The verdict for a scan or a distance, whose accuracy must depend neither on size nor on the grad mode."""
+    return "triton", "needs a gradient" if needs_grad(*operands) else "to match a call with a gradient"
 
 
 def readable(*grads: Tensor | None) -> bool:

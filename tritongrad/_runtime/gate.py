@@ -135,9 +135,12 @@ def _route_in_full(op: Op, args: tuple[Any, ...], forced: bool) -> Any:
             recomputed = path != "torch" and private.saved_tensor_hooks() and needs_grad(*operands)
             run = op.stand_in if recomputed and op.stand_in is not None else op.stock
             path, reason = "torch", "routing is 'never'" if mode == "never" else "a dispatch mode is active"
-    if calls.listening.logs:
-        calls.note(op.name, operands, path, reason)
-    return run(*args)
+    calls.note(op.name, operands, path, reason)
+    failures = calls.listening.failures
+    result = run(*args)
+    if calls.listening.failures > failures:
+        calls.note_failure()
+    return result
 
 
 def _traceable(mode: str, operands: tuple[Any, ...]) -> bool:

@@ -1,25 +1,20 @@
-"""Compile a kernel once per variant, and launch it with little host time.
+"""Launch a kernel with little host time, and with few compiled variants.
 
 Triton's own launcher specialises on every integer that is 1 or a multiple of 16, so new shapes would keep compiling.
 Here integers are opaque. The planners state what may be vectorised through constants (see `tiles.load`).
 """
 
-import atexit
 import copy
-import functools
-import importlib.util
 import math
-import os
 import threading
-import time
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import private
+from tritongrad._runtime import compiler, private
+from tritongrad._runtime.compiler import Entry, Variant, interpreting
 
 _TRITON_TYPES = {
     torch.bool: "u8",
@@ -38,91 +33,8 @@ _address = Tensor.data_ptr
 _INTERPRETER = threading.Lock()  # it keeps the running program in globals
 
 
-@functools.cache
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
-@functools.cache
-def _let_autograd_finish_at_exit() -> None:
-    # Autograd's GPU thread frees the Python objects of the last pass a moment after backward returns. If it asks for
-    # the GIL once the interpreter is shutting down, the process aborts. So give it a turn first.
-    atexit.register(time.sleep, 0.02)
-
-
-@functools.cache
-def has_kernels(device: torch.device) -> bool:
-    """Whether Triton kernels run on `device`."""
-    if device.type == "cuda":
-        _let_autograd_finish_at_exit()
-    if device.type not in ("cpu", "cuda") or importlib.util.find_spec("triton") is None:
-        return False
-    if interpreting() or device.type == "cpu":
-        return interpreting()
-    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()  # builds Triton's driver, which needs a C compiler
-    except Exception as error:
-        message = f"Triton does not work on {device} ({error!r}), so tritongrad uses torch's ops."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-    return True
-
-
 class Bits(int):
     """An integer argument that is 64 bits wide whatever the width of the offsets."""
-
-
-class Variant(NamedTuple):
-    """Everything that a compiled kernel depends on."""
-
-    kernel: Any
-    types: tuple[Any, ...]
-    constants: tuple[tuple[str, Any], ...]
-    warps: int
-
-    def compile(self, target: Any = None) -> Any:
-        """Build for `target`, by default the current device."""
-        import triton
-        import triton.language as tl
-
-        def marked(value: Any) -> Any:
-            # Triton can pass a nested tuple on to a device function only if its items are marked as constants.
-            return tuple(map(marked, value)) if isinstance(value, tuple) else tl.constexpr(value)
-
-        constants = {name: marked(value) if isinstance(value, tuple) else value for name, value in self.constants}
-        types = self.types + ("constexpr",) * len(self.constants)
-        signature = dict(zip(self.kernel.arg_names, types, strict=True))
-        source = triton.compiler.ASTSource(self.kernel, signature, constants)
-        return triton.compile(source, target=target, options={"num_warps": self.warps})
-
-
-@functools.cache
-def _loaded(variant: Variant, device: int) -> Any:
-    return variant.compile()
-
-
-def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """The quickest way to launch: a function of (grid x, y, z, stream, *handles, *arguments), and those handles.
-
-    This skips Triton's wrapper and its hooks, as Inductor does. Where Triton's launcher only adds constants on the way
-    to its C function, which a dry run shows, it skips that too. Together they take as long as the launch itself.
-    """
-    spy, marks = copy.copy(compiled.run), (object(), object(), object())  # `run` loads the function
-    handles = compiled.function, compiled.packed_metadata, None, None, None
-    passed: list[Any] = []
-    if (
-        hasattr(spy, "launch")
-        and getattr(spy, "global_scratch_size", 1) == getattr(spy, "profile_scratch_size", 1) == 0
-    ):
-        spy.launch = lambda *args: passed.extend(args)
-        spy(1, 2, 3, marks[0], *handles, *marks[1:])
-        if passed[:4] == [1, 2, 3, marks[0]] and tuple(passed[-2:]) == marks[1:]:
-            return compiled.run.launch, tuple(passed[4:-2])
-    return compiled.run, handles
 
 
 def _type_of(value: Any, integer: str) -> Any:
@@ -163,7 +75,7 @@ class Launch:
         self.start = 0
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
         self.arguments = scalars + (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
-        self._ready: dict[tuple[int, bool], tuple[Callable[..., None], tuple[Any, ...]]] = {}
+        self._ready: dict[tuple[int, bool], Entry] = {}
 
     def variant(self, aligned: bool) -> Variant:
         pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in self.dtypes)
@@ -179,14 +91,14 @@ class Launch:
     def is_aligned(self, pointers: Sequence[int]) -> bool:
         return not any(pointers[at] % 16 for at in self.packed)
 
-    def entry(self, device: int, aligned: bool) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        """`_entry_point` for this device, which must be the current one. The pointers and `arguments` follow."""
+    def entry(self, device: int, aligned: bool) -> Entry:
+        """The kernel on this device, which must be the current one. The pointers and `arguments` follow."""
         if (device, aligned) not in self._ready:
-            self._ready[device, aligned] = _entry_point(_loaded(self.variant(aligned), device))
+            self._ready[device, aligned] = compiler.load(self.variant(aligned), device)
         return self._ready[device, aligned]
 
     def __call__(self, *tensors: Tensor) -> None:
-        """Run on the first tensor's device and its current stream."""
+        """Run on the first tensor's device and its current stream, or raise `KernelFailure`."""
         pointers = tuple(map(_address, tensors))
         if self.start:
             pointers = (pointers[0] + self.start, *pointers[1:])

@@ -1,5 +1,6 @@
 """A pass over some tensors, with everything fixed but their addresses."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from operator import itemgetter
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime import private
-from tritongrad._runtime.launch import Launch, interpreting
+from tritongrad._runtime.compiler import KernelFailure, interpreting
+from tritongrad._runtime.launch import Launch
 
 Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A shape, strides and a dtype, in plain tuples."""
@@ -43,24 +45,39 @@ class Plan:
             launch(*[tensors[number] for number in numbers])
         return fresh[: self.outputs]
 
-    def on(self, *inputs: Tensor) -> Pass:
-        """The same, with less host time for tensors that are placed like these."""
+    def on(self, by_torch: Pass, *inputs: Tensor) -> Pass:
+        """The same, with less host time for tensors that are placed like these.
+
+        `by_torch` stands in if a kernel does not compile or load. Its results may have any dtype and layout.
+        """
         device = inputs[0].get_device()
-        if device < 0 or interpreting():
-            return self
-        if device not in self._direct:
-            # Compiling for aligned inputs would be wasted on others.
-            if device != private.current_device() or any(
-                inputs[at].data_ptr() % 16 for at in self._packed(len(inputs))
-            ):
-                return self
-            self._direct[device] = self._flattened(device, len(inputs))
-        return self._direct[device]
+        if device in self._direct:
+            return self._direct[device]
+        general = functools.partial(self._or_else, by_torch)
+        if device < 0 or interpreting() or device != private.current_device():
+            return general
+        # Compiling for aligned inputs would be wasted on others.
+        if any(inputs[at].data_ptr() % 16 for at in self._packed(len(inputs))):
+            return general
+        try:
+            return self._direct.setdefault(device, self._flattened(device, len(inputs), general))
+        except KernelFailure:
+            return general
+
+    def _or_else(self, by_torch: Pass, *inputs: Tensor) -> tuple[Tensor, ...]:
+        try:
+            return self(*inputs)
+        except KernelFailure:
+            pass  # the earlier launches wrote only to fresh memory
+        outputs = allocate(inputs[0], self.buffers[: self.outputs])
+        for output, result in zip(outputs, by_torch(*inputs), strict=False):
+            output.copy_(result)
+        return outputs
 
     def _packed(self, inputs: int) -> set[int]:
         return {numbers[at] for launch, numbers in self.steps for at in launch.packed if numbers[at] < inputs}
 
-    def _flattened(self, device: int, count: int) -> Pass:
+    def _flattened(self, device: int, count: int, general: Pass) -> Pass:
         """`__call__` in one frame, for `count` aligned inputs on `device`. Fresh memory is always aligned."""
         packed, buffers, outputs = tuple(self._packed(count)), self.buffers, self.outputs
         starts, launches = [], []
@@ -72,15 +89,15 @@ class Plan:
             pick = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
             launches.append((*entry, launch.programs, pick, launch.arguments))
 
-        def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        def run(*inputs: Tensor) -> Sequence[Tensor]:
             if private.current_device() != device:
-                return self(*inputs)
+                return general(*inputs)
             pointers = []
             for x in inputs:
                 pointers.append(x.data_ptr())
             for number in packed:
                 if pointers[number] & 15:
-                    return self(*inputs)
+                    return general(*inputs)
             fresh = []
             for shape, strides, dtype in buffers:
                 fresh.append(x := private.empty_on_current_gpu(shape, strides, dtype))

@@ -7,9 +7,14 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritongrad._runtime.launch import interpreting
+from tritongrad._runtime.compiler import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
+_FIRST_LEADS = tl.constexpr(triton.__version__.startswith("3.6."))
+"""Where an access has no runs, Triton 3.6 lays threads along its first axis, and later releases along its last.
+
+So every access moves its fastest axis there. Only speed depends on it.
+"""
 
 
 def triton_type(dtype: torch.dtype) -> tl.dtype:
@@ -68,23 +73,18 @@ def _pointers(
 
 
 @triton.constexpr_function
-def _needs_turning(shape: tl.tuple, axis: int, vector: int) -> bool:
-    """Triton lays threads along the runs of an access or, where it has none, along its last axis."""
-    return vector == 1 and shape[axis] > 1 and any(shape[at] > 1 for at in range(axis + 1, len(shape)))
+def _origin(at: int, source: int, destination: int) -> int:
+    """The axis that stands `at` a place once `source` has moved to `destination`."""
+    others = [axis for axis in range(4) if axis != source]
+    return source if at == destination else others[at - (at > destination)]
 
 
 @triton.jit
-def _turned(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """x with AXIS last. That only renames the axes, and moves no data."""
-    for axis in tl.static_range(AXIS, len(x.shape) - 1):
-        x = _swapped(x, axis)
+def _moved(x: tl.tensor, SOURCE: tl.constexpr, DESTINATION: tl.constexpr) -> tl.tensor:
+    """`movedim`. It only renames the axes, and no data changes threads."""
+    if SOURCE != DESTINATION:
+        x = tl.permute(x, [_origin(at, SOURCE, DESTINATION) for at in (0, 1, 2, 3)[: len(x.shape)]])
     return x
-
-
-@triton.jit
-def _swapped(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """x with AXIS and the next one exchanged."""
-    return tl.permute(x, [axis + (axis == AXIS) - (axis == AXIS + 1) for axis in (0, 1, 2, 3)[: len(x.shape)]])
 
 
 @triton.jit
@@ -101,15 +101,11 @@ def load(
 
     Each run starts at a multiple of VECTOR from `base`, which is a multiple of 16 bytes if ALIGNED.
     """
-    LAST: tl.constexpr = len(offsets.shape) - 1
-    if _needs_turning(offsets.shape, AXIS, VECTOR):
-        offsets, mask = tl.broadcast(offsets, mask)
-        x = tl.load(_pointers(base, _turned(offsets, AXIS), LAST, 1, ALIGNED), _turned(mask, AXIS), other)
-        for axis in tl.static_range(LAST - 1, AXIS - 1, -1):
-            x = _swapped(x, axis)
-    else:
-        x = tl.load(_pointers(base, offsets, AXIS, VECTOR, ALIGNED), mask, other)
-    return x
+    LEAD: tl.constexpr = 0 if _FIRST_LEADS else len(offsets.shape) - 1
+    if len(base.shape) > 0:
+        base = _moved(base, AXIS, LEAD)
+    source = _pointers(base, _moved(offsets, AXIS, LEAD), LEAD, VECTOR, ALIGNED)
+    return _moved(tl.load(source, _moved(tl.broadcast_to(mask, offsets.shape), AXIS, LEAD), other), LEAD, AXIS)
 
 
 @triton.jit
@@ -123,13 +119,10 @@ def store(
     ALIGNED: tl.constexpr,
 ) -> None:
     """The counterpart of `load`. It rounds x to the type of the memory."""
-    x = convert(x, base.dtype.element_ty)
-    if _needs_turning(offsets.shape, AXIS, VECTOR):
-        x, mask = tl.broadcast_to(x, offsets.shape), tl.broadcast_to(mask, offsets.shape)
-        target = _pointers(base, _turned(offsets, AXIS), len(offsets.shape) - 1, 1, ALIGNED)
-        tl.store(target, _turned(x, AXIS), _turned(mask, AXIS))
-    else:
-        tl.store(_pointers(base, offsets, AXIS, VECTOR, ALIGNED), x, mask)
+    LEAD: tl.constexpr = 0 if _FIRST_LEADS else len(offsets.shape) - 1
+    x, mask = tl.broadcast_to(convert(x, base.dtype.element_ty), offsets.shape), tl.broadcast_to(mask, offsets.shape)
+    target = _pointers(base, _moved(offsets, AXIS, LEAD), LEAD, VECTOR, ALIGNED)
+    tl.store(target, _moved(x, AXIS, LEAD), _moved(mask, AXIS, LEAD))
 
 
 @triton.jit

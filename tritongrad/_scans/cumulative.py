@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, gate, memo, private
+from tritongrad._runtime import checks, gate, memo, private, saved
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.checks import FLOATS, precise
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.plan import Pass
+from tritongrad._runtime.release import fingerprint
 from tritongrad._scans import formulas
-from tritongrad._scans.engine import choose_scan, prepare, wrap_dim
+from tritongrad._scans.engine import check_beside, choose_scan, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
 _STOCK: dict[str, Any] = {"cumsum": torch.cumsum, "cumprod": torch.cumprod, "logcumsumexp": torch.logcumsumexp}
@@ -26,37 +27,40 @@ def _stock(name: str, x: Tensor, dim: int, dtype: torch.dtype | None, reverse: b
     return _STOCK[name](x, dim, **options)
 
 
-def _wants_copy(name: str, dtype: torch.dtype) -> bool:
-    """Whether backward needs an fp32 copy of the result. A rounded one costs logcumsumexp's gradient 3 % in bf16."""
-    return name != "cumsum" and precise(dtype) != dtype
+def _second_result(name: str, dtype: torch.dtype, for_backward: bool) -> tuple[torch.dtype, ...]:
+    """The dtype of what backward needs beside the result, if anything: the shares, or an unrounded product."""
+    needed = name == "logcumsumexp" or (name == "cumprod" and precise(dtype) != dtype)
+    return (precise(dtype),) if needed and for_backward else ()
 
 
-def _prepare(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> Pass:
-    return prepare(name, (dtype, torch.float32) if copy else (dtype,), dim, reverse, x)
-
-
-def _forward(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> list[Tensor]:
-    return list(_prepare(x, name, dim, dtype, reverse, copy)(x))
-
-
-def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, x: Tensor) -> list[Tensor]:
+def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool, x: Tensor) -> list[Tensor]:
     result = _stock(name, x.to(precise(dtype)), dim, None, reverse)
-    return [result.to(dtype), result]
+    return [result.to(dtype), formulas.shares(x, dim, reverse) if for_backward and name == "logcumsumexp" else result]
 
 
-def _prepare_backward(name: str, dim: int, dtype: torch.dtype, reverse: bool, grad: Tensor, *saved: Tensor) -> Pass:
-    """`saved` is the input and the result, or nothing for cumsum. `dtype` is the input's."""
-    return prepare(f"{name}_backward" if saved else name, (dtype,), dim, not reverse, grad, *saved)
+def _prepare(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool) -> Pass:
+    by_torch = functools.partial(_by_torch, name, dim, dtype, reverse, for_backward)
+    return prepare(name, by_torch, (dtype, *_second_result(name, dtype, for_backward)), dim, reverse, x)
 
 
-def _backward(grad: Tensor, saved: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool) -> Tensor:
-    return _prepare_backward(name, dim, dtype, reverse, grad, *saved)(grad, *saved)[0]
+def _to_save(name: str, x: Tensor, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return () if name == "cumsum" else (x, results[-1])
 
 
-def _keep(ctx: Any, name: str, x: Tensor, results: Sequence[Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    if name != "cumsum":
-        ctx.save_for_backward(x, results[-1])
+def _to_read(name: str, kept: Sequence[Tensor]) -> Sequence[Tensor]:
+    """What backward's kernel takes of the saved tensors. logcumsumexp saves its input only for the formulas."""
+    return kept[1:] if name == "logcumsumexp" else kept
+
+
+def _prepare_backward(name: str, dim: int, dtype: torch.dtype, reverse: bool, grad: Tensor, *read: Tensor) -> Pass:
+    """`dtype` is the input's."""
+
+    def by_torch(grad: Tensor, first: Any = None, *unused: Tensor) -> list[Tensor]:
+        if name == "logcumsumexp":
+            return [formulas.gradient_from_shares(grad, first, dim, reverse)]
+        return [formulas.gradient(name, grad, first, dim, reverse)]
+
+    return prepare(f"{name}_backward" if read else name, by_torch, (dtype,), dim, not reverse, grad, *read)
 
 
 class _Cumulative(gate.RoutedFunction):
@@ -64,47 +68,65 @@ class _Cumulative(gate.RoutedFunction):
     def forward(ctx: Any, x: Tensor, call: tuple[Pass, tuple[Any, ...], bool]) -> Tensor:
         run, recipe, _ = ctx.call = call
         results = run(x)
-        _keep(ctx, recipe[1], x, results)
+        ctx.set_materialize_grads(False)
+        saved.keep(ctx, *_to_save(recipe[1], x, results))
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        saved = ctx.saved_tensors
+        # A node that saved nothing may run again without retain_graph, as torch's does. Asking would raise then.
+        kept = ctx.saved_tensors if ctx.outlines else ()
         _, recipe, kernels = ctx.call
+        _, name, dim, dtype, reverse = recipe
         if grad is None:
             return None, None
-        if kernels and (run := memo.gradient_pass(recipe, grad, *saved)):
-            return run(grad, *saved)[0], None
-        _, name, dim, dtype, reverse = recipe
-        if kernels and not saved and checks.readable(grad):
+        kernels &= saved.intact(kept, ctx.outlines)
+        read = _to_read(name, kept)
+        if kernels and (run := memo.gradient_pass(recipe, grad, *read)):
+            return run(grad, *read)[0], None
+        if kernels and not kept and checks.readable(grad):
             return CumSum.apply(grad, dim, None, not reverse).to(dtype), None
-        return formulas.gradient(name, grad, saved[0] if saved else None, dim, reverse).to(dtype), None
+        return formulas.gradient(name, grad, kept[0] if kept else None, dim, reverse).to(dtype), None
 
 
-_opaque = torch.library.custom_op("tritongrad::cumulative", _forward, mutates_args=())
-_opaque_backward = torch.library.custom_op("tritongrad::cumulative_backward", _backward, mutates_args=())
+@torch.library.custom_op("tritongrad::cumulative", mutates_args=())
+def _opaque(
+    x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool, release: str
+) -> list[Tensor]:
+    return list(_prepare(x, name, dim, dtype, reverse, for_backward)(x))
 
 
 @_opaque.register_fake
-def _(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, copy: bool) -> list[Tensor]:
-    return [x.new_empty(x.shape, dtype=each) for each in [dtype] + [torch.float32] * copy]
+def _(
+    x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool, release: str
+) -> list[Tensor]:
+    return [x.new_empty(x.shape, dtype=each) for each in (dtype, *_second_result(name, dtype, for_backward))]
+
+
+@torch.library.custom_op("tritongrad::cumulative_backward", mutates_args=())
+def _opaque_backward(
+    grad: Tensor, read: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool
+) -> Tensor:
+    check_beside(grad, *read)
+    return _prepare_backward(name, dim, dtype, reverse, grad, *read)(grad, *read)[0]
 
 
 @_opaque_backward.register_fake
-def _(grad: Tensor, saved: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool) -> Tensor:
+def _(grad: Tensor, read: list[Tensor], name: str, dim: int, dtype: torch.dtype, reverse: bool) -> Tensor:
     return grad.new_empty(grad.shape, dtype=dtype)
 
 
 def _keep_opaque(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, name, dim, _, reverse, _ = inputs
+    x, name, dim, _, reverse, *_ = inputs
     ctx.mark_non_differentiable(*output[1:])
-    _keep(ctx, name, x, output)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*_to_read(name, _to_save(name, x, output)))
     ctx.call = name, dim, x.dtype, reverse
 
 
 def _use_opaque(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    grad = None if grads[0] is None else _opaque_backward(grads[0], list(ctx.saved_tensors), *ctx.call)
-    return grad, None, None, None, None, None
+    read = [] if ctx.call[0] == "cumsum" else list(ctx.saved_tensors)
+    return None if grads[0] is None else _opaque_backward(grads[0], read, *ctx.call), *[None] * 6
 
 
 _opaque.register_autograd(_use_opaque, setup_context=_keep_opaque)
@@ -124,7 +146,7 @@ def _covered(x: Tensor, dtype: Any) -> bool:
 
 
 def _choose(sized: bool, x: Tensor, dim: Any, dtype: Any, reverse: bool) -> checks.Verdict:
-    return choose_scan(sized and not reverse, x, dim, _covered(x, dtype))
+    return choose_scan(x, dim, _covered(x, dtype))
 
 
 def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
@@ -136,9 +158,9 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
             return lambda x: bind(x := x.to(dtype), dim, dtype, reverse, kernels)(x)
         differentiable = checks.needs_grad(x)
         if kernels:
-            run = _prepare(x, name, dim, dtype, reverse, differentiable and _wants_copy(name, dtype))
+            run = _prepare(x, name, dim, dtype, reverse, differentiable)
         else:
-            run = functools.partial(_by_torch, name, dim, dtype, reverse)
+            run = functools.partial(_by_torch, name, dim, dtype, reverse, differentiable)
         call = run, (_prepare_backward, name, dim, x.dtype, reverse), kernels
         return (lambda x: apply(x, call)) if differentiable else lambda x: run(x)[0]
 
@@ -147,13 +169,13 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
             return _stock(name, x, dim, dtype, reverse)
         dtype = _result_dtype(name, x, dtype)
         x = x.to(dtype) if _narrows(x, dtype) else x
-        return _opaque(x, name, wrap_dim(dim, x), dtype, reverse, checks.needs_grad(x) and _wants_copy(name, dtype))[0]
+        return _opaque(x, name, wrap_dim(dim, x), dtype, reverse, checks.needs_grad(x), fingerprint())[0]
 
     return gate.bound_op(name, functools.partial(_stock, name), bind, _choose, traced, hooks.cumulative)
 
 
 class CumSum(_Cumulative):
-    """`cumsum` without the size rule."""
+    """The running sum along a dim: the Function behind `cumsum`."""
 
     @staticmethod
     def apply(input: Tensor, dim: int, dtype: torch.dtype | None = None, reverse: bool = False) -> Tensor:
@@ -161,7 +183,7 @@ class CumSum(_Cumulative):
 
 
 class CumProd(_Cumulative):
-    """`cumprod` without the size rule."""
+    """The running product along a dim: the Function behind `cumprod`."""
 
     @staticmethod
     def apply(input: Tensor, dim: int, dtype: torch.dtype | None = None, reverse: bool = False) -> Tensor:
@@ -169,7 +191,7 @@ class CumProd(_Cumulative):
 
 
 class LogCumSumExp(_Cumulative):
-    """`logcumsumexp` without the size rule."""
+    """The log of the running sum of exponentials along a dim: the Function behind `logcumsumexp`."""
 
     @staticmethod
     def apply(input: Tensor, dim: int, reverse: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, tuning
+from tritongrad._runtime import checks, saved, tuning
 from tritongrad._runtime.arguments import is_dim
 from tritongrad._runtime.plan import Pass
 
@@ -19,20 +19,27 @@ def _planner() -> Callable[..., Any]:
     return plan_scan
 
 
-def prepare(name: str, outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool, *inputs: Tensor) -> Pass:
-    """One of `steps.OPERATORS` along `dim` >= 0, as a function of any tensors laid out like `inputs`.
+def prepare(
+    name: str, by_torch: Pass, outputs: tuple[torch.dtype | None, ...], dim: int, reverse: bool, *inputs: Tensor
+) -> Pass:
+    """One of `steps.OPERATORS` along `dim` >= 0, as a function of any tensors laid out like `inputs`, of one shape.
 
     It returns a new row-major tensor for each of the operator's results that has a dtype in `outputs`.
     """
     layouts = tuple([(x.dtype, x.stride()) for x in inputs])
-    return _planner()(name, inputs[0].shape, dim, reverse, layouts, outputs, tuning.current).on(*inputs)
+    return _planner()(name, inputs[0].shape, dim, reverse, layouts, outputs, tuning.current).on(by_torch, *inputs)
+
+
+def check_beside(grad: Tensor, *tensors: Tensor) -> None:
+    """For the saved tensors of a compiled graph. The scan kernel reads any dtype, but only one shape."""
+    saved.intact(tensors, [(grad.shape, x.dtype, grad.device) for x in tensors])
 
 
 def wrap_dim(dim: int, x: Tensor) -> int:
     return int(dim) % max(x.ndim, 1)
 
 
-def choose_scan(sized: bool, x: Tensor, dim: Any, covered: bool) -> checks.Verdict:
+def choose_scan(x: Tensor, dim: Any, covered: bool) -> checks.Verdict:
     """`covered` says whether the op has a kernel for x's dtype."""
     if obstacle := checks.kernel_obstacle(x):
         return "torch", obstacle
@@ -40,8 +47,7 @@ def choose_scan(sized: bool, x: Tensor, dim: Any, covered: bool) -> checks.Verdi
         return "torch", f"no kernel for {x.dtype}"
     if not is_dim(dim, x.ndim):
         return "torch", "dim is not an axis of the input"
-    # torch walks a long axis in few threads, so there we gain early.
-    return checks.by_gradient(sized, x.numel() >= 1 << 20 or (x.ndim > 0 and x.size(dim) >= 1024), x)
+    return checks.at_any_size(x)
 
 
 def positions(x: Tensor, dim: int) -> Tensor:

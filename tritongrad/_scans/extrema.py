@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, gate, memo, private
+from tritongrad._runtime import checks, gate, memo, private, saved
 from tritongrad._runtime.arguments import is_dim, numpy_keywords
 from tritongrad._runtime.checks import precise
 from tritongrad._runtime.gate import Op, route
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._runtime.plan import Pass
-from tritongrad._scans.engine import choose_scan, positions, prepare, wrap_dim
+from tritongrad._runtime.release import fingerprint
+from tritongrad._scans.engine import check_beside, choose_scan, positions, prepare, wrap_dim
 from tritongrad.distributed import _hooks as hooks
 
 _STOCK: dict[str, Any] = {"cummax": torch.cummax, "cummin": torch.cummin}
@@ -35,7 +36,7 @@ def _stock(name: str, x: Tensor, dim: int, reverse: bool, return_indices: bool) 
 def _prepare(name: str, x: Tensor, dim: int, reverse: bool, indices: bool, records: bool) -> Callable[..., Any]:
     """The forward pass, which gives the values, then the indices and the record flags if they are wanted."""
     outputs = (x.dtype, torch.int64 if indices else None, torch.bool if records else None)
-    return prepare(name, outputs, dim, reverse, x)
+    return prepare(name, functools.partial(_by_torch, name, dim, reverse, indices), outputs, dim, reverse, x)
 
 
 def _by_torch(name: str, dim: int, reverse: bool, with_indices: bool, x: Tensor) -> tuple[Tensor, ...]:
@@ -44,7 +45,7 @@ def _by_torch(name: str, dim: int, reverse: bool, with_indices: bool, x: Tensor)
 
 
 def _indices_of(records: Tensor, dim: int, reverse: bool) -> Tensor:
-    at = positions(records, dim)
+    at, records = positions(records, dim), records.bool()
     if reverse:
         return _stock("cummin", torch.where(records, at, records.numel()), dim, True, False)
     return _stock("cummax", torch.where(records, at, 0), dim, False, False)
@@ -58,7 +59,10 @@ def _backward_differentiably(grad: Tensor, records: Tensor, dim: int, reverse: b
 
 
 def _prepare_backward(dim: int, reverse: bool, grad: Tensor, records: Tensor) -> Pass:
-    return prepare("segment_sum", (grad.dtype,), dim, not reverse, grad, records)
+    def by_torch(grad: Tensor, records: Tensor) -> list[Tensor]:
+        return [_backward_differentiably(grad, records, dim, reverse, False)]
+
+    return prepare("segment_sum", by_torch, (grad.dtype,), dim, not reverse, grad, records)
 
 
 def segment_sum(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
@@ -86,7 +90,7 @@ class _Extremum(gate.RoutedFunction):
         results = call[0](x)
         ctx.set_materialize_grads(False)
         # Record flags, not the input and the indices: backward keeps 1 byte an element instead of 12.
-        ctx.save_for_backward(results[-1])
+        saved.keep(ctx, results[-1])
         ctx.call = call
         return results[:-1]
 
@@ -96,6 +100,7 @@ class _Extremum(gate.RoutedFunction):
         _, recipe, kernels = ctx.call
         if grad is None:
             return None, None
+        kernels &= saved.intact((records,), ctx.outlines)
         if kernels and (run := memo.gradient_pass(recipe, grad, records)):
             return run(grad, records)[0], None
         _, dim, reverse = recipe
@@ -106,18 +111,19 @@ class _Extremum(gate.RoutedFunction):
 
 
 @torch.library.custom_op("tritongrad::extremum", mutates_args=())
-def _opaque(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool) -> list[Tensor]:
+def _opaque(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool, release: str) -> list[Tensor]:
     return list(_prepare(name, x, dim, reverse, indices, records)(x))
 
 
 @_opaque.register_fake
-def _(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool) -> list[Tensor]:
+def _(x: Tensor, name: str, dim: int, reverse: bool, indices: bool, records: bool, release: str) -> list[Tensor]:
     dtypes = [x.dtype] + [torch.int64] * indices + [torch.bool] * records
     return [x.new_empty(x.shape, dtype=dtype) for dtype in dtypes]
 
 
 @torch.library.custom_op("tritongrad::segment_sum", mutates_args=())
 def _opaque_backward(grad: Tensor, records: Tensor, dim: int, reverse: bool) -> Tensor:
+    check_beside(grad, records)
     return segment_sum(grad, records, dim, reverse)
 
 
@@ -134,14 +140,22 @@ def _keep_records(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> No
 
 def _use_records(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     grad = None if grads[0] is None else _opaque_backward(grads[0], ctx.saved_tensors[0], *ctx.call)
-    return grad, None, None, None, None, None
+    return grad, *[None] * 6
 
 
 _opaque.register_autograd(_use_records, setup_context=_keep_records)
 
 
 def _choose(sized: bool, x: Tensor, dim: Any, reverse: bool, return_indices: bool) -> checks.Verdict:
-    return choose_scan(sized and not reverse, x, dim, x.dtype in DTYPES)
+    verdict = choose_scan(x, dim, x.dtype in DTYPES)
+    if verdict[0] == "torch" or checks.needs_grad(x):
+        return verdict
+    if not sized or reverse:
+        return "triton", "the size rule is off"
+    # torch's results are the same bits, so speed decides. It walks a long axis in few threads, so there we gain early.
+    if x.numel() >= 1 << 20 or (x.ndim > 0 and x.size(dim) >= 1024):
+        return "triton", "large enough to gain"
+    return "torch", "no gradient, and too small to gain"
 
 
 def _extremum_op(name: str, function: type[_Extremum]) -> Op:
@@ -161,7 +175,7 @@ def _extremum_op(name: str, function: type[_Extremum]) -> Op:
     def traced(x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
         if not checks.traces_kernels(x) or x.dtype not in DTYPES or not is_dim(dim, x.ndim):
             return _stock(name, x, dim, reverse, return_indices)
-        outputs = _opaque(x, name, wrap_dim(dim, x), reverse, return_indices, checks.needs_grad(x))
+        outputs = _opaque(x, name, wrap_dim(dim, x), reverse, return_indices, checks.needs_grad(x), fingerprint())
         return result((outputs[0], outputs[1])) if return_indices else outputs[0]
 
     return gate.bound_op(name, functools.partial(_stock, name), bind, _choose, traced, hooks.extremum)

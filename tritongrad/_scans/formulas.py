@@ -5,6 +5,7 @@ read zeros on the host, and give NaN behind a masked prefix. Each takes the scan
 """
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,56 +14,103 @@ from torch.nn.functional import pad
 from tritongrad._runtime.checks import precise
 
 
-def _suffix_sums(gain: Tensor, term: Tensor) -> Tensor:
-    """s[i] = term[i] + gain[i] * s[i + 1], by doubling. `gain` lacks the last position."""
-    length, reach = term.shape[-1], 1
-    while reach < length:
-        term = term + pad(gain * term[..., reach:], (0, reach))
-        gain = gain[..., :-reach] * gain[..., reach:]
-        reach *= 2
-    return term
-
-
-def _prefix_products(x: Tensor) -> Tensor:
+def _reaches(x: Tensor) -> Iterator[int]:
+    """The distances by which a scan of `x` doubles its stretches."""
     reach = 1
     while reach < x.shape[-1]:
-        x = x * pad(x[..., :-reach], (reach, 0), value=1)
+        yield reach
         reach *= 2
-    return x
 
 
-def _prefix_log_sums(x: Tensor) -> Tensor:
-    """logcumsumexp, with a zero gradient at -inf."""
-    reach = 1
-    while reach < x.shape[-1]:
-        earlier = pad(x[..., :-reach], (reach, 0), value=-math.inf)
-        peak = torch.maximum(x, earlier).detach()
-        masked = peak == -math.inf
-        peak = peak.masked_fill(masked, 0)
-        total = ((x - peak).exp() + (earlier - peak).exp()).masked_fill(masked, 1)
-        x = (peak + total.log()).masked_fill(masked, -math.inf)
-        reach *= 2
-    return x
+def _earlier(x: Tensor, reach: int, first: float = 0) -> Tensor:
+    return pad(x[..., :-reach], (reach, 0), value=first)
+
+
+def _scaled(x: Tensor, exponent: Tensor) -> Tensor:
+    """x * 2**exponent in fp64, by factors that are finite."""
+    exponent = exponent.clamp(-2046, 2046)
+    half = (exponent / 2).floor()
+    return x * half.exp2() * (exponent - half).exp2()
 
 
 def _cumprod(grad: Tensor, x: Tensor) -> Tensor:
-    return _prefix_products(pad(x[..., :-1], (1, 0), value=1)) * _suffix_sums(x[..., 1:], grad)
+    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1].
+
+    Stretches of a product overflow where its prefixes do not, and behind a zero. So each prefix's power of two is kept
+    apart as a constant level, which leaves every stretch of the gains near 1, or zero.
+    """
+    levels = x.detach().abs().log2().nan_to_num(0, 0, 0).cumsum(-1).round()
+    steps = levels - _earlier(levels, 1)
+    gain = _scaled(x, -steps)
+    prefix, gain, total, level = _earlier(gain, 1, first=1), gain[..., 1:], grad, levels
+    for reach in _reaches(x):
+        prefix = prefix * _earlier(prefix, reach, first=1)
+        later, later_level = pad(gain * total[..., reach:], (0, reach)), pad(level[..., reach:], (0, reach))
+        # A zero must not set the level, but it keeps its own: the second derivative needs its factor.
+        top = torch.where(later == 0, level, torch.where(total == 0, later_level, torch.maximum(level, later_level)))
+        total = total * (level - top).clamp(max=1000).exp2() + later * (later_level - top).clamp(max=1000).exp2()
+        gain, level = gain[..., :-reach] * gain[..., reach:], top
+    return _scaled(prefix * total, level - steps)
+
+
+def _discount(low: Tensor, high: Tensor) -> Tensor:
+    return (low - high).masked_fill(low == high, 0).exp()  # equal infinities have no difference
+
+
+def _discounted_sums(term: Tensor, level: Tensor) -> Tensor:
+    """The sum over j <= i of term[j] * exp(level[j] - level[i]), for constant levels that never fall."""
+    for reach in _reaches(term):
+        term = term + pad(term[..., :-reach] * _discount(level[..., :-reach], level[..., reach:]), (reach, 0))
+    return term
+
+
+def _exponentials(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The running peak, each exp(x - peak), and the running sum on the same scale. Nothing is rounded at x's size."""
+    peak = x.detach().cummax(-1).values
+    own = (x - peak.masked_fill(peak == -math.inf, 0)).masked_fill(x == math.inf, 0).exp()
+    return peak, own, _discounted_sums(own, peak)
 
 
 def _logcumsumexp(grad: Tensor, x: Tensor) -> Tensor:
-    result = _prefix_log_sums(x)
-    finite = result.masked_fill(result == -math.inf, 0)
-    return (x - finite).exp() * _suffix_sums((result[..., :-1] - finite[..., 1:]).exp(), grad)
+    peak, own, total = _exponentials(x)
+    return own * _discounted_sums((grad / total.masked_fill(total == 0, 1)).flip(-1), -peak.flip(-1)).flip(-1)
+
+
+def _shares(x: Tensor) -> Tensor:
+    peak, own, total = _exponentials(x)
+    remainder = _earlier(total, 1) * _discount(_earlier(peak, 1, first=-math.inf), peak) / total
+    packed = torch.where(remainder < 0.5, torch.where(remainder > 0, -remainder, 1), own / total)
+    return packed.masked_fill(x == -math.inf, 0)
+
+
+def _from_shares(grad: Tensor, packed: Tensor) -> Tensor:
+    gain = ((packed >= 0).to(packed.dtype) - packed)[..., 1:]
+    for reach in _reaches(grad):
+        grad = grad + pad(gain * grad[..., reach:], (0, reach))
+        gain = gain[..., :-reach] * gain[..., reach:]
+    return (packed + (packed < 0)) * grad
+
+
+def _along(formula: Callable[..., Tensor], dtype: torch.dtype, dim: int, reverse: bool, *tensors: Tensor) -> Tensor:
+    lines = [torch.atleast_1d(each).to(dtype).transpose(dim, -1) for each in tensors]
+    result = formula(*(line.flip(-1) for line in lines)).flip(-1) if reverse else formula(*lines)
+    return result.transpose(dim, -1).reshape(tensors[-1].shape).contiguous()
 
 
 def gradient(name: str, grad: Tensor, x: Tensor | None, dim: int, reverse: bool) -> Tensor:
     """The input's gradient, in fp32 or better. cumsum needs no `x`."""
-    # Stretches of a product overflow fp32 long before its prefixes do.
-    dtype = torch.float64 if name == "cumprod" else precise(grad.dtype)
     if x is None:
-        grad = grad.to(dtype)
+        grad = grad.to(precise(grad.dtype))
         return grad.cumsum(dim) if reverse else grad.flip(dim).cumsum(dim).flip(dim)
-    lines = [torch.atleast_1d(each).to(dtype).transpose(dim, -1) for each in (grad, x)]
-    formula = _cumprod if name == "cumprod" else _logcumsumexp
-    result = formula(*(line.flip(-1) for line in lines)).flip(-1) if reverse else formula(*lines)
-    return result.transpose(dim, -1).reshape(x.shape).contiguous()
+    formula, dtype = (_cumprod, torch.float64) if name == "cumprod" else (_logcumsumexp, precise(grad.dtype))
+    return _along(formula, dtype, dim, reverse, grad, x)
+
+
+def shares(x: Tensor, dim: int, reverse: bool) -> Tensor:
+    """What the kernel of logcumsumexp keeps for backward, packed as in `steps`."""
+    return _along(_shares, precise(x.dtype), dim, reverse, x)
+
+
+def gradient_from_shares(grad: Tensor, packed: Tensor, dim: int, reverse: bool) -> Tensor:
+    """In fp64, since it multiplies very many remainders near 1."""
+    return _along(_from_shares, torch.float64, dim, reverse, grad, packed)

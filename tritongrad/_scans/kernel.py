@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 
 from tritongrad._runtime.tiles import below, divide, load, loop, offsets_along, store
+from tritongrad._scans import ordered
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,10 @@ def _together(slices: tl.tuple) -> tl.tensor:
 @triton.jit
 def _in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
     """From the order of memory to the order of the scan, and back."""
-    ordered = ()
+    turned = ()
     for at in tl.static_range(len(run)):
-        ordered += (run[len(run) - 1 - at if REVERSE else at],)
-    return ordered
+        turned += (run[len(run) - 1 - at if REVERSE else at],)
+    return turned
 
 
 @triton.jit
@@ -187,6 +188,7 @@ def scan_kernel(
     PHASE: tl.constexpr,
     STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
+    ORDERED: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -198,6 +200,9 @@ def scan_kernel(
 
     With AHEAD each turn of the loop loads the next tile. Triton's STAGES do not reach 2-byte loads, and left alone the
     compiler puts each of those just before its use.
+
+    ORDERED is for a plain sum, and joins the runs as `ordered` does. To RESUME, that also needs the chunks' totals as
+    they were before their scan, in the last pointer but one.
     """
     WORDS: tl.constexpr = len(STATE)
     program = tl.program_id(0).to(INDEX)
@@ -226,6 +231,10 @@ def scan_kernel(
             carry += (tl.load(earlier, lines & (chunk > everywhere), other=START[word]),)
         else:
             carry += (tl.full(slots.shape, START[word], STATE[word]),)
+    if ORDERED and PHASE == RESUME:
+        own_total = tl.load(ptrs[len(ptrs) - 2] + slots, lines, other=0)
+        ends = carry + (tl.load(ptrs[len(ptrs) - 1] + slots, lines, other=0),)
+        carry = (tl.zeros_like(own_total),)
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
     if AHEAD:
@@ -247,7 +256,10 @@ def scan_kernel(
                 state = _as_tuple(OP.combine(*states[at - 1], *state), WORDS)
             states += (state,)
 
-        if GROUPS == 1:
+        if ORDERED:
+            sums, total = ordered.join_groups([each[0] for each in states], state[0], 1)
+            states, state = [(each,) for each in sums], (total,)
+        if GROUPS == 1 or ORDERED:
             before, carry = carry, _as_tuple(OP.combine(*carry, *state), WORDS)
         else:
             through = _as_tuple(tl.associative_scan(state[0] if WORDS == 1 else state, 1, OP.combine), WORDS)
@@ -261,6 +273,8 @@ def scan_kernel(
             results = ()
             for at in tl.static_range(RUN):
                 state = _as_tuple(OP.combine(*before, *states[at]), WORDS)
+                if ORDERED and PHASE == RESUME:
+                    state = (ordered.join_chunk(state[0], own_total, *ends),)
                 results += (OP.leave(state, values[at], positions[at]),)
             for write in tl.static_range(len(WRITES)):
                 if WRITES[write][0] >= 0:

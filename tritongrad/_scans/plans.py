@@ -9,7 +9,7 @@ import triton.language as tl
 from tritongrad._runtime import layout
 from tritongrad._runtime.launch import Launch
 from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor
-from tritongrad._runtime.plan import Plan
+from tritongrad._runtime.plan import Plan, Step
 from tritongrad._runtime.tiles import triton_type
 from tritongrad._runtime.tuning import ScanShape, Tuning
 from tritongrad._scans import kernel
@@ -74,18 +74,20 @@ def _launch(
         PHASE=phase.value,
         STAGES=tile.shape.stages,
         AHEAD=tile.shape.ahead,
+        ORDERED=operator.ordered,
     )
 
 
 def _carries(operator: Operator, chunks: int, lines: int, wide: bool, tuning: Tuning) -> Launch:
-    """The scan, in place, over the chunks x lines totals. They are few, so its tile is long rather than wide."""
+    """The scan from one set of chunks x lines totals into another. They are few, so its tile is long, not wide."""
     words = tuple(range(len(operator.state)))
     plain = operator._replace(enter=kernel.unchanged, leave=kernel.unchanged, reads=tuple(map(Read, words)))
     budget = min(2048, tuning.max_tile)
     steps = min(1024 if lines <= 512 else 64, budget)
     space = Space([Dim(1, (0,))], Dim(chunks, (lines,)), [Dim(lines, (1,))])
     tile = Tile((1, steps, budget // steps), ScanShape(budget, min(8, steps)), packed=False)
-    return _launch(plain, space, tile, operator.state, (0,) * len(words), words, False, kernel.WHOLE, wide)
+    writes = tuple(len(words) + word for word in words)
+    return _launch(plain, space, tile, operator.state * 2, (0, 0) * len(words), writes, False, kernel.WHOLE, wide)
 
 
 @functools.lru_cache(PLANS)
@@ -126,10 +128,13 @@ def plan_scan(
     if tile.chunks == 1:
         return Plan(buffers, [(launch(kernel.WHOLE), range(len(dtypes)))])
     lines = math.prod(shape) // shape[dim]
-    every = range(len(dtypes) + len(state))
-    steps = [
-        (launch(kernel.TOTALS, *state), every),
-        (_carries(operator, tile.chunks, lines, wide, tuning), every[len(dtypes) :]),
-        (launch(kernel.RESUME, *state), every),
+    # The totals are scanned in place, unless the last pass wants them too.
+    scratch = state * (2 if operator.ordered else 1)
+    every = range(len(dtypes) + len(scratch))
+    through_totals = every[: len(dtypes) + len(state)]
+    steps: list[Step] = [
+        (launch(kernel.TOTALS, *state), through_totals),
+        (_carries(operator, tile.chunks, lines, wide, tuning), (*through_totals[-len(state) :], *every[-len(state) :])),
+        (launch(kernel.RESUME, *scratch), every),
     ]
-    return Plan(buffers, steps, [((tile.chunks * lines,), (1,), word) for word in state])
+    return Plan(buffers, steps, [((tile.chunks * lines,), (1,), word) for word in scratch])

@@ -7,9 +7,16 @@ from torch import Tensor
 
 from tritongrad._runtime import checks, gate, tuning
 from tritongrad._runtime.checks import precise
+from tritongrad._runtime.compiler import KernelFailure
 from tritongrad._scans.engine import choose_scan, wrap_dim
 from tritongrad._scans.extrema import segment_sum
 from tritongrad.distributed import _hooks as hooks
+
+
+def _by_torch(grad: Tensor, indices: Tensor, dim: int) -> Tensor:
+    stray = (indices < 0) | (indices >= (grad.shape or (1,))[dim])
+    wide = grad.to(precise(grad.dtype)).masked_fill(stray, 0)
+    return wide.new_zeros(wide.shape).scatter_add(dim, indices.masked_fill(stray, 0), wide).to(grad.dtype)
 
 
 def _ours(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
@@ -19,10 +26,13 @@ def _ours(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
     find, repair = plan_scatter(grad.shape, dim, grad.stride(), indices.stride(), grad.dtype, tuning.current)
     records = grad.new_empty(grad.shape, dtype=torch.bool)
     irregular = grad.new_zeros(1, dtype=torch.int32)
-    find(records, irregular, indices)
-    result = segment_sum(grad, records, dim, False)
-    sums = result if precise(grad.dtype) == grad.dtype else torch.empty_like(result, dtype=torch.float32)
-    repair(result, sums, irregular, grad, indices)
+    try:
+        find(records, irregular, indices)
+        result = segment_sum(grad, records, dim, False)
+        sums = result if precise(grad.dtype) == grad.dtype else torch.empty_like(result, dtype=torch.float32)
+        repair(result, sums, irregular, grad, indices)
+    except KernelFailure:
+        return _by_torch(grad, indices, dim)
     return result
 
 
@@ -32,8 +42,7 @@ def _choose(sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any)
         return "torch", "the arguments differ in shape, dtype or device"
     if checks.needs_grad(grad):
         return "torch", "the result needs a gradient"
-    # This is a gradient, so its accuracy must not depend on its size.
-    return choose_scan(False, grad, dim, grad.dtype in checks.FLOATS)
+    return choose_scan(grad, dim, grad.dtype in checks.FLOATS)
 
 
 _OP = gate.Op(

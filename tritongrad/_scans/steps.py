@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tritongrad._runtime.checks import precise
 from tritongrad._runtime.tiles import convert, log1p, upper_half
+from tritongrad._scans import unbounded
 
 
 class Read(NamedTuple):
@@ -28,6 +29,8 @@ class Operator(NamedTuple):
     reads: tuple[Read, ...] = (Read(0),)
     costly: bool = False
     """Whether combining takes fp64 or an exponential."""
+    ordered: bool = False
+    """For a plain sum: whether to keep the order of a serial one. See `ordered`."""
 
 
 # cummax and cummin: the state is the best value and its position.
@@ -116,11 +119,12 @@ def _leave_sum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tup
 
 
 def _sum(dtype: torch.dtype) -> Operator:
-    return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),))
+    return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),), ordered=True)
 
 
-# cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So it
-# works in fp64, and NaN without an inf or NaN in the input, which the second word notes, is zero times an overflow.
+# cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So
+# narrower types work in fp64, where a NaN without an inf or NaN in the input, which the second word notes, is zero
+# times an overflow. fp64 itself works in `unbounded`.
 
 
 @triton.jit
@@ -140,10 +144,29 @@ def _leave_product(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl
     return product, product
 
 
+@triton.jit
+def _enter_unbounded(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+    return unbounded.of(convert(values[0], tl.float64))
+
+
+@triton.jit
+def _combine_unbounded(
+    product: tl.tensor, exponent: tl.tensor, later: tl.tensor, later_exponent: tl.tensor
+) -> tl.tuple:
+    return unbounded.normalised(product * later, exponent + later_exponent)
+
+
+@triton.jit
+def _leave_unbounded(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (unbounded.rounded(*state),)
+
+
 def _product(dtype: torch.dtype) -> Operator:
-    return Operator(
-        _enter_product, _combine_products, _leave_product, (1, 0), (torch.float64, torch.int32), costly=True
-    )
+    if dtype == torch.float64:
+        functions = _enter_unbounded, _combine_unbounded, _leave_unbounded
+    else:
+        functions = _enter_product, _combine_products, _leave_product
+    return Operator(*functions, (1, 0), (torch.float64, torch.int32), costly=True)
 
 
 # Its gradient, from (gradient, x, result), is result[i - 1] * s[i], where s[i] = gradient[i] + x[i + 1] * s[i + 1].
@@ -152,9 +175,8 @@ def _product(dtype: torch.dtype) -> Operator:
 
 @triton.jit
 def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a * b, where a zero absorbs an overflow."""
-    product = a * b
-    return tl.where((product != product) & ((a == a) & (b == b)), 0.0, product)
+    """a * b, where a zero absorbs an overflow, and the NaN that two of opposite signs add up to."""
+    return tl.where((a == 0) | (b == 0), 0.0, a * b)
 
 
 @triton.jit
@@ -172,14 +194,69 @@ def _leave_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) ->
     return (_times(convert(values[2], tl.float64), state[1]),)
 
 
+@triton.jit
+def _times_unbounded(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
+    return unbounded.normalised(_times(a, b), a_exponent + b_exponent)
+
+
+@triton.jit
+def _enter_unbounded_recurrence(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+    gain, total = unbounded.of(convert(values[1], tl.float64)), unbounded.of(convert(values[0], tl.float64))
+    return gain[0], gain[1], total[0], total[1]
+
+
+@triton.jit
+def _combine_unbounded_recurrences(
+    gain: tl.tensor,
+    gain_exponent: tl.tensor,
+    total: tl.tensor,
+    exponent: tl.tensor,
+    later_gain: tl.tensor,
+    later_gain_exponent: tl.tensor,
+    later: tl.tensor,
+    later_exponent: tl.tensor,
+) -> tl.tuple:
+    gain, gain_exponent = _times_unbounded(gain, gain_exponent, later_gain, later_gain_exponent)
+    total, exponent = _times_unbounded(total, exponent, later_gain, later_gain_exponent)
+    total, exponent = unbounded.plus(total, exponent, later, later_exponent)
+    return gain, gain_exponent, total, exponent
+
+
+@triton.jit
+def _leave_unbounded_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    before, exponent = unbounded.of(convert(values[2], tl.float64))
+    return (unbounded.rounded(_times(before, state[2]), exponent + state[3]),)
+
+
 def _product_gradient(dtype: torch.dtype) -> Operator:
     reads = (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
-    return Operator(
-        _enter_recurrence, _combine_recurrences, _leave_recurrence, (1, 0), (torch.float64,) * 2, reads, True
-    )
+    if dtype == torch.float64:
+        functions = _enter_unbounded_recurrence, _combine_unbounded_recurrences, _leave_unbounded_recurrence
+        return Operator(*functions, (1, 0, 0, -unbounded.LIMIT.value), (torch.float64, torch.int32) * 2, reads, True)
+    functions = _enter_recurrence, _combine_recurrences, _leave_recurrence
+    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, True)
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.
+#
+# Beside the result it writes each element's share of the sum so far. The result would not do for backward: at 1e8 it is
+# rounded to a multiple of 8. What a share near 1 leaves to the earlier elements would be rounded away too, so there the
+# negative of that remainder stands for it.
+
+
+@triton.jit
+def _packed(share: tl.tensor, remainder: tl.tensor) -> tl.tensor:
+    return tl.where(remainder < 0.5, tl.where(remainder > 0, -remainder, 1.0), share)
+
+
+@triton.jit
+def _share(packed: tl.tensor) -> tl.tensor:
+    return tl.where(packed < 0, 1.0, 0.0) + packed
+
+
+@triton.jit
+def _remainder(packed: tl.tensor) -> tl.tensor:
+    return tl.where(packed < 0, 0.0, 1.0) - packed
 
 
 @triton.jit
@@ -198,8 +275,10 @@ def _combine_exponentials(peak: tl.tensor, rest: tl.tensor, later: tl.tensor, la
 
 @triton.jit
 def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    result = state[0] + log1p(state[1])
-    return result, result
+    peak, rest = state
+    x, part = convert(values[0], peak.dtype), 1 / (1 + rest)
+    packed = tl.where(x == peak, _packed(part, rest * part), tl.exp(x - peak) * part)
+    return peak + log1p(rest), tl.where(x == float("-inf"), 0.0, packed)
 
 
 def _log_sum(dtype: torch.dtype) -> Operator:
@@ -207,29 +286,30 @@ def _log_sum(dtype: torch.dtype) -> Operator:
     return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state, costly=True)
 
 
-# Its gradient, from (gradient, x, result), is the sum over j >= i of gradient[j] * exp(x[i] - result[j]). The state is
-# that sum with result[i] for x[i]. Results never fall, so no exponent is positive.
+# Its gradient, from (gradient, shares), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1]. The
+# state is a stretch's own share, packed, and its s.
 
 
 @triton.jit
-def _enter_weighted(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+def _enter_shared(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
     return convert(values[2], STATE[0]), convert(values[0], STATE[0])
 
 
 @triton.jit
-def _combine_weighted(level: tl.tensor, total: tl.tensor, later_level: tl.tensor, later: tl.tensor) -> tl.tuple:
-    return later_level, later + total * tl.where(level == later_level, 1.0, tl.exp(later_level - level))
+def _combine_shared(share: tl.tensor, total: tl.tensor, later_share: tl.tensor, later: tl.tensor) -> tl.tuple:
+    remainder, later_remainder = _remainder(share), _remainder(later_share)
+    return _packed(share + remainder * later_share, remainder * later_remainder), later + later_remainder * total
 
 
 @triton.jit
-def _leave_weighted(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    x = convert(values[1], state[0].dtype)
-    return (tl.where(x == float("-inf"), 0.0, state[1] * tl.exp(x - state[0])),)
+def _leave_shared(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    packed = convert(values[1], state[1].dtype)
+    return (tl.where(packed == 0, 0.0, _share(packed) * state[1]),)
 
 
 def _log_sum_gradient(dtype: torch.dtype) -> Operator:
-    state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(2))
-    return Operator(_enter_weighted, _combine_weighted, _leave_weighted, (math.inf, 0), state, reads, True)
+    state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(1, -1))
+    return Operator(_enter_shared, _combine_shared, _leave_shared, (0, 0), state, reads, True)
 
 
 OPERATORS = {

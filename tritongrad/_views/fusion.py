@@ -7,6 +7,8 @@ the gradients for later would hold them all alive, and another node may change a
 The graph has torch's shape, so x's gradient is ready exactly when it is in torch. DDP and FSDP2 rely on that.
 """
 
+import atexit
+import time
 import weakref
 from typing import Any
 
@@ -61,11 +63,23 @@ class _Pass:
         return canvas.finish()
 
     def _check(self) -> None:
+        self._nodes = []  # now, so that nothing is left to free once `_wait_for_passes` has seen the pass go
         if self._canvas is not None:
             raise RuntimeError("tritongrad: a view's gradient never reached its base. This is a bug in tritongrad.")
 
 
 _passes: weakref.WeakValueDictionary[tuple[int, int], _Pass] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _wait_for_passes(seconds: float = 1.0) -> None:
+    """Autograd's GPU thread frees a pass a moment after backward returns, and takes the GIL to do so.
+
+    If the interpreter is shutting down by then, the process aborts. The deadline is for a pass that is still running.
+    """
+    deadline = time.monotonic() + seconds
+    while _passes and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def join_pool(node: Any, x: Tensor) -> None:

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from tritongrad._runtime import memo
-from tritongrad._runtime.launch import has_kernels
+from tritongrad._runtime.compiler import has_kernels
 from tritongrad.strided._backend import Backend, PortableBackend
 
 PORTABLE = PortableBackend()

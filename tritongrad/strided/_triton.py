@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from tritongrad._runtime import tuning
+from tritongrad._runtime.compiler import KernelFailure
 from tritongrad._runtime.launch import DTYPES
 from tritongrad._runtime.layout import Ints
 from tritongrad._runtime.plan import Buffer, Pass
-from tritongrad.strided._backend import Backend
+from tritongrad.strided._backend import PortableBackend
 from tritongrad.strided._plans import INTEGERS, plan_copy, plan_copy_into, plan_embed, plan_fill, plan_join
 from tritongrad.strided._region import Region
 
 
-class TritonBackend(Backend):
+class TritonBackend(PortableBackend):
+    """Where a kernel does not compile or load, the portable form does its work."""
+
     name = "triton"
 
     def fill(self, dst: Tensor, value: complex) -> None:
@@ -28,7 +31,10 @@ class TritonBackend(Backend):
             # torch converts the value, and raises where it does not fit.
             bits = int(torch.empty(1, dtype=dst.dtype, device="cpu").fill_(value).view(INTEGERS[size]))
         if dst.numel():
-            plan_fill(dst.shape, dst.stride(), size, bits, tuning.current)(dst)
+            try:
+                plan_fill(dst.shape, dst.stride(), size, bits, tuning.current)(dst)
+            except KernelFailure:
+                super().fill(dst, value)
 
     def contiguous(self, src: Tensor) -> Tensor:
         dst = src.new_empty(src.shape)
@@ -42,15 +48,22 @@ class TritonBackend(Backend):
         elif accumulate and (dtype == torch.bool or dtype not in DTYPES):
             dst.add_(src)
         elif dst.numel():
-            plan_copy(dst.shape, dst.stride(), src.stride(), dtype, accumulate, tuning.current)(dst, src)
+            try:
+                plan_copy(dst.shape, dst.stride(), src.stride(), dtype, accumulate, tuning.current)(dst, src)
+            except KernelFailure:
+                super().strided_copy(dst, src, accumulate)
 
     def _copy_into(self, base: Tensor, region: Region, src: Tensor, accumulate: bool) -> None:
         if 0 not in region.view_shape:
-            plan_copy_into(region, src.stride(), src.dtype, accumulate, tuning.current)(base, src)
+            try:
+                plan_copy_into(region, src.stride(), src.dtype, accumulate, tuning.current)(base, src)
+            except KernelFailure:
+                super().strided_copy(region.of(base), src, accumulate)
 
     def _embedding(self, region: Region, like: Tensor) -> Pass:
-        return plan_embed(region, like.stride(), like.dtype, tuning.current).on(like)
+        return plan_embed(region, like.stride(), like.dtype, tuning.current).on(super()._embedding(region, like), like)
 
     def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Pass:
         strides = tuple([None if piece is None else piece.stride() for piece in like])
-        return plan_join(buffer, dim, lengths, strides, tuning.current).on(*[x for x in like if x is not None])
+        plan = plan_join(buffer, dim, lengths, strides, tuning.current)
+        return plan.on(super()._joining(buffer, dim, lengths, like), *[x for x in like if x is not None])

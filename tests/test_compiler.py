@@ -1,0 +1,212 @@
+"""Which releases of Triton run, and what happens when a kernel does not compile or load."""
+
+import configparser
+import gc
+import re
+import threading
+import time
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from public import CASES, SAVING, close, each, operands, raw_gradients, step
+from support import CUT, ROOT, run_python
+
+import tritongrad
+from tritongrad import __main__ as demo
+from tritongrad import _demo, _selfcheck, strided
+from tritongrad._runtime import compiler, launch
+from tritongrad._runtime.release import NEWEST_TRITON, OLDEST_TRITON
+
+_WITH_RELEASE = """
+import sys, warnings, torch, triton, tritongrad
+triton.__version__ = sys.argv[1]
+x = torch.ones(3, 3, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+with warnings.catch_warnings(record=True) as caught, tritongrad.routing("always"), tritongrad.record() as calls:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        (tritongrad.cumsum(x, 1).sum() + tritongrad.diagonal(x).sum()).backward()
+assert x.grad.tolist() == [[8, 4, 2], [6, 6, 2], [6, 4, 4]]
+print(*[call.path for call in calls[2:]])
+print(*[warning.message for warning in caught], sep="\\n", end="")
+"""
+
+
+@pytest.mark.parametrize(
+    "version, paths, advice",
+    [
+        (triton.__version__, "triton triton", None),
+        (f"{OLDEST_TRITON[0]}.{OLDEST_TRITON[1] - 1}.1", "torch portable", "until Triton is upgraded"),
+        (f"{NEWEST_TRITON[0]}.{NEWEST_TRITON[1] + 1}.0+git1a2b", "triton triton", "python -m tritongrad"),
+    ],
+    ids=["installed", "older", "newer"],
+)
+def test_only_an_untested_release_warns_and_only_once(version, paths, advice):
+    found, *messages = run_python("-c", _WITH_RELEASE, version).splitlines()
+    assert found == paths
+    assert [advice in message and version in message for message in messages] == ([True] if advice else [])
+
+
+def test_the_docs_state_the_tested_releases_as_the_code_does():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    stated = [each for page in pages for each in re.findall(r"Triton (\d+\.\d+ to \d+\.\d+)", page.read_text())]
+    assert stated == ["{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)]
+
+
+def test_installing_never_replaces_the_triton_that_torch_brought():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = setup["options.extras_require"]
+    assert "triton" not in setup["options"]["install_requires"]
+    assert [name for name, requirements in extras.items() if "triton" in requirements] == ["triton"]
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    """No kernel has been loaded, and none has failed."""
+    monkeypatch.setattr(compiler, "_slots", {})
+    monkeypatch.setattr(compiler, "_first_failure", threading.Lock())
+
+
+@pytest.fixture
+def broken(fresh, poisoned, tune, monkeypatch):
+    """Kernels whose names match `broken.pattern` fail to compile. Then there must be exactly one warning."""
+    state = SimpleNamespace(pattern="", attempts=[])
+    compile, interpret = compiler.Variant.compile, launch.Launch._interpret
+
+    def failing(variant):
+        if not re.search(state.pattern, variant.kernel.__name__):
+            return compile(variant)
+        state.attempts.append(variant)
+        raise RuntimeError("no assembler")
+
+    def interpret_or_fail(self, tensors, aligned):
+        if re.search(state.pattern, self.kernel.__name__):
+            self.entry(-1, aligned)
+        interpret(self, tensors, aligned)
+
+    monkeypatch.setattr(compiler.Variant, "compile", failing)
+    monkeypatch.setattr(launch.Launch, "_interpret", interpret_or_fail)
+    tune()  # new plans, with no kernels in them
+    with warnings.catch_warnings(record=True) as caught, tritongrad.routing("always"):
+        warnings.simplefilter("always", RuntimeWarning)
+        yield state
+    assert ["no assembler" in str(each.message) for each in caught if each.category is RuntimeWarning] == [True]
+    assert len(state.attempts) == len(set(state.attempts)) > 0
+
+
+@pytest.mark.parametrize("case", [*CASES, SAVING[5]._replace(args=(torch.inf,))], ids=lambda case: case.name)
+def test_torch_stands_in_for_kernels_that_fail(case, broken, device):
+    x, y = operands(device)
+    for _ in range(2):
+        close(step(case.function, x, y), step(case.torch, x, y))
+        with tritongrad.record() as calls:
+            close(step(case.function, x, y), step(case.torch, x, y))
+        assert case not in SAVING or calls[0][2:] == ("torch", "a kernel did not compile or load")
+
+
+@each(SAVING)
+def test_a_failure_that_only_backward_meets(case, broken, device):
+    x, y = operands(device)
+    broken.pattern = "nothing"
+    result = case.function(x, y)
+    broken.pattern = ""
+    close(step(lambda *_: result, x, y), step(case.torch, x, y))
+
+
+def _several_views(ops, x):
+    return ops.diagonal(x), ops.select(x, 0, 1), ops.narrow(x, 1, 0, 2), ops.select(x, 0, 1)
+
+
+@pytest.mark.parametrize(
+    "pattern, function",
+    [
+        ("copy", _several_views),
+        ("fill|embed", _several_views),
+        ("merge", lambda ops, x: ops.dist(x, x[:1].detach() + 1)),
+    ],
+    ids=["copy", "fill", "merge"],
+)
+def test_a_failure_half_way_loses_nothing(pattern, function, broken, device, tune):
+    tune(**CUT)
+    broken.pattern = pattern
+    x, _ = operands(device, rows=12)
+    close(step(lambda x: function(tritongrad, x), x), step(lambda x: function(torch, x), x))
+
+
+def test_raw_gradients_and_primitives_stand_a_failure(broken, device):
+    grad, x = (operand.detach() for operand in operands(device))
+    close(raw_gradients(tritongrad, grad, x), raw_gradients(torch.ops.aten, grad, x))
+    strays = torch.tensor([[0, 0, -1, 4]] * 3, device=device)
+    assert tritongrad.cummaxmin_backward(torch.ones_like(x), x, strays, 1).tolist() == [[2, 0, 0, 0]] * 3
+    close(strided.strided_copy(strided.fill(torch.empty_like(x), 2), x, accumulate=True), x + 2)
+    close(strided.contiguous(x.t()), x.t())
+
+
+@each([SAVING[0], SAVING[4], SAVING[6]])
+def test_a_compiled_graph_stands_a_failure(case, broken, device):
+    torch._dynamo.reset()
+    x, y = operands(device)
+    close(step(torch.compile(case.function, backend="aot_eager", fullgraph=True), x, y), step(case.torch, x, y))
+
+
+def test_the_self_check_fails_if_a_backward_kernel_does(broken, monkeypatch, capsys):
+    monkeypatch.setattr(_selfcheck, "VIEWS", [_demo.Case("diagonal", [(6, 6)], [(1,)])])
+    monkeypatch.setattr(_selfcheck, "SCANS_AND_DISTANCES", [])
+    assert demo.main() == 1
+    assert "WRONG PATH" in capsys.readouterr().out
+
+
+class Compiled:
+    """As much of Triton's compiled kernel as loading looks at."""
+
+    function = packed_metadata = None
+
+    def __init__(self, run):
+        self.run = run
+
+
+VARIANT = compiler.Variant(_several_views, (("*fp32",), "i32"), (("TILE", 8),), 4)
+
+
+def test_threads_share_one_kernel_that_is_never_collected(fresh, monkeypatch):
+    made = []
+
+    def compile(variant):
+        time.sleep(0.05)
+        compiled = Compiled(lambda *args: None)
+        made.append(weakref.ref(compiled))
+        return compiled
+
+    monkeypatch.setattr(compiler.Variant, "compile", compile)
+    with ThreadPoolExecutor(4) as threads:
+        entries = list(threads.map(compiler.load, [VARIANT] * 4, [0] * 4))
+    gc.collect()
+    assert len(made) == len(set(entries)) == 1 and made[0]() is not None
+
+
+def test_a_launcher_that_refuses_our_arguments_is_a_failure_to_load(fresh, monkeypatch):
+    monkeypatch.setattr(compiler.Variant, "compile", lambda variant: Compiled(lambda grid, stream: None))
+    with pytest.warns(RuntimeWarning, match="TypeError"), pytest.raises(compiler.KernelFailure):
+        compiler.load(VARIANT, 0)
+
+
+@pytest.mark.gpu
+def test_threads_that_first_use_a_kernel_together(fresh, device, tune, launches):
+    tune()
+    x, barrier = torch.randn(4, 9, device=device), threading.Barrier(4)
+
+    def scan(rows):
+        barrier.wait()
+        tritongrad.cumsum(x[:rows], 1)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(scan, [1, 2, 3, 4]))
+    gc.collect()
+    for rows in (1, 2, 3, 4):
+        close(tritongrad.cumsum(x[:rows], 1), x[:rows].cumsum(1))
+    assert len(launches) == 8
