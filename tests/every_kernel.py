@@ -61,6 +61,7 @@ EACH_OPERATOR = [
     step(tritongrad.dist, [(9, 1, 40), (9, 5, 40)], -inf, dtype=f16, dim=-1),
     step(tritongrad.dist, [(99,)] * 2, -1.5, dtype=f64, tiles=CUT),
     step(tritongrad.dist, [(99,)] * 2, 1.5, backward=False),
+    step(tritongrad.dist, [(99,)] * 2, 0.5, tiles=CUT),
     step(tritongrad.dist, [(3, 5, 40), (5, 40)], 3, dim=1, tiles=CUT),
     step(tritongrad.cdist, [(40, 24), (50, 24)], 0, backward=False),
     step(tritongrad.pdist, [(40, 24)], 1),
@@ -99,7 +100,7 @@ def compile_all(target):
     def seen(constant):
         return {each.constants[constant] for each in launches if constant in each.constants}
 
-    exponents = 0, 1, 1.5, 2, 3, -3, inf, -inf
+    exponents = 0, 0.5, 1, 1.5, 2, 3, -3, inf, -inf
     kinds = {kind_of(Problem(name, p, dtype)) for name in ("dist", "cdist") for p in exponents for dtype in (f16, f32)}
     assert {each.kernel.__name__ for each in launches} == kernels, kernels
     assert operators == set(OPERATORS) and len(seen("PHASE")) == 3 and len(seen("INDEX")) == 2

@@ -467,15 +467,16 @@ def in_place_writes_raise_or_are_right(mesh):
     base.mul_(2)
     with pytest.raises(RuntimeError, match="modified inplace"):
         view.sum()
-    for op in (lambda x: tg.logcumsumexp(x, 1), lambda x: tg.dist(x, fresh()), lambda x: tg.cdist(x, fresh())):
+    for op in (lambda x: tg.cumprod(x, 1), lambda x: tg.dist(x, fresh()), lambda x: tg.cdist(x, fresh())):
         for target in (0, 1):
             x = fresh()
             y = op(x)
             (x, y)[target].mul_(2)
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 y.sum().backward()
-    ours, reference = (lambda x: tg.cumsum(x, 1).mul_(3)), (lambda x: x.cumsum(1) * 3)
-    agree(mesh, ours, reference, [randn(3, 2)], [everywhere(mesh, S0)])
+    for name in ("cumsum", "logcumsumexp"):  # neither saves its result
+        ours, reference = (lambda x, f=getattr(tg, name): f(x, 1).mul_(3)), (lambda x, f=name: getattr(x, f)(1) * 3)
+        agree(mesh, ours, reference, [randn(3, 2)], [everywhere(mesh, S0)])
 
 
 @check()

@@ -61,7 +61,7 @@ def test_every_form_compiles_to_one_graph(case, dynamic, device, launches):
             result = fast(x, y)
         forward = len(launches)
         close(step(lambda *_, result=result: result, x, y), step(model.stock, x, y))
-        assert list(map(type, result[0])) == [type(case.function(x.detach(), y.detach()))] * 3
+        assert list(map(type, result[0])) == [type(case.torch(x, y))] * 3
     assert 0 < forward < len(launches) if case in OPAQUE else not launches
 
 

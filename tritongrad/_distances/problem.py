@@ -57,7 +57,7 @@ def kind_of(problem: Problem) -> str:
     """Which formula the kernels use. Every p of one kind shares a compiled kernel.
 
     A precise logarithm takes longer than the memory traffic of a half type or of fp64. So half types take a "rough"
-    one, good to about 1e-6, and small "whole" exponents multiply.
+    one, good to about 1e-6, and small "whole" exponents multiply. Only a "fraction" has slopes that can overflow.
     """
     count = "count" if problem.name == "dist" else "count_or_nan"  # as torch has them
     special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}
@@ -65,7 +65,9 @@ def kind_of(problem: Problem) -> str:
         return special[problem.p]
     if 1 < problem.p <= 64 and problem.dtype != problem.real:
         return "rough"
-    return "whole" if problem.p in range(3, 8) else "power" if problem.p > 0 else "inverse"
+    if problem.p < 1:
+        return "fraction" if problem.p > 0 else "inverse"
+    return "whole" if problem.p in range(3, 8) else "power"
 
 
 @functools.lru_cache(PLANS)

@@ -25,7 +25,7 @@ def is_extreme(kind: str) -> bool:
 
 @triton.constexpr_function
 def is_scaled(kind: str) -> bool:
-    return kind in ("square", "whole", "rough", "power", "inverse")
+    return kind in ("square", "whole", "rough", "power", "fraction", "inverse")
 
 
 @triton.constexpr_function
@@ -128,7 +128,7 @@ def rescaled(total: tl.tensor, scale: tl.tensor, top: tl.tensor, p: tl.tensor, K
     if is_extreme(KIND):
         total = tl.where(scale == top, total, 0.0)
     elif is_scaled(KIND):
-        if KIND == "power":
+        if KIND == "fraction":
             factor = tl.exp2(p * _log2_ratio(scale, top, KIND))
         elif KIND == "inverse":
             factor = tl.exp2(-p * _log2_ratio(top, scale, KIND))
@@ -157,9 +157,9 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -
 @triton.jit
 def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """weight times the derivative of the norm by one difference. Zero where there is none, or the norm is not used."""
-    flat = (norm == 0) | (weight == 0)
     if KIND == "square":
-        gradient = tl.where(flat, 0.0, d) / tl.where(flat, 1.0, norm) * tl.where(flat, 0.0, weight)
+        # As in torch, an infinite difference gives NaN even at a weight of zero. A test would slow cdist by a tenth.
+        gradient = d / tl.where(norm == 0, 1.0, norm) * tl.where(norm == 0, 0.0, weight)
     else:
         gradient = tl.where(d > 0, weight, tl.where(d < 0, -weight, 0.0))
         if is_extreme(KIND):
@@ -167,9 +167,9 @@ def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: 
         elif KIND != "sum":
             if KIND == "whole":
                 gradient *= power(tl.abs(d) / norm, p - 1, KIND)
-            elif KIND == "rough":
-                gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
-            else:
+            elif KIND == "fraction":
                 gradient = _times_exp2(gradient, (p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
-            gradient = tl.where(((d == 0) & (norm == norm)) | flat, 0.0, gradient)
+            else:
+                gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
+            gradient = tl.where(((d == 0) & (norm == norm)) | ((norm == 0) | (weight == 0)), 0.0, gradient)
     return gradient

@@ -69,6 +69,8 @@ class Variant(NamedTuple):
     types: tuple[Any, ...]
     constants: tuple[tuple[str, Any], ...]
     warps: int
+    registers: int | None = None
+    """The most that a thread may have, on NVIDIA."""
 
     def compile(self, target: Any = None) -> Any:
         """Build for `target`, by default the current device."""
@@ -84,7 +86,8 @@ class Variant(NamedTuple):
         signature = dict(zip(self.kernel.arg_names, types, strict=True))
         source = triton.compiler.ASTSource(self.kernel, signature, constants)
         # Triton's default for fusing a multiply with an add depends on its release.
-        return triton.compile(source, target=target, options={"num_warps": self.warps, "enable_fp_fusion": True})
+        options = {"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True}
+        return triton.compile(source, target=target, options=options)
 
 
 def _entry_point(compiled: Any) -> Entry:

@@ -60,6 +60,7 @@ class Launch:
         *,
         wide: bool,
         warps: int,
+        registers: int | None = None,
         packed: Sequence[int] | None = None,
         **constants: Any,
     ) -> None:
@@ -71,6 +72,7 @@ class Launch:
         self.scalars = scalars
         self.wide = wide
         self.warps = warps
+        self.registers = registers
         self.packed = range(len(dtypes)) if packed is None else packed
         self.start = 0
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
@@ -80,7 +82,8 @@ class Launch:
     def variant(self, aligned: bool) -> Variant:
         pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in self.dtypes)
         scalars = _type_of(self.scalars, "i64" if self.wide else "i32")
-        return Variant(self.kernel, (pointers, *scalars), (*self.constants.items(), ("ALIGNED", aligned)), self.warps)
+        constants = *self.constants.items(), ("ALIGNED", aligned)
+        return Variant(self.kernel, (pointers, *scalars), constants, self.warps, self.registers)
 
     def starting_at(self, elements: int) -> "Launch":
         """The same launch, that far into its first tensor, which is fresh and dense. It saves taking a view."""

@@ -28,14 +28,15 @@ def _stock(name: str, x: Tensor, dim: int, dtype: torch.dtype | None, reverse: b
 
 
 def _second_result(name: str, dtype: torch.dtype, for_backward: bool) -> tuple[torch.dtype, ...]:
-    """The dtype of what backward needs beside the result, if anything: the shares, or an unrounded product."""
+    """The dtype of what backward needs beside the result, if anything: log-shares, or an unrounded product."""
     needed = name == "logcumsumexp" or (name == "cumprod" and precise(dtype) != dtype)
     return (precise(dtype),) if needed and for_backward else ()
 
 
 def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool, x: Tensor) -> list[Tensor]:
     result = _stock(name, x.to(precise(dtype)), dim, None, reverse)
-    return [result.to(dtype), formulas.shares(x, dim, reverse) if for_backward and name == "logcumsumexp" else result]
+    second = formulas.log_shares(x, dim, reverse) if for_backward and name == "logcumsumexp" else result
+    return [result.to(dtype), second]
 
 
 def _prepare(x: Tensor, name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool) -> Pass:
@@ -57,7 +58,7 @@ def _prepare_backward(name: str, dim: int, dtype: torch.dtype, reverse: bool, gr
 
     def by_torch(grad: Tensor, first: Any = None, *unused: Tensor) -> list[Tensor]:
         if name == "logcumsumexp":
-            return [formulas.gradient_from_shares(grad, first, dim, reverse)]
+            return [formulas.gradient_from_log_shares(grad, first, dim, reverse)]
         return [formulas.gradient(name, grad, first, dim, reverse)]
 
     return prepare(f"{name}_backward" if read else name, by_torch, (dtype,), dim, not reverse, grad, *read)

@@ -76,19 +76,19 @@ def _logcumsumexp(grad: Tensor, x: Tensor) -> Tensor:
     return own * _discounted_sums((grad / total.masked_fill(total == 0, 1)).flip(-1), -peak.flip(-1)).flip(-1)
 
 
-def _shares(x: Tensor) -> Tensor:
-    peak, own, total = _exponentials(x)
-    remainder = _earlier(total, 1) * _discount(_earlier(peak, 1, first=-math.inf), peak) / total
-    packed = torch.where(remainder < 0.5, torch.where(remainder > 0, -remainder, 1), own / total)
-    return packed.masked_fill(x == -math.inf, 0)
+def _log_shares(x: Tensor) -> Tensor:
+    peak, _, total = _exponentials(x)
+    # For a new peak the total is 1 plus the earlier terms, and the sum would round those away.
+    earlier = _earlier(total, 1) * _discount(_earlier(peak, 1, first=-math.inf), peak)
+    return torch.where(x == peak, -earlier.log1p(), x - peak - total.log()).masked_fill(x == -math.inf, -math.inf)
 
 
-def _from_shares(grad: Tensor, packed: Tensor) -> Tensor:
-    gain = ((packed >= 0).to(packed.dtype) - packed)[..., 1:]
+def _from_log_shares(grad: Tensor, log_shares: Tensor) -> Tensor:
+    gain = -log_shares[..., 1:].expm1()
     for reach in _reaches(grad):
         grad = grad + pad(gain * grad[..., reach:], (0, reach))
         gain = gain[..., :-reach] * gain[..., reach:]
-    return (packed + (packed < 0)) * grad
+    return log_shares.exp() * grad
 
 
 def _along(formula: Callable[..., Tensor], dtype: torch.dtype, dim: int, reverse: bool, *tensors: Tensor) -> Tensor:
@@ -106,11 +106,11 @@ def gradient(name: str, grad: Tensor, x: Tensor | None, dim: int, reverse: bool)
     return _along(formula, dtype, dim, reverse, grad, x)
 
 
-def shares(x: Tensor, dim: int, reverse: bool) -> Tensor:
-    """What the kernel of logcumsumexp keeps for backward, packed as in `steps`."""
-    return _along(_shares, precise(x.dtype), dim, reverse, x)
+def log_shares(x: Tensor, dim: int, reverse: bool) -> Tensor:
+    """What logcumsumexp keeps for backward: each element minus the unrounded result at its position."""
+    return _along(_log_shares, precise(x.dtype), dim, reverse, x)
 
 
-def gradient_from_shares(grad: Tensor, packed: Tensor, dim: int, reverse: bool) -> Tensor:
-    """In fp64, since it multiplies very many remainders near 1."""
-    return _along(_from_shares, torch.float64, dim, reverse, grad, packed)
+def gradient_from_log_shares(grad: Tensor, log_shares: Tensor, dim: int, reverse: bool) -> Tensor:
+    """In fp64, since it multiplies very many numbers near 1."""
+    return _along(_from_log_shares, torch.float64, dim, reverse, grad, log_shares)

@@ -231,10 +231,10 @@ def scan_kernel(
             carry += (tl.load(earlier, lines & (chunk > everywhere), other=START[word]),)
         else:
             carry += (tl.full(slots.shape, START[word], STATE[word]),)
+    bounds = ()
     if ORDERED and PHASE == RESUME:
-        own_total = tl.load(ptrs[len(ptrs) - 2] + slots, lines, other=0)
-        ends = carry + (tl.load(ptrs[len(ptrs) - 1] + slots, lines, other=0),)
-        carry = (tl.zeros_like(own_total),)
+        total, after = tl.load(ptrs[len(ptrs) - 2] + slots, lines), tl.load(ptrs[len(ptrs) - 1] + slots, lines)
+        bounds, carry = (total,) + carry + (after,), (tl.zeros_like(total),)
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
     if AHEAD:
@@ -257,9 +257,9 @@ def scan_kernel(
             states += (state,)
 
         if ORDERED:
-            sums, total = ordered.join_groups([each[0] for each in states], state[0], 1)
-            states, state = [(each,) for each in sums], (total,)
-        if GROUPS == 1 or ORDERED:
+            sums, last = ordered.join_tile([each[0] for each in states], carry[0], bounds)
+            carry = (last,)
+        elif GROUPS == 1:
             before, carry = carry, _as_tuple(OP.combine(*carry, *state), WORDS)
         else:
             through = _as_tuple(tl.associative_scan(state[0] if WORDS == 1 else state, 1, OP.combine), WORDS)
@@ -272,9 +272,7 @@ def scan_kernel(
         if PHASE != TOTALS:
             results = ()
             for at in tl.static_range(RUN):
-                state = _as_tuple(OP.combine(*before, *states[at]), WORDS)
-                if ORDERED and PHASE == RESUME:
-                    state = (ordered.join_chunk(state[0], own_total, *ends),)
+                state = (sums[at],) if ORDERED else _as_tuple(OP.combine(*before, *states[at]), WORDS)
                 results += (OP.leave(state, values[at], positions[at]),)
             for write in tl.static_range(len(WRITES)):
                 if WRITES[write][0] >= 0:

@@ -59,6 +59,8 @@ def _launch(
         ),
         wide=wide,
         warps=max(min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8), 1),
+        # Long runs of fp64 would take a few more, and a multiprocessor would then hold a quarter fewer threads.
+        registers=128 if operator.costly and torch.float64 in operator.state and run >= 8 else None,
         packed=[pointer for pointer, _, _, vector, *_ in reads + stores if vector > 1 and pointer >= 0],
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
@@ -120,7 +122,7 @@ def plan_scan(
     layouts = (*map(distinct.index, given), *(0 for _ in wanted))
     pointer = iter(range(len(inputs), len(dtypes)))
     writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
-    tile = tile_for(space, operator.costly, dtypes[0].itemsize, tuning)
+    tile = tile_for(space, operator.costly, operator.ordered, dtypes[0].itemsize, tuning)
 
     def launch(phase: tl.constexpr, *carries: torch.dtype) -> Launch:
         return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide)

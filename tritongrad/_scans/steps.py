@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tritongrad._runtime.checks import precise
-from tritongrad._runtime.tiles import convert, log1p, upper_half
+from tritongrad._runtime.tiles import convert, log1p, small_expm1, upper_half
 from tritongrad._scans import unbounded
 
 
@@ -195,11 +195,6 @@ def _leave_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) ->
 
 
 @triton.jit
-def _times_unbounded(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
-    return unbounded.normalised(_times(a, b), a_exponent + b_exponent)
-
-
-@triton.jit
 def _enter_unbounded_recurrence(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
     gain, total = unbounded.of(convert(values[1], tl.float64)), unbounded.of(convert(values[0], tl.float64))
     return gain[0], gain[1], total[0], total[1]
@@ -216,9 +211,8 @@ def _combine_unbounded_recurrences(
     later: tl.tensor,
     later_exponent: tl.tensor,
 ) -> tl.tuple:
-    gain, gain_exponent = _times_unbounded(gain, gain_exponent, later_gain, later_gain_exponent)
-    total, exponent = _times_unbounded(total, exponent, later_gain, later_gain_exponent)
-    total, exponent = unbounded.plus(total, exponent, later, later_exponent)
+    gain, gain_exponent = unbounded.normalised(_times(gain, later_gain), gain_exponent + later_gain_exponent)
+    total, exponent = unbounded.plus(_times(total, later_gain), exponent + later_gain_exponent, later, later_exponent)
     return gain, gain_exponent, total, exponent
 
 
@@ -232,31 +226,15 @@ def _product_gradient(dtype: torch.dtype) -> Operator:
     reads = (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
     if dtype == torch.float64:
         functions = _enter_unbounded_recurrence, _combine_unbounded_recurrences, _leave_unbounded_recurrence
-        return Operator(*functions, (1, 0, 0, -unbounded.LIMIT.value), (torch.float64, torch.int32) * 2, reads, True)
+        return Operator(*functions, (1, 0, 0, unbounded.OF_ZERO.value), (torch.float64, torch.int32) * 2, reads, True)
     functions = _enter_recurrence, _combine_recurrences, _leave_recurrence
     return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, True)
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.
 #
-# Beside the result it writes each element's share of the sum so far. The result would not do for backward: at 1e8 it is
-# rounded to a multiple of 8. What a share near 1 leaves to the earlier elements would be rounded away too, so there the
-# negative of that remainder stands for it.
-
-
-@triton.jit
-def _packed(share: tl.tensor, remainder: tl.tensor) -> tl.tensor:
-    return tl.where(remainder < 0.5, tl.where(remainder > 0, -remainder, 1.0), share)
-
-
-@triton.jit
-def _share(packed: tl.tensor) -> tl.tensor:
-    return tl.where(packed < 0, 1.0, 0.0) + packed
-
-
-@triton.jit
-def _remainder(packed: tl.tensor) -> tl.tensor:
-    return tl.where(packed < 0, 0.0, 1.0) - packed
+# Beside the result it writes the log of each element's share of the sum so far. Backward could not take that from the
+# result, which at 1e8 is rounded to a multiple of 8.
 
 
 @triton.jit
@@ -276,9 +254,8 @@ def _combine_exponentials(peak: tl.tensor, rest: tl.tensor, later: tl.tensor, la
 @triton.jit
 def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
     peak, rest = state
-    x, part = convert(values[0], peak.dtype), 1 / (1 + rest)
-    packed = tl.where(x == peak, _packed(part, rest * part), tl.exp(x - peak) * part)
-    return peak + log1p(rest), tl.where(x == float("-inf"), 0.0, packed)
+    x, above = convert(values[0], peak.dtype), log1p(rest)
+    return peak + above, tl.where(x == float("-inf"), x, tl.where(x == peak, 0.0, x - peak) - above)
 
 
 def _log_sum(dtype: torch.dtype) -> Operator:
@@ -286,25 +263,39 @@ def _log_sum(dtype: torch.dtype) -> Operator:
     return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state, costly=True)
 
 
-# Its gradient, from (gradient, shares), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1]. The
-# state is a stretch's own share, packed, and its s.
+# Its gradient, from (gradient, log-shares), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1].
+# The remainder, 1 - share, is what an element leaves to the earlier ones. Only the smaller of the two keeps its digits,
+# so one word packs them: the share itself or, if negative, share - 1. The state is that word for a stretch, and its s.
+
+
+@triton.jit
+def _packed(log_share: tl.tensor) -> tl.tensor:
+    near_one = (log_share > -0.25) & (log_share < 0)
+    return tl.where(near_one, small_expm1(log_share), tl.exp(log_share))
+
+
+@triton.jit
+def _remainder(packed: tl.tensor) -> tl.tensor:
+    return tl.where(packed < 0, 0.0, 1.0) - packed
 
 
 @triton.jit
 def _enter_shared(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    return convert(values[2], STATE[0]), convert(values[0], STATE[0])
+    return _packed(convert(values[2], STATE[0])), convert(values[0], STATE[0])
 
 
 @triton.jit
-def _combine_shared(share: tl.tensor, total: tl.tensor, later_share: tl.tensor, later: tl.tensor) -> tl.tuple:
-    remainder, later_remainder = _remainder(share), _remainder(later_share)
-    return _packed(share + remainder * later_share, remainder * later_remainder), later + later_remainder * total
+def _combine_shared(packed: tl.tensor, total: tl.tensor, later_packed: tl.tensor, later: tl.tensor) -> tl.tuple:
+    remainder = _remainder(packed) * _remainder(later_packed)
+    share = packed + _remainder(packed) * later_packed
+    packed = tl.where(remainder < 0.5, tl.where(remainder > 0, -remainder, 1.0), share)
+    return packed, later + _remainder(later_packed) * total
 
 
 @triton.jit
 def _leave_shared(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    packed = convert(values[1], state[1].dtype)
-    return (tl.where(packed == 0, 0.0, _share(packed) * state[1]),)
+    log_share = convert(values[1], state[1].dtype)
+    return (tl.where(log_share == float("-inf"), 0.0, tl.exp(log_share) * state[1]),)
 
 
 def _log_sum_gradient(dtype: torch.dtype) -> Operator:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tritongrad._runtime import layout
 from tritongrad._runtime.layout import Dim, Ints, cdiv, extent_for, power_of_two
-from tritongrad._runtime.tuning import SCAN_RULES, ScanShape, Tuning
+from tritongrad._runtime.tuning import ORDERED_SHAPES, SCAN_RULES, ScanShape, Tuning
 
 OUTER, STEP, INNER = range(3)
 
@@ -97,19 +97,21 @@ def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int, tuning: Tu
     return Tile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
-def tile_for(space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
-    """`costly` is the operator's, and `itemsize` the first input's."""
+def tile_for(space: Space, costly: bool, ordered: bool, itemsize: int, tuning: Tuning) -> Tile:
+    """`costly` and `ordered` are the operator's, and `itemsize` the first input's."""
     name = rule_name(space, costly, itemsize)
     rule = tuning.scan_rule or SCAN_RULES[name]
 
     def fit(shape: ScanShape) -> tuple[Tile, int, int]:
-        tile = _fit(shape, space, costly, itemsize, tuning)
+        tile = _fit(ORDERED_SHAPES.get(shape, shape) if ordered else shape, space, costly, itemsize, tuning)
         counts = [cdiv(size, extent) for size, extent in zip(space.sizes(), tile.extents, strict=True)]
         return tile, counts[OUTER] * counts[INNER], counts[STEP]
 
     for enough, shape in rule.shapes:
         tile, programs, tiles = fit(shape)
-        if tiles == 1 or programs >= enough:
+        if tiles == 1:  # there is no other tile to have in flight
+            return tile._replace(shape=tile.shape._replace(stages=1))
+        if programs >= enough:
             return tile
     if tiles <= tuning.scan_serial_tiles:
         return tile

@@ -6,8 +6,10 @@ A number is (mantissa, exponent). The mantissa's magnitude is from 1 to 2, unles
 import triton
 import triton.language as tl
 
-LIMIT = tl.constexpr(1 << 29)
-"""Exponents stop here, so that their sums fit 32 bits. That of zero is the lowest."""
+LIMIT = tl.constexpr(1 << 27)
+"""Exponents stop here, so that their sums fit 32 bits."""
+OF_ZERO = tl.constexpr(-(1 << 29))
+"""The exponent of zero. Even with another added to it, it is below all others."""
 
 
 @triton.jit
@@ -21,7 +23,7 @@ def normalised(x: tl.tensor, exponent: tl.tensor) -> tl.tuple:
     bits = x.to(tl.int64, bitcast=True)
     field = (bits >> 52).to(tl.int32) & 0x7FF
     shift = tl.where((field == 0) | (field == 0x7FF), 0, field - 1023)
-    exponent = tl.where(field == 0, -LIMIT, tl.minimum(tl.maximum(exponent + shift, -LIMIT), LIMIT))
+    exponent = tl.where(field == 0, OF_ZERO, tl.minimum(tl.maximum(exponent + shift, -LIMIT), LIMIT))
     return (bits - (shift.to(tl.int64) << 52)).to(tl.float64, bitcast=True), exponent
 
 
@@ -40,6 +42,7 @@ def rounded(mantissa: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def plus(a: tl.tensor, a_exponent: tl.tensor, b: tl.tensor, b_exponent: tl.tensor) -> tl.tuple:
+    """The sum, normalised. Either term may be a product of two numbers that is not."""
     top = tl.maximum(a_exponent, b_exponent)
     a *= _power_of_two(tl.maximum(a_exponent - top, -1022))
     return normalised(a + b * _power_of_two(tl.maximum(b_exponent - top, -1022)), top)
