@@ -168,6 +168,11 @@ def test_the_tiles_of_large_inputs_at_their_real_size(shapes, dim, layout, dtype
     assert rig.work
 
 
+def test_an_exponent_that_rounds_to_one(norm):
+    _, grad = norm(spread([3, 0, -4]), 1 + 1e-9)
+    assert_accurate(grad, spread([1, 0, -1], torch.float64))
+
+
 @pytest.mark.parametrize("p", [1e-2, 1000, -1000])
 def test_extreme_exponents(p, norm):
     d = torch.zeros(51) if p > 0 else torch.full((51,), 1e3)

@@ -84,6 +84,9 @@ _RULES = {
     "columns": ((70, 40), 0, None, torch.float32),
     "half columns": ((70, 136), 0, None, torch.bfloat16),
     "odd columns": ((70, 131), 0, None, torch.float16),
+    "ordered columns": ((70, 40), 0, None, torch.float32),
+    "ordered half columns": ((140, 72), 0, None, torch.bfloat16),
+    "ordered odd columns": ((70, 131), 0, None, torch.float16),
     "thin columns": ((600, 3), 0, None, torch.float32),
     "crossed rows": ((37, 135), 1, "transposed", torch.float32),
     "crossed columns": ((70, 72), 0, "transposed", torch.bfloat16),
@@ -100,7 +103,7 @@ def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     tune(scan_rule=ScanRule(((1 << 30 if cut else 0, tile),), tile), scan_serial_tiles=0, scan_programs=1)
     chosen, choose = [], tiling.rule_name
     monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
-    name = "logcumsumexp" if rule == "costly rows" else "cummax"
+    name = "logcumsumexp" if rule == "costly rows" else "cumsum" if "ordered" in rule else "cummax"
     x = LAYOUTS[layout or "dense"](torch.randn(shape).to(rig.device, dtype)).requires_grad_()
     twin = x.detach().cpu().double().requires_grad_()
     ours, stock = as_tuple(getattr(tritongrad, name)(x, dim)), as_tuple(getattr(torch, name)(twin, dim))

@@ -63,10 +63,10 @@ def kind_of(problem: Problem) -> str:
     special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}
     if problem.p in special:
         return special[problem.p]
-    if 1 < problem.p <= 64 and problem.dtype != problem.real:
-        return "rough"
-    if problem.p < 1:
+    if problem.p < 1.001:  # in fp32, anything nearer may be 1
         return "fraction" if problem.p > 0 else "inverse"
+    if problem.p <= 64 and problem.dtype != problem.real:
+        return "rough"
     return "whole" if problem.p in range(3, 8) else "power"
 
 

@@ -64,9 +64,9 @@ def _log2(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 def _log2_ratio(small: tl.tensor, large: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """log2(small / large). For p near or below 1, a ratio too small to represent still has a power that counts."""
     BITS: tl.constexpr = 512 if small.dtype == tl.float64 else 64
-    lifted = small * tl.full((), 2.0**BITS, small.dtype)
-    tiny = lifted < large * tl.full((), 2.0 ** -(BITS * 9 // 16), small.dtype)
-    ratio = tl.where(tiny, lifted, small) / tl.where(tiny, large * tl.full((), 2.0**-BITS, small.dtype), large)
+    up, down = tl.full((), 2.0**BITS, small.dtype), tl.full((), 2.0**-BITS, small.dtype)
+    tiny = small < tl.where(large < INF, large * tl.full((), 2.0 ** -(BITS * 25 // 16), small.dtype), 0.0)
+    ratio = small * tl.where(tiny, up, 1.0) / (large * tl.where(tiny, down, 1.0))
     return _log2(ratio, KIND) - tl.where(tiny, 2.0 * BITS, 0.0)
 
 
@@ -171,5 +171,7 @@ def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: 
                 gradient = _times_exp2(gradient, (p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
             else:
                 gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
-            gradient = tl.where(((d == 0) & (norm == norm)) | ((norm == 0) | (weight == 0)), 0.0, gradient)
+            if KIND == "fraction" or KIND == "inverse":  # for any other, the power of a zero is zero already
+                gradient = tl.where((d == 0) & (norm == norm), 0.0, gradient)
+            gradient = tl.where((norm == 0) | (weight == 0), 0.0, gradient)
     return gradient

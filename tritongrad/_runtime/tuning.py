@@ -40,7 +40,8 @@ _LONG_ROW = ScanShape(4096, 16)
 _ONE_WARP_FIRST = (1536, ScanShape(512, 16)), (768, ScanShape(1024, 16)), (192, _LONG_ROW)
 _MANY_COLUMNS, _FEW_COLUMNS = (768, ScanShape(1024, 4, 256, 2)), (128, ScanShape(2048, 4, 32, 4, 3))
 _COLUMN_CHUNK = ScanShape(2048, 8, 256, 2)
-_ODD_COLUMNS = (256, ScanShape(2048, 8, 128, 2, ahead=True))
+_HALF_COLUMNS = (256, ScanShape(2048, 4, 128, 4, 3))
+_MANY_ODD, _FEW_ODD = (768, ScanShape(1024, 4, 128)), (128, ScanShape(2048, 8, 64, ahead=True))
 _FEW_CROSSED = (128, ScanShape(2048, 8, 32, 2, 3))
 
 SCAN_RULES = {
@@ -57,12 +58,14 @@ SCAN_RULES = {
     ),
     # Neighbouring lines are contiguous. Odd sizes allow no vectors, and put rows across the edges of sectors.
     "columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
-    "half columns": _rule(_MANY_COLUMNS, (256, ScanShape(2048, 4, 128, 4, 3)), _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
-    "odd columns": _rule(
-        (768, ScanShape(1024, 4, 128)),
-        _ODD_COLUMNS,
-        (128, ScanShape(2048, 8, 64, ahead=True)),
+    "half columns": _rule(_MANY_COLUMNS, _HALF_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
+    "odd columns": _rule(_MANY_ODD, (256, ScanShape(2048, 8, 128, 2, ahead=True)), _FEW_ODD),
+    # An ordered sum pays for each doubling of the runs in a tile, so it takes longer ones.
+    "ordered columns": _rule(_MANY_COLUMNS, (128, ScanShape(2048, 8, 32, 2, 3)), chunks=_COLUMN_CHUNK),
+    "ordered half columns": _rule(
+        _MANY_COLUMNS, _HALF_COLUMNS, (128, ScanShape(4096, 16, 32, 2, 3)), chunks=_COLUMN_CHUNK
     ),
+    "ordered odd columns": _rule(_MANY_ODD, (256, ScanShape(4096, 16, 128, ahead=True)), _FEW_ODD),
     "thin columns": _rule((1536, ScanShape(512, 4, 4)), (384, ScanShape(2048, 4, 4))),
     # An input is contiguous along another axis than the outputs, which get the longer side of the tile.
     "crossed rows": _rule((384, ScanShape(2048, 8, 16, ahead=True)), _FEW_CROSSED),
@@ -75,12 +78,6 @@ SCAN_RULES = {
         chunks=ScanShape(2048, 8, 32, 2),
     ),
 }
-
-ORDERED_SHAPES = {
-    _FEW_COLUMNS[1]: ScanShape(4096, 16, 32, 2, 3),
-    _ODD_COLUMNS[1]: ScanShape(2048, 16, 128, ahead=True),
-}
-"""An ordered sum pays for each doubling of the runs in a tile, so in place of these shapes it takes longer runs."""
 
 
 @dataclass(frozen=True, eq=False)

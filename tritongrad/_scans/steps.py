@@ -176,7 +176,7 @@ def _product(dtype: torch.dtype) -> Operator:
 @triton.jit
 def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a * b, where a zero absorbs an overflow, and the NaN that two of opposite signs add up to."""
-    return tl.where((a == 0) | (b == 0), 0.0, a * b)
+    return tl.where(b == 0, 0.0, a) * tl.where(a == 0, 0.0, b)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tritongrad._runtime import layout
 from tritongrad._runtime.layout import Dim, Ints, cdiv, extent_for, power_of_two
-from tritongrad._runtime.tuning import ORDERED_SHAPES, SCAN_RULES, ScanShape, Tuning
+from tritongrad._runtime.tuning import SCAN_RULES, ScanShape, Tuning
 
 OUTER, STEP, INNER = range(3)
 
@@ -55,7 +55,7 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, layout.collapse([dims[at]], len(layouts))[0], inner)
 
 
-def rule_name(space: Space, costly: bool, itemsize: int) -> str:
+def rule_name(space: Space, costly: bool, ordered: bool, itemsize: int) -> str:
     """The entry of `SCAN_RULES` for this scan."""
     _, length, inners = space.sizes()
     axes = [space.axis(strides) for strides in range(len(space.step.strides))]
@@ -69,7 +69,8 @@ def rule_name(space: Space, costly: bool, itemsize: int) -> str:
             return "thin columns"
         if length <= 8 or itemsize == 8:
             return "columns"
-        return "odd columns" if odd[0] else "half columns" if itemsize < 4 else "columns"
+        name = "odd columns" if odd[0] else "half columns" if itemsize < 4 else "columns"
+        return f"ordered {name}" if ordered else name
     if axes[0] == STEP:
         return "crossed rows"
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
@@ -99,11 +100,11 @@ def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int, tuning: Tu
 
 def tile_for(space: Space, costly: bool, ordered: bool, itemsize: int, tuning: Tuning) -> Tile:
     """`costly` and `ordered` are the operator's, and `itemsize` the first input's."""
-    name = rule_name(space, costly, itemsize)
+    name = rule_name(space, costly, ordered, itemsize)
     rule = tuning.scan_rule or SCAN_RULES[name]
 
     def fit(shape: ScanShape) -> tuple[Tile, int, int]:
-        tile = _fit(ORDERED_SHAPES.get(shape, shape) if ordered else shape, space, costly, itemsize, tuning)
+        tile = _fit(shape, space, costly, itemsize, tuning)
         counts = [cdiv(size, extent) for size, extent in zip(space.sizes(), tile.extents, strict=True)]
         return tile, counts[OUTER] * counts[INNER], counts[STEP]
 
