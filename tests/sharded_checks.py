@@ -474,8 +474,10 @@ def in_place_writes_raise_or_are_right(mesh):
             (x, y)[target].mul_(2)
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 y.sum().backward()
-    for name in ("cumsum", "logcumsumexp"):  # neither saves its result
-        ours, reference = (lambda x, f=getattr(tg, name): f(x, 1).mul_(3)), (lambda x, f=name: getattr(x, f)(1) * 3)
+    for ours, reference in [  # neither saves its result
+        (lambda x: tg.cumsum(x, 1).mul_(3), lambda x: x.cumsum(1) * 3),
+        (lambda x: tg.logcumsumexp(x, 1).mul_(3), lambda x: x.logcumsumexp(1) * 3),
+    ]:
         agree(mesh, ours, reference, [randn(3, 2)], [everywhere(mesh, S0)])
 
 

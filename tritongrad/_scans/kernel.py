@@ -13,7 +13,7 @@ or looking one step along it costs nothing. Triton's scan of a whole tile takes 
 """
 
 # Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, var-annotated"
+# mypy: disable-error-code="assignment, misc, var-annotated"
 
 from dataclasses import dataclass
 from typing import Any
