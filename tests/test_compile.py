@@ -216,6 +216,13 @@ def test_compiled_dist_of_no_rows(p, dim, device):
     assert result.shape == (0,) and torch.autograd.grad(result.sum(), x)[0].shape == (0, 3)
 
 
+@pytest.mark.xfail(strict=True, reason="compiled dist is torch's norm, which does not scale")
+def test_a_compiled_dist_that_is_not_used_may_overflow(device):
+    x, y = torch.ones(2, device=device, requires_grad=True), torch.tensor([[0, 0], [3e38, 3e38]], device=device)
+    result = compiled(lambda x, y: tritongrad.dist(x, y, 3, dim=1))(x, y).min()
+    assert torch.autograd.grad(result, x)[0].isfinite().all()
+
+
 _CACHED = """
 import torch, tritongrad
 from torch._dynamo.utils import counters

@@ -63,6 +63,7 @@ def test_installing_never_replaces_the_triton_that_torch_brought():
     extras = setup["options.extras_require"]
     assert "triton" not in setup["options"]["install_requires"]
     assert [name for name, requirements in extras.items() if "triton" in requirements] == ["triton"]
+    assert "triton>={}.{};".format(*OLDEST_TRITON) in extras["triton"]
 
 
 @pytest.fixture

@@ -267,6 +267,15 @@ def test_a_gradient_fits_although_its_slope_does_not(dtype, scale, name, create_
     assert rig.work
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_fits_although_its_slope_underflows(create_graph, rig):
+    a = torch.full((8,), 2.0**30, device=rig.device, requires_grad=True)
+    result = tritongrad.dist(a, torch.zeros_like(a), -1 / 48)
+    (grad,) = torch.autograd.grad(result, a, a.new_tensor(2.0**40), create_graph=create_graph)
+    assert_accurate(grad, torch.full((8,), 2.0**-107, dtype=torch.float64), slack=8)
+    assert rig.work
+
+
 @pytest.mark.parametrize("p", [1 / 48, -1 / 48])
 def test_a_small_exponent_counts_terms_of_any_size(p, norm):
     d = torch.full((51,), 0.0 if p > 0 else inf)

@@ -94,6 +94,15 @@ def test_a_compiled_graph_gives_the_right_gradient_or_an_error(case, change, dev
             scalar(result).backward()
 
 
+def test_compiled_cdist_refuses_rows_that_have_become_narrower(device):
+    torch._dynamo.reset()
+    x, y = operands(device)
+    result = torch.compile(tritongrad.cdist, backend="aot_eager", fullgraph=True)(x, y)
+    y.data = y.new_ones(3, 1)
+    with pytest.raises(RuntimeError, match="saved for backward"):
+        torch.autograd.grad(result.sum(), x)
+
+
 @each(SAVING)
 def test_a_parameter_made_in_inference_mode_gets_no_graph(case, device, launches):
     with torch.inference_mode():
@@ -101,6 +110,8 @@ def test_a_parameter_made_in_inference_mode_gets_no_graph(case, device, launches
     results = tensors(case.function(x, y))
     close(results, tensors(case.torch(x.detach(), y.detach())))
     assert launches and not any(result.requires_grad for result in results)
+    if case.name in ("cumsum", "cumprod"):
+        assert not getattr(tritongrad, case.name)(x, 1, dtype=torch.float16).requires_grad
     if case.operands == 2:
         for form in (case.function, case.torch):
             with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):

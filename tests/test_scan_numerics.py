@@ -112,6 +112,13 @@ def test_logcumsumexp_gives_an_infinite_element_the_whole_gradient(derive):
     assert grad.tolist() == [1, 3, 0, 0]
 
 
+@pytest.mark.xfail(strict=True, reason="a share underflows before the incoming gradient scales it")
+def test_logcumsumexp_scales_a_tiny_share_by_a_huge_gradient(rig):
+    x = torch.tensor([0.0, 110], device=rig.device, requires_grad=True)
+    (grad,) = torch.autograd.grad(tritongrad.logcumsumexp(x, 0), x, x.new_tensor([0, 1e30]))
+    assert_accurate(grad, x.double().softmax(0) * 1e30, scale=0, slack=8)
+
+
 def _exactly(line, incoming):
     """cumprod and its gradient in rational numbers, rounded once."""
 
@@ -134,6 +141,28 @@ def test_an_overflow_behind_two_zeros_does_not_reach_the_gradient(factor, count,
     values, grad = derive("cumprod", x, torch.ones(len(x)))
     assert values.tolist() == [2] + [0] * (count + 2)
     assert grad.tolist() == [1, 2] + [0] * (count + 1)
+
+
+@pytest.mark.parametrize(
+    "line, incoming, gradient",
+    [([2, 0, 0, inf, 4], [1, 1, 1, 0, 0], [1, 2, 0, 0, 0]), ([0, 0, 3, 4], [1, 1, torch.nan, 1], [1, 0, 0, 0])],
+    ids=["input", "incoming"],
+)
+def test_two_zeros_absorb_an_inf_or_nan(line, incoming, gradient, derive):
+    _, grad = derive("cumprod", torch.tensor(line, dtype=f32), torch.tensor(incoming))
+    assert grad[:4].tolist() == gradient[:4]
+
+
+@pytest.mark.xfail(strict=True, reason="backward reads the result, and a wider copy would take a third more traffic")
+@pytest.mark.parametrize(
+    "line",
+    [[1e-30, 1e-30, 1e30, 1e30, 1e30], [1e30, 1e30, 1e-30, 1e-30, 1e-30], [0] + [1e-30] * 12 + [1e30] * 12],
+    ids=["underflow", "overflow", "behind a zero"],
+)
+def test_the_gradient_of_cumprod_behind_a_prefix_that_left_the_range(line, rig):
+    x = torch.tensor(line, device=rig.device, requires_grad=True)
+    (grad,) = torch.autograd.grad(tritongrad.cumprod(x, 0)[-1], x)
+    assert_accurate(grad, _exactly(x.tolist(), [0] * (len(line) - 1) + [1])[1], scale=0)
 
 
 @pytest.mark.parametrize("lead", [7, 63])

@@ -73,7 +73,8 @@ def gradients(
     grad: Tensor, a: Tensor, b: Tensor, norms: list[Tensor], problem: Problem, wanted: tuple[bool, ...]
 ) -> tuple[Any, Any]:
     """For a compiled graph or shards. There is no note there of what was saved, so it must agree with `grad`."""
-    shape = broadcast(*(x.shape for x in problem.aligned(a, b)))
+    alike = problem.name == "dist" or a.shape[-1] == b.shape[-1]
+    shape = broadcast(*(x.shape for x in problem.aligned(a, b))) if alike else None
     outlines = [(x.shape, x.dtype, grad.device) for x in (a, b)] + [(grad.shape, problem.real, grad.device)] * len(
         norms
     )

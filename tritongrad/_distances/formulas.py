@@ -59,8 +59,8 @@ def slope(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, p: float) -
         return d / divisor * weight
     flat = ((d == 0) & (r == r)) | (r == 0)
     size = d.abs().masked_fill(flat, 1)
-    if 0 < p < 1:
-        # The ratio can underflow while its power fits, and the power can overflow while its product does not.
+    if -1 < p < 1:
+        # The ratio can be out of range while its power is not, and so can the power while its product is not.
         half = size ** ((p - 1) / 2) * divisor ** ((1 - p) / 2)
         return (d.sign() * weight * half * half).masked_fill(flat, 0)
     return (d.sign() * (size / divisor).masked_fill(flat, 1) ** (p - 1)).masked_fill(flat, 0) * weight

@@ -57,7 +57,7 @@ def kind_of(problem: Problem) -> str:
     """Which formula the kernels use. Every p of one kind shares a compiled kernel.
 
     A precise logarithm takes longer than the memory traffic of a half type or of fp64. So half types take a "rough"
-    one, good to about 1e-6, and small "whole" exponents multiply. Only a "fraction" has slopes that can overflow.
+    one, good to about 1e-6, and small "whole" exponents multiply. Below 1, a slope may be out of range.
     """
     count = "count" if problem.name == "dist" else "count_or_nan"  # as torch has them
     special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}

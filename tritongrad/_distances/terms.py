@@ -169,6 +169,8 @@ def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: 
                 gradient *= power(tl.abs(d) / norm, p - 1, KIND)
             elif KIND == "fraction":
                 gradient = _times_exp2(gradient, (p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
+            elif KIND == "inverse":
+                gradient = _times_exp2(gradient, (1 - p) * _log2_ratio(norm, tl.abs(d), KIND))
             else:
                 gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
             if KIND == "fraction" or KIND == "inverse":  # for any other, the power of a zero is zero already

@@ -155,9 +155,9 @@ def _cumulative_op(name: str, function: type[_Cumulative]) -> Op:
 
     def bind(x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool, kernels: bool = True) -> Callable[..., Any]:
         dim, dtype = wrap_dim(dim, x), _result_dtype(name, x, dtype)
-        if _narrows(x, dtype):
-            return lambda x: bind(x := x.to(dtype), dim, dtype, reverse, kernels)(x)
         differentiable = checks.needs_grad(x)
+        if _narrows(x, dtype):
+            return lambda x: bind(x := (x if differentiable else x.detach()).to(dtype), dim, dtype, reverse, kernels)(x)
         if kernels:
             run = _prepare(x, name, dim, dtype, reverse, differentiable)
         else:

@@ -33,6 +33,11 @@ def _scaled(x: Tensor, exponent: Tensor) -> Tensor:
     return x * half.exp2() * (exponent - half).exp2()
 
 
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    """a * b, where a zero absorbs an inf or NaN, as in the kernel."""
+    return torch.where((b == 0) & ~a.isfinite(), 0, a) * torch.where((a == 0) & ~b.isfinite(), 0, b)
+
+
 def _cumprod(grad: Tensor, x: Tensor) -> Tensor:
     """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1].
 
@@ -44,13 +49,13 @@ def _cumprod(grad: Tensor, x: Tensor) -> Tensor:
     gain = _scaled(x, -steps)
     prefix, gain, total, level = _earlier(gain, 1, first=1), gain[..., 1:], grad, levels
     for reach in _reaches(x):
-        prefix = prefix * _earlier(prefix, reach, first=1)
-        later, later_level = pad(gain * total[..., reach:], (0, reach)), pad(level[..., reach:], (0, reach))
+        prefix = _times(prefix, _earlier(prefix, reach, first=1))
+        later, later_level = pad(_times(gain, total[..., reach:]), (0, reach)), pad(level[..., reach:], (0, reach))
         # A zero must not set the level, but it keeps its own: the second derivative needs its factor.
         top = torch.where(later == 0, level, torch.where(total == 0, later_level, torch.maximum(level, later_level)))
         total = total * (level - top).clamp(max=1000).exp2() + later * (later_level - top).clamp(max=1000).exp2()
-        gain, level = gain[..., :-reach] * gain[..., reach:], top
-    return _scaled(prefix * total, level - steps)
+        gain, level = _times(gain[..., :-reach], gain[..., reach:]), top
+    return _scaled(_times(prefix, total), level - steps)
 
 
 def _discount(low: Tensor, high: Tensor) -> Tensor:
