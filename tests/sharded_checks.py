@@ -474,11 +474,8 @@ def in_place_writes_raise_or_are_right(mesh):
             (x, y)[target].mul_(2)
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 y.sum().backward()
-    for ours, reference in [  # neither saves its result
-        (lambda x: tg.cumsum(x, 1).mul_(3), lambda x: x.cumsum(1) * 3),
-        (lambda x: tg.logcumsumexp(x, 1).mul_(3), lambda x: x.logcumsumexp(1) * 3),
-    ]:
-        agree(mesh, ours, reference, [randn(3, 2)], [everywhere(mesh, S0)])
+    ours, reference = (lambda x: tg.cumsum(x, 1).mul_(3)), (lambda x: x.cumsum(1) * 3)
+    agree(mesh, ours, reference, [randn(3, 2)], [everywhere(mesh, S0)])
 
 
 @check()

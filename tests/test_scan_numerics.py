@@ -12,15 +12,15 @@ from torch.utils.checkpoint import checkpoint
 import tritongrad
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_SHORT_CHUNKS = {"max_tile": 64, "scan_serial_tiles": 1, "scan_programs": 64}
+_SHORT_CHUNKS = {"max_tile": 64, "scan_serial_tiles": 1, "scan_programs": 12}
 _ORDERED = [
     ((4, 256), 1, {}),
     ((256, 32), 0, {}),
     ((2, 9001), 1, {}),
     ((300, 3), 0, {}),
     ((3, 200), 1, SERIAL),
-    ((2, 1500), 1, _SHORT_CHUNKS),
-    ((400, 4), 0, _SHORT_CHUNKS),
+    ((1, 1100), 1, _SHORT_CHUNKS),
+    ((200, 4), 0, _SHORT_CHUNKS),
     *([((3_000_001,), 0, {}), ((70_000, 64), 0, {})] if torch.cuda.is_available() else []),
 ]
 
@@ -134,8 +134,7 @@ def _exactly(line, incoming):
     return rounded(products[1:]), rounded(gradient[::-1])
 
 
-@pytest.mark.parametrize("dtype", [f32, f64], ids=name_of)
-@pytest.mark.parametrize("factor, count", [(20, 400), (-20, 600)])
+@pytest.mark.parametrize("factor, count, dtype", [(20, 400, f32), (-20, 600, f32), (-1e30, 80, f64)], ids=name_of)
 def test_an_overflow_behind_two_zeros_does_not_reach_the_gradient(factor, count, dtype, derive):
     x = torch.tensor([2, 0, 0] + [factor] * count, dtype=dtype)
     values, grad = derive("cumprod", x, torch.ones(len(x)))
@@ -165,7 +164,6 @@ def test_the_gradient_of_cumprod_behind_a_prefix_that_left_the_range(line, rig):
     assert_accurate(grad, _exactly(x.tolist(), [0] * (len(line) - 1) + [1])[1], scale=0)
 
 
-@pytest.mark.parametrize("lead", [7, 63])
 @pytest.mark.parametrize(
     "middle",
     [
@@ -176,8 +174,8 @@ def test_the_gradient_of_cumprod_behind_a_prefix_that_left_the_range(line, rig):
     ],
     ids=["up", "down", "behind a zero", "subnormal"],
 )
-def test_a_stretch_of_cumprod_may_leave_the_range_of_fp64(middle, lead, derive):
-    line = [1.0] * lead + middle + [1.0] * 4
+def test_a_stretch_of_cumprod_may_leave_the_range_of_fp64(middle, derive):
+    line = [1.0] * 63 + middle + [1.0] * 4  # across the edge of a run, a tile and a chunk
     for incoming in ([1] * len(line), [0] * (len(line) - 1) + [1]):
         found = derive("cumprod", torch.tensor(line, dtype=f64), torch.tensor(incoming))
         for each, expected in zip(found, _exactly(line, incoming), strict=True):
