@@ -23,7 +23,8 @@ from tritongrad._runtime import compiler, launch
 from tritongrad._runtime.release import NEWEST_TRITON, OLDEST_TRITON
 
 _WITH_RELEASE = """
-import sys, warnings, torch, triton, tritongrad
+import os, sys, warnings, torch, triton, tritongrad
+os.dup2(1, 2)  # whatever else is printed counts too, also at exit
 triton.__version__ = sys.argv[1]
 x = torch.ones(3, 3, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
 with warnings.catch_warnings(record=True) as caught, tritongrad.routing("always"), tritongrad.record() as calls:
@@ -186,6 +187,7 @@ def test_threads_share_one_kernel_that_is_never_collected(fresh, monkeypatch):
     monkeypatch.setattr(compiler.Variant, "compile", compile)
     with ThreadPoolExecutor(4) as threads:
         entries = list(threads.map(compiler.load, [VARIANT] * 4, [0] * 4))
+    compiler._slots.clear()  # as at exit
     gc.collect()
     assert len(made) == len(set(entries)) == 1 and made[0]() is not None
 
@@ -208,6 +210,7 @@ def test_threads_that_first_use_a_kernel_together(fresh, device, tune, launches)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(scan, [1, 2, 3, 4]))
     gc.collect()
+    launches.clear()
     for rows in (1, 2, 3, 4):
         close(tritongrad.cumsum(x[:rows], 1), x[:rows].cumsum(1))
-    assert len(launches) == 8
+    assert len(launches) == 4

@@ -80,6 +80,7 @@ _RULES = {
     "rows": ((3, 1100), 1, None, torch.float32),
     "light rows": ((3, 1104), 1, None, torch.float16),
     "costly rows": ((3, 1100), 1, None, torch.float32),
+    "costly half rows": ((3, 1104), 1, None, torch.bfloat16),
     "odd rows": ((3, 1101), 1, None, torch.bfloat16),
     "columns": ((70, 40), 0, None, torch.float32),
     "half columns": ((70, 136), 0, None, torch.bfloat16),
@@ -103,7 +104,7 @@ def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     tune(scan_rule=ScanRule(((1 << 30 if cut else 0, tile),), tile), scan_serial_tiles=0, scan_programs=1)
     chosen, choose = [], tiling.rule_name
     monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
-    name = "logcumsumexp" if rule == "costly rows" else "cumsum" if "ordered" in rule else "cummax"
+    name = "logcumsumexp" if "costly" in rule else "cumsum" if "ordered" in rule else "cummax"
     x = LAYOUTS[layout or "dense"](torch.randn(shape).to(rig.device, dtype)).requires_grad_()
     twin = x.detach().cpu().double().requires_grad_()
     ours, stock = as_tuple(getattr(tritongrad, name)(x, dim)), as_tuple(getattr(torch, name)(twin, dim))

@@ -160,20 +160,21 @@ def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, KIND: 
     if KIND == "square":
         # As in torch, an infinite difference gives NaN even at a weight of zero. A test would slow cdist by a tenth.
         gradient = d / tl.where(norm == 0, 1.0, norm) * tl.where(norm == 0, 0.0, weight)
+    elif is_scaled(KIND):
+        gradient = tl.where(d < 0, -weight, weight)
+        if KIND == "whole":
+            gradient *= power(tl.abs(d) / norm, p - 1, KIND)
+        elif KIND == "fraction":
+            gradient = _times_exp2(gradient, (p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
+        elif KIND == "inverse":
+            gradient = _times_exp2(gradient, (1 - p) * _log2_ratio(norm, tl.abs(d), KIND))
+        else:
+            gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
+        if KIND == "fraction" or KIND == "inverse":  # for any other, the power of a zero is zero already
+            gradient = tl.where((d == 0) & (norm == norm), 0.0, gradient)
+        gradient = tl.where((norm == 0) | (weight == 0), 0.0, gradient)
     else:
         gradient = tl.where(d > 0, weight, tl.where(d < 0, -weight, 0.0))
         if is_extreme(KIND):
             gradient = tl.where(tl.abs(d) == norm, gradient, 0.0)
-        elif KIND != "sum":
-            if KIND == "whole":
-                gradient *= power(tl.abs(d) / norm, p - 1, KIND)
-            elif KIND == "fraction":
-                gradient = _times_exp2(gradient, (p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
-            elif KIND == "inverse":
-                gradient = _times_exp2(gradient, (1 - p) * _log2_ratio(norm, tl.abs(d), KIND))
-            else:
-                gradient *= tl.exp2((p - 1) * _log2_ratio(tl.abs(d), norm, KIND))
-            if KIND == "fraction" or KIND == "inverse":  # for any other, the power of a zero is zero already
-                gradient = tl.where((d == 0) & (norm == norm), 0.0, gradient)
-            gradient = tl.where((norm == 0) | (weight == 0), 0.0, gradient)
     return gradient

@@ -1,6 +1,7 @@
 """Everything that is asked of Triton on the host: whether it can run here, and compiling and loading a kernel."""
 
 import copy
+import ctypes
 import functools
 import importlib.util
 import os
@@ -119,15 +120,16 @@ class _Slot:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        # Triton unloads a kernel that is collected, while plans and CUDA graphs keep only its handle.
-        self.compiled: Any = None
         self.entry: Entry | None = None
         self.error: str | None = None
 
     def fill(self, variant: Variant) -> None:
         try:
-            self.compiled = variant.compile()
-            run, handles = entry = _entry_point(self.compiled)
+            compiled = variant.compile()
+            # Triton unloads a kernel that is collected, while plans and CUDA graphs keep only its handle. An ordinary
+            # reference would still go at exit, when unloading fails with a traceback for each kernel.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(compiled))
+            run, handles = entry = _entry_point(compiled)
             # The launcher is no public API. An empty grid shows whether it takes our arguments, and runs nothing.
             run(0, 1, 1, 0, *handles, *_zeros(variant.types), *[None] * len(variant.constants))
             self.entry = entry

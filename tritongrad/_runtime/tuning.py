@@ -48,7 +48,8 @@ SCAN_RULES = {
     # The axis is contiguous. One warp needs no barriers, which suits short rows and dear arithmetic.
     "rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW),
     "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
-    "costly rows": _rule(*_ONE_WARP_FIRST),
+    "costly rows": _rule((1536, ScanShape(512, 8)), *_ONE_WARP_FIRST[1:], chunks=_ONE_WARP_FIRST[0][1]),
+    "costly half rows": _rule(*_ONE_WARP_FIRST),
     # Where a run cannot be loaded in vectors, or is of dear fp64, it is shorter.
     "odd rows": _rule(
         (3072, ScanShape(256, 8)),

@@ -34,7 +34,10 @@ def _second_result(name: str, dtype: torch.dtype, for_backward: bool) -> tuple[t
 
 
 def _by_torch(name: str, dim: int, dtype: torch.dtype, reverse: bool, for_backward: bool, x: Tensor) -> list[Tensor]:
-    result = _stock(name, x.to(precise(dtype)), dim, None, reverse)
+    x = x.to(precise(dtype))
+    result = (
+        formulas.products(x, dim, reverse).to(x.dtype) if name == "cumprod" else _stock(name, x, dim, None, reverse)
+    )
     second = formulas.log_shares(x, dim, reverse) if for_backward and name == "logcumsumexp" else result
     return [result.to(dtype), second]
 

@@ -1,4 +1,4 @@
-"""The gradients of cumsum, cumprod and logcumsumexp in differentiable torch ops.
+"""The gradients of cumsum, cumprod and logcumsumexp in differentiable torch ops, and what their kernels save.
 
 They serve double backward and incoming gradients that a kernel cannot read. torch's own formulas would not do: they
 read zeros on the host, and give NaN behind a masked prefix. Each takes the scan's dim last and runs first to last.
@@ -38,14 +38,23 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((b == 0) & ~a.isfinite(), 0, a) * torch.where((a == 0) & ~b.isfinite(), 0, b)
 
 
-def _cumprod(grad: Tensor, x: Tensor) -> Tensor:
-    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1].
+def _levels(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The exponent of each product of the nonzero elements so far, and each element's step in it. Both are constants.
 
-    Stretches of a product overflow where its prefixes do not, and behind a zero. So each prefix's power of two is kept
-    apart as a constant level, which leaves every stretch of the gains near 1, or zero.
+    Stretches of a product overflow where its prefixes do not, and behind a zero. Without their steps, they stay near 1.
     """
     levels = x.detach().abs().log2().nan_to_num(0, 0, 0).cumsum(-1).round()
-    steps = levels - _earlier(levels, 1)
+    return levels, pad(levels, (1, 0)).diff()
+
+
+def _products(x: Tensor) -> Tensor:
+    levels, steps = _levels(x)
+    return _scaled(_scaled(x, -steps).cumprod(-1), levels)
+
+
+def _cumprod(grad: Tensor, x: Tensor) -> Tensor:
+    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
+    levels, steps = _levels(x)
     gain = _scaled(x, -steps)
     prefix, gain, total, level = _earlier(gain, 1, first=1), gain[..., 1:], grad, levels
     for reach in _reaches(x):
@@ -109,6 +118,11 @@ def gradient(name: str, grad: Tensor, x: Tensor | None, dim: int, reverse: bool)
         return grad.cumsum(dim) if reverse else grad.flip(dim).cumsum(dim).flip(dim)
     formula, dtype = (_cumprod, torch.float64) if name == "cumprod" else (_logcumsumexp, precise(grad.dtype))
     return _along(formula, dtype, dim, reverse, grad, x)
+
+
+def products(x: Tensor, dim: int, reverse: bool) -> Tensor:
+    """cumprod in fp64, with the range of the kernel. torch's own gives NaN where a stretch overflows behind a zero."""
+    return _along(_products, torch.float64, dim, reverse, x)
 
 
 def log_shares(x: Tensor, dim: int, reverse: bool) -> Tensor:

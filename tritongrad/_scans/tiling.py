@@ -63,7 +63,9 @@ def rule_name(space: Space, costly: bool, ordered: bool, itemsize: int) -> str:
     if set(axes) == {STEP}:
         if (costly and itemsize == 8) or (length > 512 and any(odd) and (costly or itemsize < 4)):
             return "odd rows"
-        return "costly rows" if costly else "light rows" if itemsize < 4 or length <= 512 else "rows"
+        if costly:
+            return "costly half rows" if itemsize < 4 else "costly rows"
+        return "light rows" if itemsize < 4 or length <= 512 else "rows"
     if set(axes) == {INNER}:
         if inners <= 4:
             return "thin columns"
