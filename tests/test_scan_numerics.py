@@ -152,13 +152,20 @@ def test_two_zeros_absorb_an_inf_or_nan(line, incoming, gradient, derive):
     assert grad[:4].tolist() == gradient[:4]
 
 
-@pytest.mark.xfail(strict=True, reason="backward reads the result, and a wider copy would take a third more traffic")
+_NARROW_RESULT = pytest.mark.xfail(strict=True, reason="backward reads the result: a wider one is a third more traffic")
+_NARROW_STATE = pytest.mark.xfail(strict=True, reason="only fp64 input pays for a separate exponent")
+
+
 @pytest.mark.parametrize(
     "line",
-    [[1e-30, 1e-30, 1e30, 1e30, 1e30], [1e30, 1e30, 1e-30, 1e-30, 1e-30], [0] + [1e-30] * 12 + [1e30] * 12],
-    ids=["underflow", "overflow", "behind a zero"],
+    [
+        pytest.param([1e-30, 1e-30, 1e30, 1e30, 1e30], id="underflow", marks=_NARROW_RESULT),
+        pytest.param([1e30, 1e30, 1e-30, 1e-30, 1e-30], id="overflow", marks=_NARROW_RESULT),
+        # Long enough to leave fp64 however a scan groups the factors. With a dozen of each, some groupings stay inside.
+        pytest.param([0] + [1e-30] * 200 + [1e30] * 200, id="behind a zero", marks=_NARROW_STATE),
+    ],
 )
-def test_the_gradient_of_cumprod_behind_a_prefix_that_left_the_range(line, rig):
+def test_the_gradient_of_cumprod_where_a_product_left_the_range(line, rig):
     x = torch.tensor(line, device=rig.device, requires_grad=True)
     (grad,) = torch.autograd.grad(tritongrad.cumprod(x, 0)[-1], x)
     assert_accurate(grad, _exactly(x.tolist(), [0] * (len(line) - 1) + [1])[1], scale=0)
