@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -26,6 +27,10 @@ with torch.device("cpu"):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and every test case
 
 
 def pytest_runtest_setup(item):

@@ -17,6 +17,8 @@ _claimed = []
 """The values that got a hint since the last access."""
 _patched = set()
 _numpy_types = {}
+_block_types = {}
+_tensor_fields = {}
 
 
 def _runs(data, axis, length):
@@ -109,8 +111,9 @@ def _launch(original, self, *arguments, **constants):
 
 def _patch_once(original, function):
     """The interpreter patches the whole language anew for each call of a device function, which is half its time."""
-    if function.__module__ not in _patched:
-        _patched.add(function.__module__)
+    languages = tuple(function.__globals__.keys() & {"tl", "core"})
+    if languages not in _patched:
+        _patched.add(languages)
         return original(function)
 
 
@@ -119,6 +122,22 @@ def _numpy_type(original, kind):
     if kind.name not in _numpy_types:
         _numpy_types[kind.name] = original(kind)
     return _numpy_types[kind.name]
+
+
+def _new_block_type(original, self, element, shape):
+    """Each operation builds its result's type and shape anew, out of many small objects. One of each will do."""
+    key = element.name, *map(int, shape)
+    if key not in _block_types:
+        original(self, element, shape)
+        _block_types[key] = dict(vars(self))
+    vars(self).update(_block_types[key])
+
+
+def _new_tensor(original, self, handle, kind):
+    if kind.name not in _tensor_fields:
+        original(self, None, kind)
+        _tensor_fields[kind.name] = dict(vars(self))
+    vars(self).update(_tensor_fields[kind.name], handle=handle)
 
 
 def _combine(self, inputs, earlier, later):
@@ -171,3 +190,5 @@ def install():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _wrap(interpreter, "_get_np_dtype", _numpy_type)
+    _wrap(tl.block_type, "__init__", _new_block_type)
+    _wrap(tl.tensor, "__init__", _new_tensor)
