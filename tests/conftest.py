@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and every test case
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
