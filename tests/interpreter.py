@@ -111,7 +111,8 @@ def _launch(original, self, *arguments, **constants):
 
 def _patch_once(original, function):
     """The interpreter patches the whole language anew for each call of a device function, which is half its time."""
-    languages = tuple(function.__globals__.keys() & {"tl", "core"})
+    # What it patches depends only on which of the two language modules the function can see.
+    languages = frozenset(function.__globals__.keys() & {"tl", "core"})
     if languages not in _patched:
         _patched.add(languages)
         return original(function)
