@@ -92,6 +92,18 @@ def random_tensor(shape: Shape, dtype: torch.dtype, layout: str, device: str) ->
     return torch.randn(shape, dtype=dtype, device=device)
 
 
+def near_one(normal: torch.Tensor) -> torch.Tensor:
+    """Factors whose running product stays between about 1/2 and 2 along any dim.
+
+    A large normal tensor holds a few exact zeros, which send torch's cumprod down a path several times slower.
+    """
+    spread = 0.1 / math.sqrt(max(normal.shape))
+    # A half type cannot hold so small a step from 1, so there fewer factors take a larger one.
+    step = max(spread, torch.finfo(normal.dtype).eps)
+    moved = torch.rand(normal.shape, device=normal.device) < (spread / step) ** 2
+    return (normal.double() * step * moved).exp()
+
+
 def tensor_case(
     name: str,
     op: str,
@@ -101,16 +113,17 @@ def tensor_case(
     *,
     dtype: torch.dtype = torch.float32,
     layout: str = "contiguous",
+    data: Callable[[torch.Tensor], torch.Tensor] | None = None,
     output_elements: int = 0,
     **fields: Any,
 ) -> Case:
-    """A case whose inputs are random normal tensors. The first has `layout` and the rest are contiguous."""
+    """A case on random normal tensors. The first has `layout`, and `data` turns its values into others."""
 
     def inputs(device: str) -> tuple[torch.Tensor, ...]:
-        layouts = [layout] + ["contiguous"] * (len(shapes) - 1)
-        return tuple(
-            random_tensor(shape, dtype, kind, device).detach().requires_grad_(op != "contiguous")
-            for shape, kind in zip(shapes, layouts, strict=True)
-        )
+        first = random_tensor(shapes[0], dtype, layout, device)
+        if data:
+            first.copy_(data(first))
+        rest = [torch.randn(shape, dtype=dtype, device=device) for shape in shapes[1:]]
+        return tuple(x.detach().requires_grad_(op != "contiguous") for x in (first, *rest))
 
     return Case(name, op, inputs, ours, eager, max(output_elements, *map(math.prod, shapes)), dtype, **fields)

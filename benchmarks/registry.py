@@ -9,7 +9,7 @@ import torch
 
 import tritongrad
 from benchmarks import calls
-from benchmarks.case import Case, Shape, Targets, tensor_case
+from benchmarks.case import Case, Shape, Targets, near_one, tensor_case
 from benchmarks.examples import attention, corner_pooling, gaussian_process, huggingface, recurrent, state_space
 
 Pick = Callable[[Any, Any], Any]  # (real, toy) -> the one in use
@@ -142,7 +142,7 @@ def _more(pick: Pick) -> Iterator[Case]:
     square = [pick(*SQUARE)]
     yield _case("logcumsumexp 8192x8192 last dim", square, calls.call("logcumsumexp", -1), 6, 1.5)
     yield _case("logcumsumexp 8192x8192 dim 0", square, calls.call("logcumsumexp", 0), 10, 2)
-    yield _case("cumprod 8192x8192 last dim", square, calls.call("cumprod", -1), 3, 1.4)
+    yield _case("cumprod 8192x8192 last dim", square, calls.call("cumprod", -1), 3, 1.4, data=near_one)
     yield _case("cumsum 8192x8192 last dim", square, calls.call("cumsum", -1), 1.5, 1.2)
     yield _case("cumsum 8192x8192 dim 0", square, calls.call("cumsum", 0), 4, 1.8)
     yield _case("dist 2^18x256 row-wise", [pick((2**18, 256), (4, 8))] * 2, calls.pairwise_distance(), 1.3, 1.12)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks import calls
-from benchmarks.case import MIB, Case, Shape, tensor_case
+from benchmarks.case import MIB, Case, Shape, near_one, tensor_case
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
 _NORMS = (1, 2, 2, 3, 1.5, math.inf)
@@ -42,7 +42,8 @@ def _scan(op: str, rng: random.Random, shape: Shape) -> Draw | None:
     dim = rng.randrange(len(shape))
     # Eager walks any dim but the last one element at a time, at 0.4 to 2 us each.
     longest = 2**24 if len(shape) == 1 else 2**20 if dim == len(shape) - 1 else 2**15
-    return Draw(op, f"dim {dim}", calls.call(op, dim), [shape]) if shape[dim] <= longest else None
+    fields = {"data": near_one} if op == "cumprod" else {}
+    return Draw(op, f"dim {dim}", calls.call(op, dim), [shape], fields) if shape[dim] <= longest else None
 
 
 def _dist(op: str, rng: random.Random, shape: Shape) -> Draw | None:
