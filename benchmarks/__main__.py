@@ -1,7 +1,6 @@
 """The command line: `python -m benchmarks COMMAND`."""
 
 import argparse
-import json
 import os
 import re
 import signal
@@ -12,14 +11,13 @@ from pathlib import Path
 import torch
 
 from benchmarks import report, results, startup
-from benchmarks.registry import TITLES
+from benchmarks.case import TABLES
+from benchmarks.checking import OURS
 from benchmarks.runner import Runner
-from benchmarks.suite import Suite
-from benchmarks.summary import summary
-from benchmarks.verdicts import measured
+from benchmarks.worker import Suite
 
-PEERS = ("eager", "rewritten", "compile", "flaggems")
-GPU_TABLES = [table for table in TITLES if table != "cpu"]
+PEERS = [name for name in results.CONTENDERS if name not in OURS]
+GPU_TABLES = [table for table in TABLES if table != "cpu"]
 
 
 def _positive(text: str) -> int:
@@ -31,30 +29,28 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     measuring = argparse.ArgumentParser(add_help=False)
     measuring.add_argument("--toy", action="store_true", help="tiny inputs, to test the benchmark itself")
-    measuring.add_argument("--out", type=Path, help="JSON file to write; a full run defaults to benchmarks/results/")
+    measuring.add_argument("--out", type=Path, help="CSV file in which to replace or add the rows that are measured")
     measuring.add_argument("--workers", type=_positive, default=min(12, os.cpu_count() or 1), help="processes")
-    showing = argparse.ArgumentParser(add_help=False)
-    showing.add_argument("--name", type=re.compile, help="only cases whose name matches this regular expression")
-    showing.add_argument("--kernels", action="store_true", help="print the time of each kernel")
-    timing = argparse.ArgumentParser(add_help=False, parents=[measuring, showing])
+    timing = argparse.ArgumentParser(add_help=False, parents=[measuring])
+    timing.add_argument("--name", type=re.compile, help="only cases whose name matches this regular expression")
+    timing.add_argument("--kernels", action="store_true", help="print the time of each of our kernels")
     timing.add_argument("--always", action="store_true", help='also time ours under routing("always")')
-    timing.add_argument("--seconds", type=float, help="of timing, per case and contender")
     timing.add_argument("--limit", type=float, default=40, help="seconds that a peer gets for a case")
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", parents=[timing], help="the tables, beside every peer")
-    run.add_argument("--table", nargs="+", choices=TITLES, default=GPU_TABLES, help="default: all but cpu")
+    run.add_argument("--table", nargs="+", choices=TABLES, default=GPU_TABLES, help="default: all but cpu")
     run.add_argument("--peer", nargs="*", choices=PEERS, default=PEERS)
     sweep = commands.add_parser("sweep", parents=[timing], help="random cases, beside eager")
     sweep.add_argument("--count", type=_positive, default=232)
     sweep.add_argument("--seed", type=int, default=0)
+    for command, seconds in ((run, 0.4), (sweep, 0.06)):
+        command.add_argument("--seconds", type=float, default=seconds, help="of timing, per case and contender")
     first_calls = commands.add_parser("startup", parents=[measuring], help="import time and first-call time")
     first_calls.add_argument("--op", nargs="+", choices=startup.CALLS, default=list(startup.CALLS))
-    show = commands.add_parser("show", parents=[showing], help="print a results file, with every case")
-    show.add_argument("file", type=Path)
     write = commands.add_parser("report", help="rewrite the tables and the chart in docs/ from the results")
-    write.add_argument("--results", type=Path, default=results.DIRECTORY)
+    write.add_argument("--results", type=Path, default=results.COMMITTED)
     write.add_argument("--docs", type=Path, default=report.DOCS)
     return parser
 
@@ -67,51 +63,45 @@ def _device(toy: bool) -> str:
     return "cpu"
 
 
-def _destination(args: argparse.Namespace, name: str, full: bool) -> Path | None:
-    """Only a full run may replace the committed results unasked."""
-    return args.out or (results.DIRECTORY / f"{name}.json" if full and not args.toy else None)
-
-
 def _measure(args: argparse.Namespace) -> int:
-    seconds = args.seconds if args.seconds is not None else 0.06 if args.command == "sweep" else Suite.seconds
     if args.command == "sweep":
-        suite = Suite(_device(args.toy), args.toy, seconds, args.count, args.seed)
+        suite = Suite(_device(args.toy), args.toy, args.seconds, args.count, args.seed)
         cases, peers = suite.cases(), ["eager"]
-        name, full = "sweep", args.count >= 200
     else:
-        on_cpu = "cpu" in args.table
-        if on_cpu and len(args.table) > 1:
+        if "cpu" in args.table and len(args.table) > 1:
             sys.exit("The cpu table runs on another device, so run it on its own.")
-        suite = Suite("cpu" if on_cpu else _device(args.toy), args.toy, seconds)
-        cases, peers = [case for case in suite.cases() if case.table in args.table], list(args.peer)
-        name, full = "cpu" if on_cpu else "tables", (on_cpu or args.table == GPU_TABLES) and set(peers) == set(PEERS)
+        suite = Suite("cpu" if "cpu" in args.table else _device(args.toy), args.toy, args.seconds)
+        cases, peers = [case for case in suite.cases() if case.table in args.table], args.peer
     cases = [case for case in cases if not args.name or args.name.search(case.name)]
     if not cases:
         sys.exit("No case matches.")
 
-    collected = results.Results(suite, cases, _destination(args, name, full and not args.name))
+    setup = results.setup(suite.device, suite.toy)
+    runner = Runner(suite, cases, args.limit)
+    measured = runner.measured
     try:
-        Runner(suite, collected, args.limit).run(cases, peers + ["always"] * args.always, args.workers)
+        runner.run(peers + ["always"] * args.always, args.workers)
     finally:
-        print(summary(collected.document, every_case=bool(args.name), kernels=args.kernels), flush=True)
-    # A missed target is a finding. A wrong or missing result of ours is a failure.
-    return any(measured(row, "ours", "status") not in ("ok", "unavailable") for row in collected.document["cases"])
+        # A case that was not timed, since it failed, lacks transformers or was cut off, keeps the row that it has.
+        timed = [case for case in cases if "wall_us" in measured[case.name].get("ours", {})]
+        rows = [results.as_row(case, measured[case.name], runner.bandwidth) | setup for case in timed]
+        if args.out:
+            results.update(args.out, rows)
+        print(report.summary(rows, measured, args.kernels), flush=True)
+    statuses = {result["status"] for case in measured.values() for name, result in case.items() if name in OURS}
+    return int(not statuses <= {"ok", "unavailable"})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 1 if a result of ours is wrong or missing. Being slower is no failure."""
     args = _parser().parse_args(argv)
     if args.command == "report":
-        report.write_report(args.results, args.docs)
-    elif args.command == "show":
-        document = json.loads(args.file.read_text())
-        document["cases"] = [row for row in document.get("cases", ()) if not args.name or args.name.search(row["name"])]
-        print(summary(document, every_case=True, kernels=args.kernels))
+        report.write_docs(results.read(args.results), args.docs)
     elif args.command == "startup":
-        document = startup.measure_startup(args.op, _device(args.toy), args.toy, args.workers)
-        if path := _destination(args, "startup", args.op == list(startup.CALLS)):
-            results.write(path, document)
-        print(summary(document))
-        return any("message" in result for result in document["startup"].values())
+        rows = startup.measure_startup(args.op, _device(args.toy), args.toy, args.workers)
+        if args.out:
+            results.update(args.out, rows)
+        print(report.startup_table(rows))
     else:
         return _measure(args)
     return 0
@@ -120,4 +110,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     # A run that is told to stop still saves and prints what it has.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sys.exit(int(main()))
+    sys.exit(main())

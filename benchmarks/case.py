@@ -1,8 +1,8 @@
-"""What a benchmark case is: its inputs, the code that each contender runs, its least traffic and its targets."""
+"""What a benchmark case is: its inputs, the code that each contender runs, and its least traffic."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,27 +12,11 @@ Forward = Callable[..., Any]
 
 MIB = 2**20
 
-# How often the least traffic crosses the inputs and the floating-point outputs, forward and backward together. A
-# gradient counts as a crossing of its tensor. Every other op is a view or a copy, and crosses each once.
-_CROSSINGS = {
-    "cummax": (2, 2),
-    "cummin": (2, 2),
-    "cumsum": (2, 2),
-    "cumprod": (3, 2),
-    "logcumsumexp": (3, 3),
-    "dist": (3, 3),
-    "cdist": (3, 3),
-    "pdist": (3, 3),
-}
-SCANS_AND_DISTANCES = frozenset(_CROSSINGS)
+TABLES = {"scans": "Scans", "distances": "Distances", "views": "Views", "steps": "Whole steps", "cpu": "On the CPU"}
 
-
-@dataclass(frozen=True)
-class Targets:
-    lead: float | None = None  # at least
-    floor_ratio: float | None = None  # at most
-    peak_mib: float | None = None  # under
-    growth: float | None = None  # at most: our wall time over that of the case's smaller twin
+# How often a step must cross its inputs and its floating-point outputs, where a gradient counts as a crossing of its
+# tensor. That is once each for a view, and twice each for any other op unless its backward must read them again.
+_CROSSINGS = {"cumprod": (3, 2), "logcumsumexp": (3, 3), "dist": (3, 3), "cdist": (3, 3), "pdist": (3, 3)}
 
 
 @dataclass(frozen=True)
@@ -46,13 +30,10 @@ class Case:
     dtype: torch.dtype = torch.float32
     rewritten: Forward | None = None  # what a careful author would write with stock torch
     peers: tuple[str, ...] = ("eager", "compile", "flaggems")
-    rivals: tuple[str, ...] = ("eager", "compile", "flaggems")  # the lead is over the fastest of these
-    table: str = ""
-    targets: Targets = field(default_factory=Targets)
+    table: str = ""  # a key of TABLES
+    seed: int | None = None  # of the sweep that drew it
     memory_bound: bool = True  # if not, the floor says nothing
-    fused: bool = False  # separate views that share a gradient buffer
     eager_elements: int = 0  # of eager's largest temporary, where that dwarfs the inputs
-    smaller_twin: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +42,7 @@ class Case:
     @property
     def reference(self) -> str:
         """What results are checked against. Views only copy, so stock torch is exact in any dtype."""
-        if self.op in SCANS_AND_DISTANCES:
+        if self.table in ("scans", "distances"):
             return "float64"
         return "eager" if "eager" in self.peers else "rewritten"
 
@@ -70,13 +51,12 @@ class Case:
         """Roughly the bytes that checking needs, so that parallel checks can share one device."""
         return self.elements * (64 if self.reference == "float64" else 24) + self.eager_elements * 32
 
-
-def least_traffic(op: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> int:
-    """Bytes moved in a step if each input is read once and each output written once in each direction."""
-    over_inputs, over_outputs = _CROSSINGS.get(op, (1, 1))
-    return over_inputs * sum(x.nbytes for x in inputs) + sum(
-        y.nbytes * (over_outputs if y.is_floating_point() else 1) for y in outputs
-    )
+    def least_traffic(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> int:
+        """Bytes moved in a step if each input is read once and each output written once in each direction."""
+        over_inputs, over_outputs = _CROSSINGS.get(self.op, (1, 1) if self.table == "views" else (2, 2))
+        return over_inputs * sum(x.nbytes for x in inputs) + sum(
+            y.nbytes * (over_outputs if y.is_floating_point() else 1) for y in outputs
+        )
 
 
 def random_tensor(shape: Shape, dtype: torch.dtype, layout: str, device: str) -> torch.Tensor:

@@ -2,17 +2,18 @@
 
 import math
 import traceback
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import tritongrad
-from benchmarks.case import Case, least_traffic
+from benchmarks.case import Case
 from benchmarks.workload import Unavailable, Workload
 
 OURS = ("ours", "always")
+
+Measured = dict[str, dict[str, Any]]  # one case: contender -> quantity -> value
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
@@ -41,11 +42,8 @@ def failure(error: Exception) -> dict[str, Any]:
     optional = isinstance(error, ModuleNotFoundError) and error.name == "transformers"
     if optional or isinstance(error, Unavailable):
         return {"status": "unavailable", "message": str(error)}
-    return {
-        "status": "error",
-        "message": f"{type(error).__name__}: {error}"[:2000],
-        "traceback": "".join(traceback.format_tb(error.__traceback__)[-6:]),
-    }
+    frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
+    return {"status": "error", "message": f"{type(error).__name__}: {error}"[:2000] + f"\n{frames}"}
 
 
 def _tolerance(case: Case, eager_error: float) -> float:
@@ -55,10 +53,10 @@ def _tolerance(case: Case, eager_error: float) -> float:
     return max(tolerance, 1.5 * eager_error if eager_error < 1e38 else 0)
 
 
-def check(workload: Workload, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+def check(workload: Workload, names: Sequence[str]) -> Measured:
     """Runs one step of each contender, which also compiles it. One that fails does not stop the others."""
     case = workload.case
-    results: dict[str, dict[str, Any]] = {}
+    results: Measured = {}
     expected: list[torch.Tensor] = []
 
     def run(name: str) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
@@ -74,10 +72,9 @@ def check(workload: Workload, names: Sequence[str]) -> dict[str, dict[str, Any]]
         with tritongrad.record() as calls:
             outputs, gradients = run(name)
         if name in OURS:
-            counts = Counter((str(call.op), str(call.path), str(call.reason)) for call in calls)
-            result["calls"] = [{"op": k[0], "path": k[1], "reason": k[2], "count": n} for k, n in counts.items()]
+            result["path"] = "+".join(sorted({call.path for call in calls}))
         if name == "ours" and case.memory_bound:
-            result["least_bytes"] = least_traffic(case.op, workload.inputs, outputs)
+            result["least_bytes"] = case.least_traffic(workload.inputs, outputs)
         # Computed last, so that a contender that compiles for a long time holds little memory meanwhile.
         if not expected:
             expected.extend(x for tensors in run(case.reference) for x in tensors)
@@ -92,6 +89,8 @@ def check(workload: Workload, names: Sequence[str]) -> dict[str, dict[str, Any]]
 
     tolerance = _tolerance(case, results.get("eager", {}).get("error", 0))
     for name, result in results.items():
-        if name in OURS and result.get("error", 0) > tolerance:
-            result.update(status="wrong", message=f"relative error {result['error']:.2g} exceeds {tolerance:.2g}")
+        if result.get("error", 0) > tolerance:
+            result["message"] = f"relative error {result['error']:.2g} exceeds {tolerance:.2g}"
+            if name in OURS:
+                result["status"] = "wrong"
     return results

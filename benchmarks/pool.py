@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.suite import Suite
-from benchmarks.worker import serve
+from benchmarks.worker import Suite, serve
 
 START_LIMIT = 120.0
 

@@ -1,67 +1,217 @@
-"""Rewrites the generated parts of docs/benchmarks.md, and its chart, from the results files."""
+"""Rows of results as tables for the terminal and for docs/benchmarks.md, and as that page's chart."""
 
-import json
+import math
 import re
-from collections.abc import Mapping
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from benchmarks import tables
-from benchmarks.chart import draw_chart
-from benchmarks.registry import TITLES
+from benchmarks.case import MIB, TABLES
+from benchmarks.checking import Measured
+from benchmarks.results import CONTENDERS, SETUP, Row
 
 DOCS = Path(__file__).parents[1] / "docs"
 
+_HEADINGS = dict(zip(CONTENDERS, ("Ours", "Always", "Eager", "Compiled", "FlagGems", "By hand"), strict=True))
+_SIZES = {"under 1 MiB": MIB, "1 to 64 MiB": 64 * MIB, "from 64 MiB": math.inf}
+_FASTER, _SLOWER = "#2a7ab0", "#d1662b"
 
-def _tables(document: Mapping[str, Any]) -> list[str]:
-    rows = document["cases"]
-    parts = [tables.tally(rows), "![Our speed beside the fastest peer's, for every case](speedup.png)"]
-    for table, title in TITLES.items():
-        if own := [row for row in rows if row["table"] == table]:
-            parts += [f"### {title}", tables.as_markdown(tables.case_table(own))]
-    return parts
+Key = TypeVar("Key")
 
 
-def _cpu(document: Mapping[str, Any]) -> list[str]:
-    return [tables.as_markdown(tables.case_table(document["cases"]))]
+def _value(row: Row, column: str) -> float:
+    """NaN for a blank or a word, so that whatever is derived from it is blank too."""
+    try:
+        return float(row[column])
+    except ValueError:
+        return math.nan
 
 
-def _everywhere(document: Mapping[str, Any]) -> list[str]:
-    parts = [tables.as_markdown(tables.everywhere_table(document["everywhere"]))]
-    for verdict in document["everywhere"]:
-        if verdict["worst"] and not verdict["met"]:
-            worst = [[case["name"], tables.number(case["value"])] for case in verdict["worst"]]
-            parts += [f"{verdict['target']}. The worst cases:", tables.as_markdown([["Case", "Value"], *worst])]
-    return parts
+def _ratio(row: Row, numerator: str, denominator: str) -> float:
+    return _value(row, numerator) / (_value(row, denominator) or math.nan)
 
 
-def _sweep(document: Mapping[str, Any]) -> list[str]:
-    every_case = tables.as_markdown(tables.case_table(document["cases"]))
-    return [*_everywhere(document), "<details><summary>Every case of the sweep</summary>", every_case, "</details>"]
+def lead(row: Row) -> float:
+    """The fastest peer's wall time over ours. The rewrite by hand is no peer: it is other code."""
+    leads = [_ratio(row, f"{peer}_us", "ours_us") for peer in ("eager", "compile", "flaggems")]
+    return min((value for value in leads if value > 0), default=math.nan)
 
 
-def _startup(document: Mapping[str, Any]) -> list[str]:
-    return [tables.as_markdown(tables.startup_table(document["startup"]))]
+def _number(value: float) -> str:
+    return "" if math.isnan(value) else f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-_SECTIONS = {"tables": _tables, "sweep": _sweep, "unseen": _everywhere, "startup": _startup, "cpu": _cpu}
+def _op(row: Row) -> str:
+    return row["name"].split()[0]
 
 
-def write_report(results: Path, docs: Path) -> None:
-    """Each section of the page comes from the results file of the same name."""
+def _grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def _markdown(lines: Sequence[Mapping[str, str]]) -> str:
+    """Each line maps headings to cells. Empty columns are left out, and the rest are padded to suit a terminal."""
+    columns: list[list[str]] = []
+    for heading in dict.fromkeys(heading for line in lines for heading in line):
+        cells = [line.get(heading, "") for line in lines]
+        if any(cells):
+            width = max(3, len(heading), *map(len, cells))
+            pad, rule = (str.rjust, "-" * (width - 1) + ":") if columns else (str.ljust, "-" * width)
+            columns.append([pad(cell, width) for cell in (heading, rule, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def _case_line(row: Row, heading: str) -> dict[str, str]:
+    return {
+        heading: row["name"],
+        **{title: _number(_value(row, f"{name}_us")) or row[f"{name}_us"] for name, title in _HEADINGS.items()},
+        "Lead": _number(lead(row)),
+        "GPU": _number(_value(row, "gpu_us")),
+        "Floor ratio": _number(_ratio(row, "gpu_us", "floor_us")),
+        "MiB": _number(_value(row, "ours_peak_bytes") / MIB),
+        "Eager MiB": _number(_value(row, "eager_peak_bytes") / MIB),
+        "Path": row["path"],
+    }
+
+
+def _case_tables(rows: Sequence[Row]) -> str:
+    by_table = _grouped(rows, lambda row: row["table"])
+    tables = [[_case_line(row, title) for row in by_table[table]] for table, title in TABLES.items()]
+    return "\n\n".join(_markdown(lines) for lines in tables if lines)
+
+
+def _setup_table(rows: Sequence[Row]) -> str:
+    lines = []
+    for setup, own in _grouped(rows, lambda row: tuple(row[column] for column in SETUP)).items():
+        ops = sorted({_op(row) for row in own})
+        line = {"Rows": f"{len(own)}, of {' and '.join(ops)}" if len(ops) < 3 else str(len(own))}
+        line |= zip(("Device", "torch", "Triton", "tritongrad", "Caveat"), setup, strict=True)
+        for heading, column in (("Copy TB/s", "copy_tb_s"), ("With", "library")):
+            line[heading] = ", ".join(sorted({row[column] for row in own} - {""}))
+        lines.append(line)
+    return _markdown(lines)
+
+
+def _sweep_table(rows: Sequence[Row]) -> str:
+    def size(row: Row) -> str:
+        return next(name for name, limit in _SIZES.items() if int(row["bytes"]) < limit)
+
+    groups = _grouped((row for row in rows if row["seed"] and lead(row) > 0), lambda row: (row["table"], size(row)))
+    lines = []
+    for table, title in TABLES.items():
+        for band in (band for band in _SIZES if (table, band) in groups):
+            lines.append({"Lead over eager": f"{title}, {band}"})
+            for seed, own in sorted(_grouped(groups[table, band], lambda row: int(row["seed"])).items()):
+                leads = [lead(row) for row in own]
+                mean, worst, best = map(_number, (statistics.geometric_mean(leads), min(leads), max(leads)))
+                lines[-1][f"Seed {seed}"] = f"{mean} ({worst} to {best}, {len(leads)} cases)"
+    return _markdown(lines)
+
+
+def startup_table(rows: Sequence[Row]) -> str:
+    stages = _grouped((row for row in rows if row["table"] == "startup"), lambda row: row["name"].partition(" ")[2])
+    return _markdown(
+        [
+            {"Milliseconds": stage.capitalize(), **{_op(row): _number(_value(row, "ours_us") / 1e3) for row in own}}
+            for stage, own in stages.items()
+        ]
+    )
+
+
+def _losses(rows: Sequence[Row]) -> str:
+    timed = sorted((row for row in rows if lead(row) > 0), key=lead)
+    slower, much_slower = (sum(lead(row) < limit for row in timed) for limit in (1, 0.9))
+    text = f"Of {len(timed)} cases with a lead, it is under 1 in {slower} and under 0.9 in {much_slower}."
+    text += "".join(f"\nOurs is wrong in `{row['name']}`." for row in rows if row["ours_us"] == "wrong")
+    large = [row for row in timed if int(row["bytes"]) >= 64 * MIB]
+    for what, over, under in (
+        ("peak memory over eager's", "ours_peak_bytes", "eager_peak_bytes"),
+        ("floor ratio", "gpu_us", "floor_us"),
+    ):
+        if ratios := [(value, row["name"]) for row in large if (value := _ratio(row, over, under)) > 0]:
+            value, name = max(ratios)
+            text += f"\nFrom 64 MiB, the highest {what} is {_number(value)}, in `{name}`."
+    heading = "The worst case of the ten ops that lose most"
+    worst = [_case_line(own[0], heading) for own in _grouped(timed, _op).values() if lead(own[0]) < 1][:10]
+    table = _markdown([{key: line[key] for key in (heading, "Ours", "Eager", "Lead", "Path")} for line in worst])
+    return f"{text}\n\n{table}"
+
+
+def _remarks(measured: Mapping[str, Measured], kernels: bool) -> Iterator[str]:
+    problems = defaultdict(list)
+    for case, results in measured.items():
+        for name, result in results.items():
+            if kernels and "kernels" in result:
+                yield f"{case}: {name}"
+                yield from (f"{k['us']:12.1f} us {k['launches']:5} x {k['name']}" for k in result["kernels"])
+            if "message" in result and (result["status"] != "unavailable" or name == "ours"):
+                problems[name, result["message"]].append(case)
+    for (name, message), cases in problems.items():
+        yield f"{name} in {cases[0]}{f' and {len(cases) - 1} more' if cases[1:] else ''}: {message}"
+
+
+def summary(rows: Sequence[Row], measured: Mapping[str, Measured], kernels: bool) -> str:
+    """What a run prints, with whatever went wrong last."""
+    parts = _setup_table(rows), _case_tables(rows), _sweep_table(rows), "\n".join(_remarks(measured, kernels))
+    return "\n\n".join(filter(None, parts))
+
+
+def _draw_table(axes: Any, title: str, rows: Sequence[Row]) -> None:
+    leads = [lead(row) for row in rows]
+    colors = [_FASTER if value >= 1 else _SLOWER for value in leads]
+    # Bars grow from 1, so a loss points left.
+    axes.barh([row["name"] for row in rows], [value - 1 for value in leads], 0.7, left=1, color=colors)
+    for position, value in enumerate(leads):
+        axes.text(max(value, 1) * 1.08, position, f"{_number(value)}x", va="center", fontsize=9)
+    axes.set_title(title, loc="left", fontsize=11, weight="bold")
+    axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.minorticks_off()
+    axes.tick_params(axis="y", length=0, labelsize=9)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+def _draw_chart(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if not row["seed"] and row["table"] != "cpu" and lead(row) > 0]
+    if not rows:
+        raise ValueError("no case of the tables has a lead to draw")
+    tables = list(_grouped(rows, lambda row: row["table"]).items())
+    columns = [column for column in (tables[:2], tables[2:]) if column]
+    lines = max(sum(len(own) + 3 for _, own in column) for column in columns)
+    figure = Figure(figsize=(6.5 * len(columns), 0.8 + 0.23 * lines), layout="constrained")
+    for panel, column in zip(figure.subfigures(1, len(columns), squeeze=False)[0], columns, strict=True):
+        grid = panel.subplots(len(column), height_ratios=[len(own) for _, own in column], squeeze=False)
+        for axes, (table, own) in zip(grid[:, 0], column, strict=True):
+            _draw_table(axes, TABLES[table], own)
+            axes.set_xlim(0.8 * min(1, *map(lead, rows)), 3 * max(1, *map(lead, rows)))
+    devices, releases = (" and ".join(sorted({row[column] for row in rows})) for column in ("device", "tritongrad"))
+    figure.suptitle(f"Speed-up of forward plus backward over the fastest peer\n{devices}, tritongrad {releases}")
+    figure.savefig(path, dpi=110)
+
+
+def filled_in(page: str, rows: Sequence[Row]) -> str:
+    """The page with fresh text between each `<!-- begin NAME -->` and the `<!-- end -->` after it."""
+    sections = {
+        "setup": _setup_table(rows),
+        "tables": _case_tables([row for row in rows if not row["seed"]]),
+        "sweep": _sweep_table(rows),
+        "startup": startup_table(rows),
+        "losses": _losses(rows),
+    }
+    marked = re.compile(r"(<!-- begin (\w+) -->).*?(<!-- end -->)", re.DOTALL)
+    return marked.sub(lambda match: f"{match[1]}\n{sections[match[2]]}\n\n{match[3]}", page)
+
+
+def write_docs(rows: Sequence[Row], docs: Path) -> None:
     page = docs / "benchmarks.md"
-    text = page.read_text()
-    for name, render in _SECTIONS.items():
-        path = results / f"{name}.json"
-        parts = ["Not measured yet."]
-        if path.exists():
-            document = json.loads(path.read_text())
-            parts = [tables.provenance(document), *render(document)]
-            if name == "tables":
-                draw_chart(document, docs / "speedup.png")
-        start, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-        section = re.search(f"{start}.*?{end}", text, re.DOTALL)
-        if section is None:
-            raise ValueError(f"{page} lacks the markers {start} and {end}")
-        text = text[: section.start()] + "\n\n".join([start, *parts, end]) + text[section.end() :]
+    text = filled_in(page.read_text(), rows)
+    _draw_chart(rows, docs / "speedup.png")
     page.write_text(text)

@@ -1,114 +1,95 @@
-"""The results file: what was measured, on what, and from which source."""
+"""The results file: a CSV with a row for each case, which also says what the case was measured on."""
 
-import datetime
-import hashlib
+import csv
 import importlib.metadata
-import json
 import os
 import platform
-import threading
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import tritongrad
-from benchmarks import verdicts
 from benchmarks.case import Case
-from benchmarks.suite import Suite
+from benchmarks.checking import Measured
 
-DIRECTORY = Path(__file__).parent / "results"
+Row = dict[str, str]
+
+COMMITTED = Path(__file__).parent / "results" / "results.csv"
+
+CONTENDERS = ("ours", "always", "eager", "compile", "flaggems", "rewritten")
+SETUP = ("device", "torch", "triton", "tritongrad", "caveat")
+COLUMNS = (
+    *("table", "seed", "name", "bytes"),
+    *(f"{name}_us" for name in CONTENDERS),  # wall time, or a word for why there is none
+    *("gpu_us", "floor_us", "ours_peak_bytes", "eager_peak_bytes", "ours_error", "eager_error", "path"),
+    *("copy_tb_s", "library", *SETUP),
+)
 
 
-def source_hash() -> str:
-    """Ties results to the code that made them, also where there is no git."""
-    root = Path(tritongrad.__file__).parent
-    digest = hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
-    return digest.hexdigest()[:16]
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
 
 
-def environment(device: str) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", "flag_gems", "transformers"):
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
+def setup(device: str, toy: bool) -> Row:
+    """What this process measures on, and anything that makes its figures unlike a user's."""
+    routing = os.environ.get("TRITONGRAD", "auto")
+    caveats = {
+        "toy sizes": toy,
+        "Triton's interpreter": os.environ.get("TRITON_INTERPRET") == "1",
+        f"routing {routing}": routing != "auto",
+    }
+    cpu = f"{platform.machine()} CPU with {os.cpu_count()} cores"
     return {
-        "card": torch.cuda.get_device_name()
-        if device == "cuda"
-        else f"{platform.machine()} CPU, {os.cpu_count()} cores",
-        "versions": versions,
-        "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
-        "source": source_hash(),
-        "routing": os.environ.get("TRITONGRAD", "auto"),
-        "interpreter": os.environ.get("TRITON_INTERPRET") == "1",
+        "device": torch.cuda.get_device_name() if device == "cuda" else cpu,
+        "torch": str(torch.__version__),
+        "triton": _version("triton"),
+        "tritongrad": tritongrad.__version__,
+        "caveat": "; ".join(text for text, applies in caveats.items() if applies),
     }
 
 
-def write(path: Path, document: Mapping[str, Any]) -> None:
-    """Replaces the file in one move, so that a killed run never leaves half of one."""
+def _wall(result: Mapping[str, Any]) -> float | str | None:
+    if result["status"] == "ok":
+        return result.get("wall_us", "unfinished")
+    return None if result["status"] == "unavailable" else result["status"]
+
+
+def as_row(case: Case, measured: Measured, bandwidth: float | None) -> Row:
+    ours = measured["ours"]
+    cells: dict[str, Any] = {"table": case.table, "seed": case.seed, "name": case.name, "bytes": case.nbytes}
+    cells |= {f"{name}_us": _wall(result) for name, result in measured.items()}
+    cells |= {"gpu_us": ours.get("gpu_us"), "path": ours.get("path")}
+    for name in ("ours", "eager"):
+        result = measured.get(name, {})
+        cells[f"{name}_peak_bytes"] = result.get("peak_bytes")
+        cells[f"{name}_error"] = f"{result['error']:.2g}" if "error" in result else None
+    if bandwidth and "gpu_us" in ours and "least_bytes" in ours:
+        cells |= {"floor_us": round(ours["least_bytes"] / bandwidth * 1e6, 4), "copy_tb_s": f"{bandwidth / 1e12:.2f}"}
+    library = "flag_gems" if cells.get("flaggems_us") else "transformers" if case.table == "steps" else None
+    if library and (version := _version(library)):
+        cells["library"] = f"{library} {version}"
+    return {column: "" if cells.get(column) is None else str(cells[column]) for column in COLUMNS}
+
+
+def read(path: Path) -> list[Row]:
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def update(path: Path, rows: Iterable[Row]) -> None:
+    """Replaces the rows of the same cases, adds the new ones and keeps the rest."""
+    # Two seeds of the sweep can draw the same name.
+    merged = {(row["seed"], row["name"]): row for row in (*(read(path) if path.exists() else ()), *rows)}
     path.parent.mkdir(parents=True, exist_ok=True)
+    # Replaced in one move, so that a killed run never leaves half a file.
     partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(document, indent=1) + "\n")
+    with partial.open("w", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(merged.values())
     partial.replace(path)
-
-
-def _row(case: Case) -> verdicts.Row:
-    copied = ("name", "table", "op", "reference", "rivals", "memory_bound", "fused", "smaller_twin")
-    return {
-        **{key: getattr(case, key) for key in copied},
-        "bytes": case.nbytes,
-        "targets": {name: value for name, value in asdict(case.targets).items() if value is not None},
-        "results": {},
-    }
-
-
-class Results:
-    """Collects measurements from any thread, and keeps the file at most a second or so behind."""
-
-    def __init__(self, suite: Suite, cases: Sequence[Case], path: Path | None) -> None:
-        self._rows = {case.name: _row(case) for case in cases}
-        self._path = path
-        self._lock = threading.RLock()
-        self._saved = time.monotonic()
-        self.document: dict[str, Any] = {
-            **environment(suite.device),
-            "suite": asdict(suite),
-            "complete": False,
-            "bandwidth": None,
-            "cases": list(self._rows.values()),
-        }
-
-    def of(self, case: str, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-        results = self._rows[case]["results"]
-        return {name: results[name] for name in names if name in results}
-
-    def update(self, case: str, update: Mapping[str, Mapping[str, Any]], fresh: bool = False) -> None:
-        with self._lock:
-            results = self._rows[case]["results"]
-            for name, values in update.items():
-                results[name] = {**({} if fresh else results[name]), **values}
-            if time.monotonic() - self._saved > 1:
-                self.save()
-
-    def set_bandwidth(self, bytes_per_second: float) -> None:
-        self.document["bandwidth"] = round(bytes_per_second)
-
-    def finish(self, seconds: float) -> None:
-        self.document.update(complete=True, seconds=round(seconds))
-
-    def save(self) -> None:
-        with self._lock:
-            for row in self._rows.values():
-                verdicts.derive(row, self._rows, self.document["bandwidth"])
-            if self.document["suite"]["sweep_count"]:
-                self.document["everywhere"] = verdicts.everywhere(self.document["cases"])
-            if self._path:
-                write(self._path, self.document)
-            self._saved = time.monotonic()

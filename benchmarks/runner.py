@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from benchmarks.case import MIB, Case
-from benchmarks.checking import OURS
+from benchmarks.checking import OURS, Measured
 from benchmarks.pool import START_LIMIT, Failed, MemoryBudget, Worker, in_parallel
-from benchmarks.results import Results
-from benchmarks.suite import Suite
+from benchmarks.timing import profiled_steps
+from benchmarks.worker import Suite
 
 # The kinds of process, with the relative cost of warming one case. Ours, eager and the hand rewrite share "main" so
 # that they can alternate. The other peers are kept apart: one may hang in its compiler, the other overrides ATen.
@@ -57,34 +57,32 @@ def _workers(jobs: Sequence[Job], suite: Suite, count: int) -> list[Worker]:
     return workers
 
 
-def profiled_steps(name: str, wall_us: float) -> int:
-    """About 10 ms of steps. A peer's slowest cases are left out, since no target rests on them."""
-    return 0 if wall_us > 1e5 and name not in OURS else max(1, min(10, int(1e4 / wall_us)))
-
-
 class Runner:
-    def __init__(self, suite: Suite, results: Results, limit: float) -> None:
-        self.suite, self.results, self.limit = suite, results, limit
+    """Fills in `measured` and `bandwidth` as it goes, so that a run that is stopped leaves what it had."""
+
+    def __init__(self, suite: Suite, cases: Sequence[Case], limit: float) -> None:
+        self.suite, self.cases, self.limit = suite, cases, limit
+        self.measured: dict[str, Measured] = {case.name: {} for case in cases}
+        self.bandwidth: float | None = None
         self._start = time.monotonic()
 
-    def run(self, cases: Sequence[Case], peers: Sequence[str], worker_count: int) -> None:
-        jobs = _jobs(cases, peers, self.suite.device)
+    def run(self, peers: Sequence[str], worker_count: int) -> None:
+        jobs = _jobs(self.cases, peers, self.suite.device)
         workers = _workers(jobs, self.suite, worker_count)
         try:
-            self._say(f"compiling and checking {len(cases)} cases in {len(workers)} processes")
+            self._say(f"compiling and checking {len(self.cases)} cases in {len(workers)} processes")
             self._check(jobs, workers)
             try:
-                self.results.set_bandwidth(workers[0].call("bandwidth", limit=START_LIMIT))
+                self.bandwidth = workers[0].call("bandwidth", limit=START_LIMIT)
             except Failed as failed:
                 self._say(f"no copy bandwidth, so no floors: {failed}")
             for kind in _COSTS:
-                if own := [job for job in jobs if job.kind == kind]:
-                    self._measure(kind, own, [worker for worker in workers if worker.kind == kind])
-            self.results.finish(time.monotonic() - self._start)
+                self._time([job for job in jobs if job.kind == kind])
+            if self.suite.device == "cuda":
+                self._profile([job for job in jobs if job.kind == "main"], [w for w in workers if w.kind == "main"])
             self._say("done")
         finally:
             in_parallel(workers, Worker.close)
-            self.results.save()
 
     def _say(self, message: str) -> None:
         print(f"[{time.monotonic() - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)
@@ -96,7 +94,12 @@ class Runner:
             update = job.worker.call(command, job.case.name, names, limit=limit)
         except Failed as failed:
             update = dict.fromkeys(names, failed.result if essential else {"message": f"{command}: {failed}"})
-        self.results.update(job.case.name, update, fresh=command == "check")
+        measured = self.measured[job.case.name]
+        for name, values in update.items():
+            measured[name] = values if command == "check" else {**measured[name], **values}
+
+    def _results(self, job: Job) -> Measured:
+        return {name: result for name, result in self.measured[job.case.name].items() if name in job.names}
 
     def _check(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
         on_gpu = self.suite.device == "cuda"
@@ -117,27 +120,24 @@ class Runner:
 
         in_parallel(workers, drain)
         for job in jobs:
-            messages = [result.get("message", "") for result in self.results.of(job.case.name, job.names).values()]
+            messages = [result.get("message", "") for result in self._results(job).values()]
             if job.worker is None or any("out of memory" in text or "ALLOC_FAILED" in text for text in messages):
                 job.worker = job.worker or next(worker for worker in workers if worker.kind == job.kind)
                 self._call(job, "check", job.names)
 
-    def _measure(self, kind: str, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
-        self._say(f"{kind}: wall times")
+    def _time(self, jobs: Sequence[Job]) -> None:
+        if jobs:
+            self._say(f"{jobs[0].kind}: wall times")
         for job in jobs:
-            checked = self.results.of(job.case.name, job.names)
-            if names := [name for name, result in checked.items() if result["status"] in ("ok", "wrong")]:
+            if names := [name for name, result in self._results(job).items() if result["status"] in ("ok", "wrong")]:
                 self._call(job, "time", names)
-        if self.suite.device != "cuda":
-            return
 
-        self._say(f"{kind}: kernel times")
+    def _profile(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
+        self._say("kernel times")
         in_parallel(workers, lambda worker: worker.call("start_profiler", limit=self.limit))
         for job in jobs:
-            timed = self.results.of(job.case.name, job.names)
-            steps = {name: profiled_steps(name, r["wall_us"]) for name, r in timed.items() if "wall_us" in r}
-            if self.suite.sweep_count:
-                # Profiling all of a sweep would double its time, and only our larger cases are held to a floor.
-                steps = {name: n for name, n in steps.items() if name in OURS and job.case.nbytes >= 16 * MIB}
-            if steps := {name: count for name, count in steps.items() if count}:
+            timed = self._results(job).items()
+            steps = {name: profiled_steps(r["wall_us"]) for name, r in timed if name in OURS and "wall_us" in r}
+            # Profiling all of a sweep would double its time, and its smaller cases are bound by the host.
+            if steps and (job.case.seed is None or job.case.nbytes >= 16 * MIB):
                 self._call(job, "profile", steps, essential=False)

@@ -1,14 +1,12 @@
 """One case in the calling process, for tuning from a script."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from benchmarks import checking, timing
 from benchmarks.case import Case
 from benchmarks.registry import table_cases
-from benchmarks.runner import profiled_steps
 from benchmarks.workload import Workload
 
 
@@ -19,8 +17,8 @@ def measure(
     seconds: float = 0.15,
     check: bool = True,
     profile: bool = True,
-) -> dict[str, dict[str, Any]]:
-    """Results by contender, as in the results files. `case` may be the name of a row of the tables.
+) -> checking.Measured:
+    """Measurements by contender. `case` may be the name of a row of the tables.
 
     Once the profiler has run, launches in this process cost more host time: pass `profile=False` to tune small cases.
     """
@@ -32,6 +30,6 @@ def measure(
     working = {name: workload.contender(name) for name in contenders if results[name]["status"] in ("ok", "wrong")}
     for name, times in timing.wall_times(working, device, seconds).items():
         results[name].update(times)
-        if profile and device == "cuda" and (steps := profiled_steps(name, times["wall_us"])):
-            results[name].update(timing.kernel_times(working[name], steps))
+        if profile and device == "cuda":
+            results[name].update(timing.kernel_times(working[name], timing.profiled_steps(times["wall_us"])))
     return results

@@ -7,9 +7,10 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from benchmarks.results import environment
+from benchmarks.results import Row, setup
+
+_ROOT = Path(__file__).parents[1]
 
 CALLS = {
     "cummax": "tritongrad.cummax(x, -1)[0]",
@@ -41,26 +42,28 @@ print(json.dumps(times))
 """
 
 
-def _cold_and_warm(call: str, device: str, toy: bool) -> dict[str, Any]:
+def _rows(op: str, device: str, toy: bool) -> list[Row]:
     rows, columns = (4, 4) if toy else (1024, 1024)
-    command = [sys.executable, "-c", _SCRIPT.format(call=call, device=device, rows=rows, columns=columns)]
-    result: dict[str, Any] = {}
+    script = _SCRIPT.format(call=CALLS[op], device=device, rows=rows, columns=columns)
+
+    def seconds(cache: str) -> dict[str, float]:
+        command, variables = [sys.executable, "-c", script], {**os.environ, "TRITON_CACHE_DIR": cache}
+        return json.loads(subprocess.check_output(command, env=variables, cwd=_ROOT, timeout=90).splitlines()[-1])
+
     with tempfile.TemporaryDirectory() as cache:
-        variables = {**os.environ, "TRITON_CACHE_DIR": cache}
-        for state in ("cold", "warm"):
-            try:
-                done = subprocess.run(
-                    command, env=variables, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=90
-                )
-            except subprocess.TimeoutExpired:
-                return {"message": "timed out"}
-            if done.returncode:
-                return {"message": done.stderr[-1000:]}
-            result[state] = json.loads(done.stdout.splitlines()[-1])
-    return result
+        empty, filled = seconds(cache), seconds(cache)
+    stages = {
+        "import": filled["import_s"],
+        "first call with an empty cache": empty["first_call_s"],
+        "first call with a filled cache": filled["first_call_s"],
+        "new shape": empty["new_shape_s"],
+    }
+    return [
+        {"table": "startup", "seed": "", "name": f"{op} {stage}", "ours_us": f"{taken * 1e6:.1f}", **setup(device, toy)}
+        for stage, taken in stages.items()
+    ]
 
 
-def measure_startup(ops: list[str], device: str, toy: bool, workers: int) -> dict[str, Any]:
+def measure_startup(ops: list[str], device: str, toy: bool, workers: int) -> list[Row]:
     with ThreadPoolExecutor(workers) as threads:
-        results = list(threads.map(lambda op: _cold_and_warm(CALLS[op], device, toy), ops))
-    return {**environment(device), "suite": {"toy": toy}, "startup": dict(zip(ops, results, strict=True))}
+        return [row for rows in threads.map(lambda op: _rows(op, device, toy), ops) for row in rows]

@@ -117,7 +117,7 @@ def _many_views(op: str, rng: random.Random, shape: Shape) -> Draw | None:
         return Draw(op, f"dim {dim} {count} slices", calls.views(keys), [shape])
     op = rng.choice(("select", "narrow"))
     arguments = [(dim, i) if op == "select" else (dim, i * width, width) for i in range(count)]
-    return Draw(op, f"dim {dim} {count} calls", calls.separate_calls(op, arguments), [shape], {"fused": True})
+    return Draw(op, f"dim {dim} {count} calls", calls.separate_calls(op, arguments), [shape])
 
 
 def _contiguous(op: str, rng: random.Random, shape: Shape) -> Draw | None:
@@ -134,6 +134,7 @@ _DRAWERS: dict[str, Drawer] = {
     **dict.fromkeys(("views", "separate views"), _many_views),
     "contiguous": _contiguous,
 }
+_TABLE_OF: dict[Drawer, str] = {_scan: "scans", _dist: "distances", _all_pairs: "distances"}  # the rest are views
 # The kinds with the most schedules come round twice.
 _ROTATION = (*_DRAWERS, "cummax", "cumsum", "logcumsumexp", "dist", "dist along a dim", "diagonal", "separate views")
 
@@ -175,7 +176,7 @@ def _case(kind: str, seed: int, nbytes: float, growth: int = 1) -> Case | None:
         return None
     layout = layouts[int(choice * len(layouts))]
     name = f"{draw.op} {_spelled(draw.shapes[0])} {draw.label} {dtype} {layout}"
-    fields = {"table": "sweep", "peers": ("eager",), "rivals": ("eager",), **draw.fields}
+    fields = {"table": _TABLE_OF.get(_DRAWERS[kind], "views"), "peers": ("eager",), **draw.fields}
     return tensor_case(name, draw.op, draw.shapes, *draw.pair, dtype=_DTYPES[dtype], layout=layout, **fields)
 
 
@@ -192,11 +193,11 @@ def sweep_cases(count: int, seed: int = 0, toy: bool = False) -> list[Case]:
             case_seed = rng.getrandbits(32)
             case = _case(kind, case_seed, nbytes)
         cases[case.name] = case
-        # Smaller cases are bound by host time, so they would pass whatever the kernel does. The all-pairs ops do
-        # far more work for their size.
+        # A twin shows how time grows with size, which host time hides in smaller cases. The all-pairs ops do far
+        # more work for their size.
         paired = position % 4 == 0 if toy else 8 * MIB <= nbytes <= 100 * MIB
         if paired or kind in ("cdist", "pdist"):
             twin = _case(kind, case_seed, nbytes, growth=10)
-            if twin and twin.name not in cases:
-                cases[twin.name] = replace(twin, smaller_twin=case.name)
-    return list(cases.values())
+            if twin:
+                cases.setdefault(twin.name, twin)
+    return [replace(case, seed=seed) for case in cases.values()]

@@ -84,14 +84,14 @@ def wall_times(contenders: Mapping[str, Contender], device: str, budget: float) 
                 with contender.scope():
                     samples[name].append(_steady_seconds(contender.step, batch, device))
     return {
-        name: {
-            "wall_us": round(statistics.median(seconds) * 1e6, 1),
-            "wall_range_us": [round(min(seconds) * 1e6, 1), round(max(seconds) * 1e6, 1)],
-            "steps": len(seconds) * plans[name][1],
-            "peak_bytes": peaks[name],
-        }
+        name: {"wall_us": round(statistics.median(seconds) * 1e6, 1), "peak_bytes": peaks[name]}
         for name, seconds in samples.items()
     }
+
+
+def profiled_steps(wall_us: float) -> int:
+    """About 10 ms of steps."""
+    return max(1, min(10, int(1e4 / wall_us)))
 
 
 def kernel_times(contender: Contender, steps: int) -> dict[str, Any]:

@@ -4,14 +4,30 @@ import contextlib
 import gc
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
 from benchmarks import checking, timing
-from benchmarks.suite import Suite
+from benchmarks.case import Case
+from benchmarks.registry import table_cases
+from benchmarks.sweep import sweep_cases
 from benchmarks.workload import Contender, Workload
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The description of a run. Cases cannot be pickled, so a worker rebuilds them from this."""
+
+    device: str
+    toy: bool
+    seconds: float  # of timing, per case and contender
+    sweep_count: int = 0  # none means the tables
+    seed: int = 0
+
+    def cases(self) -> list[Case]:
+        return sweep_cases(self.sweep_count, self.seed, self.toy) if self.sweep_count else table_cases(self.toy)
 
 
 class Commands:
@@ -37,10 +53,10 @@ class Commands:
             config.compile_threads = 1
             torch.compile(lambda x: x.sin().sum())(x).backward()
 
-    def check(self, case: str, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    def check(self, case: str, names: Sequence[str]) -> checking.Measured:
         return checking.check(Workload(self.cases[case], self.suite.device), names)
 
-    def time(self, case: str, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    def time(self, case: str, names: Sequence[str]) -> checking.Measured:
         workload = Workload(self.cases[case], self.suite.device)
         return timing.wall_times(
             {name: workload.contender(name) for name in names}, workload.device, self.suite.seconds
@@ -52,7 +68,7 @@ class Commands:
         x = torch.ones(8, device="cuda")
         timing.kernel_times(Contender(lambda: ([x + 1], ())), 1)
 
-    def profile(self, case: str, steps: dict[str, int]) -> dict[str, dict[str, Any]]:
+    def profile(self, case: str, steps: dict[str, int]) -> checking.Measured:
         workload = Workload(self.cases[case], self.suite.device)
         # Draws the incoming gradients, which must not be counted as part of a step.
         first = workload.contender(next(iter(steps)))

@@ -91,13 +91,12 @@ class Workload:
     def _step(self, forward: Forward, widen: bool = False) -> Step:
         inputs = [x.detach().double().requires_grad_() for x in self.inputs] if widen else self.inputs
         wanted, incoming = leaves(inputs), self._incoming
-        with_indices = self.case.op in ("cummax", "cummin")
 
         def step() -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
             outputs = as_sequence(forward(*inputs))
             if not wanted:
                 return outputs, ()
-            roots = outputs[:1] if with_indices else outputs
+            roots = outputs if outputs[-1].is_floating_point() else outputs[:-1]  # indices come last
             if not incoming:
                 dtypes = [self.case.dtype if widen else y.dtype for y in roots]
                 incoming.extend(

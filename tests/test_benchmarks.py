@@ -1,93 +1,129 @@
-"""The benchmark runs at toy size, survives its peers, and judges and reports what it measured."""
+"""The benchmark runs at toy size, fails on a wrong result, keeps the rows it did not measure, and matches its page."""
 
-import json
-import os
-import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import verdicts
-from benchmarks.case import MIB, least_traffic
+import tritongrad
+from benchmarks import report, results
+from benchmarks.__main__ import main
+from benchmarks.case import MIB, near_one
+from benchmarks.checking import check
 from benchmarks.pool import Failed, Worker
 from benchmarks.registry import table_cases
-from benchmarks.report import write_report
-from benchmarks.results import Results, source_hash
 from benchmarks.single import measure
-from benchmarks.suite import Suite
 from benchmarks.sweep import sweep_cases
-from benchmarks.workload import as_sequence
+from benchmarks.worker import Commands, Suite
+from benchmarks.workload import Workload, as_sequence
 
-ROOT = Path(__file__).parents[1]
 CASES = {case.name: case for case in table_cases()}
 TOYS = {case.name: case for case in table_cases(toy=True)}
-ON_GPU = torch.cuda.is_available()
+# One of every kind that the sweep draws.
+SWEPT = sweep_cases(22, toy=True)
+PAGE = report.DOCS / "benchmarks.md"
+QUICK = ("--toy", "--seconds", "0", "--workers", "1")
+CUMPROD = "cumprod 8192x8192 last dim"
 
 
-def benchmark(out: Path, *arguments: str) -> tuple[dict, str]:
-    """The results file and the printed summary of a toy run."""
-    command = [sys.executable, "-m", "benchmarks", *arguments, "--toy", "--out", str(out)]
-    # Toy tensors are below every size rule.
-    done = subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "TRITONGRAD": "always"}, capture_output=True, text=True, timeout=500
+@pytest.fixture
+def out(tmp_path: Path) -> Path:
+    return Path(shutil.copy(results.COMMITTED, tmp_path))
+
+
+@pytest.fixture
+def in_process(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A worker's commands run in this process, where they start at once and see what a test has patched."""
+
+    def call(worker: Worker, command: str, *arguments, limit: float):
+        # The profiler would slow every later test, and the bandwidth takes 2 GiB.
+        if command in ("check", "time"):
+            return getattr(Commands(worker._suite), command)(*arguments)
+        raise Failed({"status": "unavailable", "message": "not in this process"})
+
+    monkeypatch.setattr(Worker, "start", lambda worker: None)
+    monkeypatch.setattr(Worker, "call", call)
+
+
+def changed(path: Path) -> list[results.Row]:
+    committed = results.read(results.COMMITTED)
+    return [row for row in results.read(path) if row not in committed]
+
+
+@pytest.mark.parametrize("case", [*TOYS.values(), *SWEPT], ids=lambda case: case.name)
+def test_every_case_runs_our_code_and_is_right(case, device) -> None:
+    if case.name.startswith(("Phi-3", "Mamba")):
+        pytest.importorskip("transformers")
+    names = ["always", *(peer for peer in case.peers if peer in ("eager", "rewritten"))]
+    checked = check(Workload(case, "cpu" if case.table == "cpu" else device.type), names)
+    assert not [result for result in checked.values() if result["status"] != "ok" or "message" in result]
+    assert case.op == "contiguous" or checked["always"]["path"] not in ("", "torch")
+
+
+def test_a_run_replaces_only_its_own_rows_and_they_reach_the_page(out: Path, capsys) -> None:
+    assert main(["run", "--name", "cumprod", "--peer", "eager", *QUICK, "--out", str(out)]) == 0
+    assert [row["name"] for row in results.read(out)] == [row["name"] for row in results.read(results.COMMITTED)]
+    (row,) = changed(out)
+    assert row["name"] == CUMPROD and CUMPROD in capsys.readouterr().out
+    assert (row["torch"], row["tritongrad"]) == (torch.__version__, tritongrad.__version__)
+    assert float(row["ours_us"]) > 0 and float(row["eager_us"]) > 0
+    if torch.cuda.is_available():
+        assert all(float(row[column]) > 0 for column in ("gpu_us", "floor_us", "ours_peak_bytes"))
+
+    page = Path(shutil.copy(PAGE, out.parent))
+    main(["report", "--results", str(out), "--docs", str(out.parent)])
+    assert "toy sizes" in page.read_text()
+    assert page.with_name("speedup.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sweep_adds_rows_under_its_seed(in_process, out: Path) -> None:
+    assert (
+        main(["sweep", "--seed", "7", "--count", "22", "--name", "^split", "--always", *QUICK, "--out", str(out)]) == 0
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads(out.read_text()), done.stdout
+    drawn = [case.name for case in sweep_cases(22, 7, toy=True) if case.name.startswith("split")]
+    assert drawn and [(row["seed"], row["name"]) for row in changed(out)] == [("7", name) for name in drawn]
+    assert all(float(row["always_us"]) > 0 for row in changed(out))
 
 
-def test_the_tables_run_and_every_case_reaches_the_report(tmp_path: Path) -> None:
-    # A scan costs the interpreter half a second, so some of the many that differ only in shape are left out.
-    wanted = r"^(?!cummin (?!64x256)|cummax (64x2\^|2\^18|16x))"
-    options = ("--peer", "eager", "rewritten", "--seconds", "0", "--name", wanted)
-    document, printed = benchmark(tmp_path / "tables.json", "run", *options)
-    assert document["complete"] and document["source"] == source_hash()
-    assert document["versions"]["torch"] == torch.__version__
-    names = [name for name, case in CASES.items() if case.table != "cpu" and re.search(wanted, name)]
-    assert [row["name"] for row in document["cases"]] == names
-    for row in document["cases"]:
-        ours, eager = row["results"]["ours"], row["results"]["eager"]
-        if ours["status"] == "unavailable":  # transformers is optional
-            continue
-        assert {result["status"] for result in row["results"].values()} == {"ok"}, row
-        assert row["op"] == "contiguous" or any(call["path"] != "torch" for call in ours["calls"]), row
-        assert row["lead"] == pytest.approx(eager["wall_us"] / ours["wall_us"], abs=1e-4)
-        assert row["met"].keys() == row["targets"].keys() and row["name"] in printed
-        if ON_GPU:
-            assert ours["kernels"] and ours["gpu_us"] > 0 and ours["peak_bytes"] > 0
-
-    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path))
-    method = page.read_text().partition("<!--")[0]
-    write_report(tmp_path, tmp_path)
-    text = page.read_text()
-    assert text.startswith(method) and "toy sizes" in text
-    assert all(f"| {row['name']} |" in text for row in document["cases"])
-    assert (tmp_path / "speedup.png").read_bytes().startswith(b"\x89PNG")
-    write_report(tmp_path, tmp_path)
-    assert page.read_text() == text
+def test_a_run_writes_nothing_unasked(in_process, out: Path, monkeypatch) -> None:
+    before = out.read_bytes()
+    monkeypatch.setattr(results, "COMMITTED", out)
+    assert main(["run", "--table", "cpu", *QUICK]) == 0
+    assert out.read_bytes() == before
 
 
-def test_the_sweep_runs_and_is_judged(tmp_path: Path) -> None:
-    options = ("--count", "22", "--always", "--seconds", "0", "--name", "^(?!cumm|cumprod|logcumsumexp)")
-    document, printed = benchmark(tmp_path / "sweep.json", "sweep", *options)
-    assert all(row["results"][name]["wall_us"] > 0 for row in document["cases"] for name in ("ours", "always", "eager"))
-    assert any(row.get("growth") for row in document["cases"])
-    assert document["everywhere"][0]["met"]
+@pytest.mark.parametrize(
+    ("cumprod", "cells"),
+    [(lambda x, dim: x.cumprod(dim) * 1.01, ["wrong"]), (lambda x, dim: x.cumprod(9), [])],
+    ids=["wrong", "raises"],
+)
+def test_a_bad_result_of_ours_fails_the_run(cumprod, cells, in_process, out: Path, monkeypatch, capsys) -> None:
+    monkeypatch.setattr(tritongrad, "cumprod", cumprod)
+    assert main(["run", "--name", "cumprod", "--peer", "eager", *QUICK, "--out", str(out)]) == 1
+    assert f"ours in {CUMPROD}" in capsys.readouterr().out
+    assert [row["ours_us"] for row in changed(out)] == cells
 
-    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path))
-    write_report(tmp_path, tmp_path)
-    for verdict in document["everywhere"]:
-        assert verdict["target"] in printed and verdict["target"] in page.read_text()
+
+def test_a_stopped_run_saves_what_it_timed(in_process, out: Path, monkeypatch) -> None:
+    time = Commands.time
+
+    def stop_at_the_second(commands: Commands, case: str, names):
+        if "2000 calls" in case:
+            raise KeyboardInterrupt
+        return time(commands, case, names)
+
+    monkeypatch.setattr(Commands, "time", stop_at_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        main(["run", "--table", "cpu", *QUICK, "--out", str(out)])
+    assert [row["name"] for row in changed(out)] == ["select 16x200x2048 200 calls"]
 
 
-def test_startup_is_timed_with_an_empty_and_a_filled_cache(tmp_path: Path) -> None:
-    document, _ = benchmark(tmp_path / "startup.json", "startup", "--op", "diagonal")
-    for cache in ("cold", "warm"):
-        assert all(seconds > 0 for seconds in document["startup"]["diagonal"][cache].values())
+def test_startup_replaces_the_rows_of_its_op(out: Path) -> None:
+    assert main(["startup", "--op", "diagonal", "--toy", "--out", str(out)]) == 0
+    assert len(results.read(out)) == len(results.read(results.COMMITTED))
+    assert [row["name"].split()[0] for row in changed(out) if float(row["ours_us"]) > 0] == ["diagonal"] * 4
 
 
 def test_a_worker_is_replaced_after_a_time_out() -> None:
@@ -152,7 +188,7 @@ def test_a_result_is_checked_and_a_bad_one_spares_the_peers(ours, status: str) -
 def test_floors_at_three_terabytes_a_second(name: str, microseconds: int) -> None:
     case = CASES[name]
     inputs = case.inputs("meta")
-    traffic = least_traffic(case.op, inputs, as_sequence(case.eager(*inputs)))
+    traffic = case.least_traffic(inputs, as_sequence(case.eager(*inputs)))
     assert traffic / 3e6 == pytest.approx(microseconds, abs=2.1)
 
 
@@ -164,30 +200,39 @@ def test_the_sweep_is_seeded_and_covers_the_ground() -> None:
     assert {name.split()[-1] for name in names} == {"contiguous", "transposed", "channels-last", "sliced"}
     assert {case.dtype for case in cases} == {torch.float16, torch.bfloat16, torch.float32, torch.float64}
     assert min(case.nbytes for case in cases) <= 1024 and 900 * MIB < max(case.nbytes for case in cases) <= 1024 * MIB
-    assert sum(case.smaller_twin is not None for case in cases) >= 20
 
 
-def judged(name: str, **measurements: dict) -> dict:
-    results = Results(Suite("cpu"), [CASES[name]], None)
-    results.set_bandwidth(3e12)
-    results.update(name, measurements, fresh=True)
-    results.save()
-    return results.document["cases"][0]
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(2**22,), (512, 512), (3, 2)], ids=str)
+def test_running_products_stay_in_range(shape, dtype) -> None:
+    factors = near_one(torch.randn(shape, dtype=dtype)).to(dtype).double()
+    products = factors.cumprod(0)
+    assert 0.5 < products.min() < products.max() < 2
 
 
-def test_targets_are_judged_against_the_right_peer() -> None:
-    ours = {"status": "ok", "wall_us": 700, "gpu_us": 600, "least_bytes": 1.5e9}
-    peers = {"eager": {"wall_us": 2800}, "compile": {"wall_us": 1400}, "flaggems": {"status": "timeout"}}
-    core = judged("cummax 8192x8192 last dim", ours=ours, **peers)
-    assert (core["lead"], core["fastest_peer"], core["floor_ratio"]) == (2, "compile", 1.2)
-    assert core["met"] == {"lead": False, "floor_ratio": True}
-    assert judged("narrow 8x2048x12288 bf16 three calls", ours=ours, **peers)["lead"] == 4
-    assert not any(judged("cummax 8192x8192 last dim", ours={**ours, "status": "wrong"}, **peers)["met"].values())
+def test_every_cumprod_case_has_factors_near_one() -> None:
+    cases = [case for case in (*TOYS.values(), *SWEPT) if case.op == "cumprod"]
+    assert {case.seed for case in cases} == {None, 0}
+    assert all((case.inputs("cpu")[0] - 1).abs().max() < 0.5 for case in cases)
 
 
-@pytest.mark.parametrize(("wall_us", "extra_mib", "met"), [(1179, 256, True), (1181, 257, False)])
-def test_everywhere_allows_some_host_time_and_one_input_for_fused_views(wall_us, extra_mib, met: bool) -> None:
-    ours = {"status": "ok", "wall_us": wall_us, "peak_bytes": (100 + extra_mib) * MIB}
-    row = judged("diagonal 8192x8192 seven calls", ours=ours, eager={"wall_us": 1000, "peak_bytes": 100 * MIB})
-    _, time, memory, *_ = verdicts.everywhere([row])
-    assert (time["met"], memory["met"]) == (met, met)
+def test_the_lead_is_over_the_fastest_peer_that_finished() -> None:
+    walls = {"ours": 700, "eager": 2800, "compile": 1400, "rewritten": 350}
+    measured = {name: {"status": "ok", "wall_us": wall} for name, wall in walls.items()}
+    measured["ours"] |= {"gpu_us": 600, "least_bytes": 1.5e9}
+    row = results.as_row(CASES[CUMPROD], measured | {"flaggems": {"status": "timeout"}}, bandwidth=3e12)
+    assert (report.lead(row), row["floor_us"], row["flaggems_us"]) == (2, "500.0", "timeout")
+
+
+def test_every_committed_row_is_a_case_that_can_be_measured_again() -> None:
+    rows = [row for row in results.read(results.COMMITTED) if row["table"] != "startup"]
+    cases = [*CASES.values(), *sweep_cases(232, 0), *sweep_cases(232, 7)]
+    known = {("" if case.seed is None else str(case.seed), case.name) for case in cases}
+    assert not {(row["seed"], row["name"]) for row in rows} - known
+    assert not [row["name"] for row in rows if "toy" in row["caveat"]]
+
+
+def test_the_page_agrees_with_the_committed_results() -> None:
+    page, rows = PAGE.read_text(), results.read(results.COMMITTED)
+    assert report.filled_in(page, rows) == page, "run `python -m benchmarks report`"
+    assert not [row["name"] for row in rows if row["name"] in CASES and f"| {row['name']} " not in page]
