@@ -10,10 +10,11 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("records", "support")
 
-from support import NumPyBackend, log_launches, poison  # noqa: E402
+from support import NumPyBackend, forget_plans, log_launches, poison, set_limits  # noqa: E402
 
 import tritongrad  # noqa: E402
-from tritongrad._runtime import compiler, private, tuning  # noqa: E402
+from tritongrad._launch import compiler  # noqa: E402
+from tritongrad._routing import private, shortcuts  # noqa: E402
 from tritongrad.strided._backend import PortableBackend  # noqa: E402
 
 if compiler.has_kernels(torch.device("cpu")):
@@ -63,13 +64,15 @@ def device():
 def launches(monkeypatch):
     """Every kernel launch of the test, from any thread."""
     log_launches(monkeypatch, seen := [])
-    return seen
+    yield seen
+    forget_plans()
 
 
 @pytest.fixture
-def tune(monkeypatch):
+def tune():
     """`tune(max_tile=16, ...)` changes the tile rules for the test."""
-    return lambda **settings: monkeypatch.setattr(tuning, "current", tuning.Tuning(**settings))
+    yield set_limits
+    set_limits()
 
 
 @pytest.fixture
@@ -83,7 +86,7 @@ def poisoned(monkeypatch):
 
         return allocate_poisoned
 
-    allocators = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (private, "empty_on_current_gpu")]
+    allocators = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (shortcuts, "empty_on_current_gpu")]
     allocators += [(torch, "empty"), (torch, "empty_like")]
     for owner, name in allocators:
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -8,11 +8,12 @@ import sys
 from math import inf
 from pathlib import Path
 
+import pytest
 import torch
-from support import CUT, as_tuple
+from support import CUT, as_tuple, log_launches, set_limits
 
 import tritongrad
-from tritongrad._runtime import launch, tuning
+from tritongrad._ops import OPS
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -20,13 +21,14 @@ f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float6
 
 def step(op, shapes, *args, dtype=f32, backward=True, tiles=None, **kwargs):
     def run(device):
-        tuning.current = tuning.Tuning(**(tiles or {}))
+        set_limits(**(tiles or {}))
         operands = [torch.randn(shape, device=device).to(dtype).requires_grad_(backward) for shape in shapes]
         with tritongrad.routing("always"):
             outputs = [output for output in as_tuple(op(*operands, *args, **kwargs)) if output.requires_grad]
         if backward:
             torch.autograd.grad(outputs, operands, [torch.ones_like(output) for output in outputs])
 
+    run.op = op
     return run
 
 
@@ -50,14 +52,14 @@ EACH_KERNEL = [
 ]
 EACH_OPERATOR = [
     step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),
-    step(tritongrad.cumsum, [(7, 1000)], 1, dtype=f16, backward=False, tiles={"wide": True}),
+    step(tritongrad.cumsum, [(7, 1000)], 1, dtype=f16, backward=False, tiles={"wide_from": 0}),
     step(tritongrad.cumprod, [(7, 100, 6)], 1, dtype=bf16),
     step(tritongrad.cumprod, [(7, 100)], 1, dtype=f64),
     step(lambda x: tritongrad.cumsum(x.t(), 0), [(33, 20_001)], backward=False),
     step(lambda a, b: tritongrad.dist(a.t(), b), [(67, 131), (131, 67)], dtype=bf16),
     step(tritongrad.logcumsumexp, [(9, 1001)], 1, dtype=f64),
     step(tritongrad.dist, [(99,)] * 2, 0, backward=False),
-    step(tritongrad.dist, [(99,)] * 2, inf, tiles={**CUT, "wide": True}),
+    step(tritongrad.dist, [(99,)] * 2, inf, tiles={**CUT, "wide_from": 0}),
     step(tritongrad.dist, [(9, 1, 40), (9, 5, 40)], -inf, dtype=f16, dim=-1),
     step(tritongrad.dist, [(99,)] * 2, -1.5, dtype=f64, tiles=CUT),
     step(tritongrad.dist, [(99,)] * 2, 1.5, backward=False),
@@ -65,7 +67,7 @@ EACH_OPERATOR = [
     step(tritongrad.dist, [(3, 5, 40), (5, 40)], 3, dim=1, tiles=CUT),
     step(tritongrad.cdist, [(40, 24), (50, 24)], 0, backward=False),
     step(tritongrad.pdist, [(40, 24)], 1),
-    step(tritongrad.pdist, [(40, 3)], 3, dtype=f16, tiles={"wide": True}),
+    step(tritongrad.pdist, [(40, 3)], 3, dtype=f16, tiles={"wide_from": 0}),
     # Tile axes of 1, along which the compiler turns tensors into scalars.
     step(tritongrad.split, [(5, 1)], 1, 1),
     step(tritongrad.cumsum, [(1,)], 0, backward=False),
@@ -76,8 +78,8 @@ EACH_OPERATOR = [
 def compile_all(target):
     from triton.backends.compiler import GPUTarget
 
-    from tritongrad._distances.problem import Problem, kind_of
-    from tritongrad._scans.steps import OPERATORS
+    from tritongrad._distances.problem import Problem
+    from tritongrad._scans import operators
 
     package = Path(tritongrad.__file__).parent
     kernels = set()
@@ -90,21 +92,26 @@ def compile_all(target):
     for name, module in list(sys.modules.items()):
         if name.startswith("tritongrad") and hasattr(module, "has_kernels"):
             module.has_kernels = lambda device: True
-    launches, operators = [], set()
-    launch.Launch.__call__ = lambda self, *tensors: launches.append(self)
-    for name, make in OPERATORS.items():
-        OPERATORS[name] = lambda *args, name=name, make=make: operators.add(name) or make(*args)
-    for run in EACH_KERNEL + EACH_OPERATOR:
+    log_launches(pytest.MonkeyPatch(), launches := [], run=None)
+    steps = EACH_KERNEL + EACH_OPERATOR
+    for run in steps:
         run("cpu")
+    # A scan or a distance that has no step of its own is compiled for its example.
+    for op in OPS:
+        if op.function.saves and op.public not in [run.op for run in steps]:
+            step(op.public, op.shapes, *op.calls[0])("cpu")
 
     def seen(constant):
         return {each.constants[constant] for each in launches if constant in each.constants}
 
     exponents = 0, 0.5, 1, 1.5, 2, 3, -3, inf, -inf
-    kinds = {kind_of(Problem(name, p, dtype)) for name in ("dist", "cdist") for p in exponents for dtype in (f16, f32)}
+    problems = [
+        Problem(p, dtype, (), pairs=pairs) for p in exponents for dtype in (f16, f32) for pairs in (False, True)
+    ]
+    combines = {x for name, x in vars(operators).items() if name.startswith("_combine")}
     assert {each.kernel.__name__ for each in launches} == kernels, kernels
-    assert operators == set(OPERATORS) and len(seen("PHASE")) == 3 and len(seen("INDEX")) == 2
-    assert seen("KIND") == kinds
+    assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 3 and len(seen("INDEX")) == 2
+    assert seen("METHOD") == {problem.method for problem in problems}
     variants = dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches))
     for variant in variants:
         print(variant.kernel.__name__, flush=True)

@@ -1,13 +1,14 @@
 """One small call of every op, in each of its public forms, for the tests of how the ops fit into torch."""
 
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
 import torch
+from records import BY_NAME
 
 import tritongrad
+from tritongrad import _ops
 
 
 class Case(NamedTuple):
@@ -15,8 +16,8 @@ class Case(NamedTuple):
     title: str
     """The name of its Function and its Module."""
     args: tuple
-    operands: int = 1
-    stock: Callable | None = None
+    operands: int
+    stock: Callable
 
     def function(self, x, y):
         return getattr(tritongrad, self.name)(*(x, y)[: self.operands], *self.args)
@@ -25,37 +26,28 @@ class Case(NamedTuple):
         return getattr(tritongrad, self.title).apply(*(x, y)[: self.operands], *self.args)
 
     def torch(self, x, y):
-        return (self.stock or getattr(torch, self.name))(*(x, y)[: self.operands], *self.args)
+        return self.stock(*(x, y)[: self.operands], *self.args)
 
     def module(self):
         return getattr(tritongrad.nn, self.title)(*self.args)
 
 
-VIEWS = [
-    Case("diagonal", "Diagonal", (1, 0, 1)),
-    Case("slice", "Slice", (1, 1, 4, 2), stock=torch.ops.aten.slice.Tensor),
-    Case("narrow", "Narrow", (1, 1, 2)),
-    Case("select", "Select", (0, -1)),
-    Case("index", "Index", ((slice(1, None), None, 2),), stock=operator.getitem),
-    Case("views", "Views", (0, slice(None, 2)), stock=lambda x, *keys: tuple(x[key] for key in keys)),
-    Case("split", "Split", (2, 1)),
-    Case("split_with_sizes", "SplitWithSizes", ([1, 3], 1)),
-    Case("chunk", "Chunk", (2, 1)),
-    Case("unbind", "Unbind", (1,)),
-    Case("tensor_split", "TensorSplit", ([3, 1], 1)),
-]
-SAVING = [
-    Case("cummax", "CumMax", (1,)),
-    Case("cummin", "CumMin", (1,)),
-    Case("cumsum", "CumSum", (1,)),
-    Case("cumprod", "CumProd", (1,)),
-    Case("logcumsumexp", "LogCumSumExp", (1,)),
-    Case("dist", "Dist", (2,), operands=2),
-    Case("cdist", "CDist", (2.0,), operands=2),
-    Case("pdist", "PDist", (2.0,)),
-]
-"""The ops that save tensors for backward."""
-CASES = VIEWS + SAVING
+def _case(op):
+    record = BY_NAME[op.function.op_name]
+    return Case(
+        record.name, record.function, record.call, len(op.shapes), getattr(torch, record.name, record.reference)
+    )
+
+
+CASES = list(map(_case, _ops.OPS))
+CASE = {case.name: case for case in CASES}
+VIEWS = list(map(_case, _ops.VIEWS))
+SAVING = [case for case in CASES if case not in VIEWS]
+"""The scans and distances."""
+
+
+def named(names):
+    return [CASE[name] for name in names.split()]
 
 
 def each(cases):

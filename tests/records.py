@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from math import inf, nan
 
 import torch
@@ -13,7 +13,7 @@ from support import CUT, LAYOUTS, SERIAL, as_tuple, assert_accurate, assert_same
 import tritongrad
 
 aten = torch.ops.aten
-WIDE = {**CUT, "wide": True}
+WIDE = {**CUT, "wide_from": 0}
 
 
 class Sample:
@@ -56,6 +56,11 @@ class Record:
     errors: list[Sample]
     values: Callable = normal
     overlaps: bool = False
+    _: KW_ONLY
+    real: Callable
+    """From a width of about 264 to a sample that fills real tiles. Copies get theirs from 2^16 elements."""
+    call: tuple = ()
+    """The arguments for operands of 4 columns and any number of rows."""
 
     @property
     def op(self):
@@ -178,6 +183,8 @@ RECORDS = [
             wide((4, 3, 5), 2, 0, -1),
         ],
         [S((3,)), S(()), S((3, 4), 0, 1, 1), S((3, 4), 0, 0, -2), S((3, 4), 0, 0, 2), S((3, 4), 0.5), S((3, 4), None)],
+        real=lambda n: S((260, n), 1),
+        call=(1, 0, 1),
     ),
     Record(
         "slice",
@@ -194,6 +201,8 @@ RECORDS = [
             wide((5, 9), 1, -99, -2, 2),
         ],
         [S((3, 4), 2), S((3, 4), 0, 0, 2, 0), S((3, 4), 0, 2, 0, -1), S(()), S((3, 4), 0, 0.5)],
+        real=lambda n: S((260, n), 1, 5, -5, 2),
+        call=(1, 1, 4, 2),
     ),
     Record(
         "narrow",
@@ -202,6 +211,8 @@ RECORDS = [
         torch.narrow,
         [S((3, 4), 1, 1, 2), small((6, 2, 8), 0, -4, 3), S((3, 4), dim=-1, start=4, length=0), wide((3, 7), 1, 2, 5)],
         [S((3, 4), 1, 3, 2), S((3, 4), 1, 5, 0), S((3, 4), 1, 0, -1), S((3, 4), 2, 0, 1), S((), 0, 0, 1), S((3,), 0)],
+        real=lambda n: S((260, n), 1, 4, 200),
+        call=(1, 1, 2),
     ),
     Record(
         "select",
@@ -210,6 +221,8 @@ RECORDS = [
         torch.select,
         [S((3, 4), 1, 2), small((4, 3, 8), 1, -1), S((5,), dim=0, index=3), wide((3, 2, 5), 0, 1)],
         [S((3, 4), 1, 4), S((3, 4), 1, -5), S((3, 4), 2, 0), S((), 0, 0), S((3, 4), 0, 1.0), S((3, 4), 0, None)],
+        real=lambda n: S((64, 4, n), 1, 2),
+        call=(0, -1),
     ),
     Record(
         "index",
@@ -226,6 +239,8 @@ RECORDS = [
             wide((5, 4, 6), s_[::2, 1:, 1::2]),
         ],
         [S((3, 4), 3), S((3, 4), (0, 0, 0)), S((3, 4), s_[::-1]), S((3, 4), s_[::0]), S((3,), 0.5), S((), s_[:1])],
+        real=lambda n: S((4, 66, n), s_[1:, ::2, 8:]),
+        call=(s_[1:, None, 2],),
     ),
     Record(
         "views",
@@ -243,6 +258,8 @@ RECORDS = [
         ],
         [S((3, 4), 0, 3), S((3, 4), s_[:1], s_[::-1])],
         overlaps=True,
+        real=lambda n: S((260, n), s_[:, 1:], s_[3:]),
+        call=(0, s_[:2]),
     ),
     Record(
         "split",
@@ -259,6 +276,8 @@ RECORDS = [
             wide((5, 6), (2, 3)),
         ],
         [S((3, 4), [1, 1]), S((3, 4), [4, -1]), S((3, 4), 0), S((3, 4), -1), S((3, 4), 1, 2), S((), 1), S((3,), 1.5)],
+        real=lambda n: S((260, n), 100, 1),
+        call=(2, 1),
     ),
     Record(
         "split_with_sizes",
@@ -267,6 +286,8 @@ RECORDS = [
         torch.split_with_sizes,
         [S((3, 4), [1, 3], 1), small((4, 24), (16, 0, 8), dim=1), wide((5, 2, 3), [0, 5])],
         [S((3, 4), [1, 1]), S((3, 4), [4, -1]), S((3, 4), []), S((3, 4), 3), S((3, 4), [3], -3), S((), [1])],
+        real=lambda n: S((260, n), [1, 0, n - 1], 1),
+        call=([1, 3], 1),
     ),
     Record(
         "chunk",
@@ -275,6 +296,8 @@ RECORDS = [
         torch.chunk,
         [S((3, 4), 2, 1), small((4, 24), 3, dim=-1), S((6, 2), 4), S((2, 3), 7, 1)],
         [S((3, 4), 0), S((3, 4), -2), S((3, 4), 2, 2), S((), 1), S((3, 4), [1, 2]), S((3, 4), 2.0)],
+        real=lambda n: S((260, n), 2),
+        call=(2, 1),
     ),
     Record(
         "unbind",
@@ -283,6 +306,8 @@ RECORDS = [
         torch.unbind,
         [S((3, 4)), small((4, 3, 8), 1), S((5,)), S((2, 3, 4), dim=-1), wide((3, 1, 2), 1)],
         [S((3, 4), 2), S(()), S((3, 4), 0.0), S((3, 4), None)],
+        real=lambda n: S((66, n, 4), 2),
+        call=(1,),
     ),
     Record(
         "tensor_split",
@@ -299,12 +324,60 @@ RECORDS = [
         ],
         [S((3, 4), 0), S((3, 4), 2, 2), S((), 1), S((3, 4), torch.tensor([1.0])), S((3, 4), [0.5]), S((3, 4))],
         overlaps=True,
+        real=lambda n: S((520, n), 2, 1),
+        call=([3, 1], 1),
     ),
-    Record("cummax", "CumMax", "scan", _either_way(torch.cummax), _EXTREMA, _SCAN_ERRORS),
-    Record("cummin", "CumMin", "scan", _either_way(torch.cummin), _EXTREMA, _SCAN_ERRORS),
-    Record("cumsum", "CumSum", "scan", _either_way(torch.cumsum), _SCANS, [*_SCAN_ERRORS, S((3,), 0, dtype="float")]),
-    Record("cumprod", "CumProd", "scan", _either_way(torch.cumprod), _SCANS, _SCAN_ERRORS, near_one),
-    Record("logcumsumexp", "LogCumSumExp", "scan", _either_way(torch.logcumsumexp), _SCANS, _SCAN_ERRORS),
+    Record(
+        "cummax",
+        "CumMax",
+        "scan",
+        _either_way(torch.cummax),
+        _EXTREMA,
+        _SCAN_ERRORS,
+        real=lambda n: S((12, n), 1),
+        call=(1,),
+    ),
+    Record(
+        "cummin",
+        "CumMin",
+        "scan",
+        _either_way(torch.cummin),
+        _EXTREMA,
+        _SCAN_ERRORS,
+        real=lambda n: S((20, n), 0),
+        call=(1,),
+    ),
+    Record(
+        "cumsum",
+        "CumSum",
+        "scan",
+        _either_way(torch.cumsum),
+        _SCANS,
+        [*_SCAN_ERRORS, S((3,), 0, dtype="float")],
+        real=lambda n: S((3, 6, n), 1, reverse=True),
+        call=(1,),
+    ),
+    Record(
+        "cumprod",
+        "CumProd",
+        "scan",
+        _either_way(torch.cumprod),
+        _SCANS,
+        _SCAN_ERRORS,
+        near_one,
+        real=lambda n: S((n, 12), 0),
+        call=(1,),
+    ),
+    Record(
+        "logcumsumexp",
+        "LogCumSumExp",
+        "scan",
+        _either_way(torch.logcumsumexp),
+        _SCANS,
+        _SCAN_ERRORS,
+        real=lambda n: S((3, 5 * n), 1),
+        call=(1,),
+    ),
     Record(
         "dist",
         "Dist",
@@ -333,6 +406,8 @@ RECORDS = [
             S([(3,)], 1.0),
             *(S([(0,), (0,)], p) for p in (inf, -inf, -1)),
         ],
+        real=lambda n: S([(20, n), (20, n)], 3, dim=1),
+        call=(2,),
     ),
     Record(
         "cdist",
@@ -358,6 +433,8 @@ RECORDS = [
             S([(3, 4), (3, 4)], "fro"),
             S([(3, 4), (3, 4)], 2, "fastest"),
         ],
+        real=lambda n: S([(24, n // 8), (20, n // 8)], 1),
+        call=(2.0,),
     ),
     Record(
         "pdist",
@@ -373,6 +450,8 @@ RECORDS = [
             wide((5, 6), 3),
         ],
         [S((3,)), S((2, 3, 4)), S((3, 4), -1), S((3, 4), nan), S((3, 4), "fro")],
+        real=lambda n: S((24, n // 8)),
+        call=(2.0,),
     ),
     Record(
         "diagonal_backward",
@@ -387,6 +466,7 @@ RECORDS = [
             wide((3, 3), torch.Size([4, 3, 5]), 2, 0, -1),
         ],
         [S((2,), (3, 4), 0, 0, 1), S((3,), (3, 4), 0, 1, 1), S((3,), (3, 4), 0, 0, 2), S((3,), (3, -4), 0, 0, 1)],
+        real=lambda n: S((260,), (260, n), 0, 0, 1),
     ),
     Record(
         "slice_backward",
@@ -395,6 +475,7 @@ RECORDS = [
         aten.slice_backward,
         [S((3, 2), (3, 4), 1, 1, 3, 1), small((4, 8), (4, 24), -1, 8, 16, 1), wide((3, 4), (8, 4), 0, 1, 2**63 - 1, 3)],
         [S((3, 3), (3, 4), 1, 1, 3, 1), S((3, 2), (3, 4), 1, 1, 3, 0), S((3, 2), (3, 4), 2, 1, 3, 1)],
+        real=lambda n: S((130, n), (260, n), 0, 0, 260, 2),
     ),
     Record(
         "select_backward",
@@ -403,6 +484,7 @@ RECORDS = [
         aten.select_backward,
         [S((3,), (3, 4), 1, 2), small((4, 8), (4, 3, 8), 1, -1), S((), (5,), 0, 3), wide((2, 5), (3, 2, 5), 0, 1)],
         [S((2,), (3, 4), 1, 2), S((3,), (3, 4), 1, 4), S((3,), (3, 4), 2, 0)],
+        real=lambda n: S((64, n), (64, 4, n), 1, 2),
     ),
     Record(
         "cummaxmin_backward",
@@ -418,6 +500,7 @@ RECORDS = [
         ],
         [],
         scattered,
+        real=lambda n: S([(12, n)] * 3, 1),
     ),
 ]
 BY_NAME = {record.name: record for record in RECORDS}

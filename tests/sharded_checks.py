@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad as tg
-from tritongrad._runtime import compiler
+from tritongrad._launch import compiler
 
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
 INF, NAN = math.inf, math.nan

@@ -14,9 +14,10 @@ from pathlib import Path
 import sharded_checks
 import torch
 import torch.distributed as c10d
+from support import set_limits
 from torch.distributed.device_mesh import init_device_mesh
 
-from tritongrad._runtime import compiler, tuning
+from tritongrad._launch import compiler
 
 
 def run_rank(rank, folder, device, shape):
@@ -44,7 +45,7 @@ def main(folder, device, shape):
         import interpreter
 
         interpreter.install()
-        tuning.current = tuning.Tuning(max_tile=16)
+        set_limits(max_tile=16)
     # Forked, so that torch is imported once and not once for each rank.
     context = multiprocessing.get_context("fork")
     others = [

@@ -1,15 +1,19 @@
 """Layouts, tile settings and comparisons that the tests share."""
 
-import functools
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tritongrad._runtime import launch, memo, plan
+from tritongrad._distances import tiling
+from tritongrad._launch import layout
+from tritongrad._launch.launch import Launches, allocate
+from tritongrad._routing import plan, shortcuts
+from tritongrad._scans import rules
 from tritongrad.strided import Backend
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +31,17 @@ CUT = {
     "norm_cached": 2,
 }
 """Small inputs are scanned in chunks, and their reductions are split."""
+_LIMITS = {
+    "max_tile": (layout, "MAX_TILE"),
+    "wide_from": (layout, "WIDE_FROM"),
+    "scan_rules": (rules, "RULES"),
+    "scan_serial_tiles": (rules, "SERIAL_TILES"),
+    "scan_programs": (rules, "PROGRAMS"),
+    "norm_serial_tiles": (tiling, "SERIAL_TILES"),
+    "norm_programs": (tiling, "PROGRAMS"),
+    "norm_cached": (tiling, "CACHED"),
+}
+_DEFAULTS = {name: getattr(*place) for name, place in _LIMITS.items()}
 
 FEW = os.environ.get("TRITONGRAD_TEST_CASES", "few" if torch.cuda.is_available() else "all") == "few"
 """On a GPU each new kernel variant takes seconds to compile, so sweeps are thinned unless the variable says "all"."""
@@ -38,6 +53,27 @@ def thinned(cases, count):
     if not FEW:
         return cases
     return [cases[at] for at in sorted(sorted(range(len(cases)), key=lambda at: at * 0.6180339887 % 1)[:count])]
+
+
+def forget_plans():
+    plan.cache.clear()
+    for planner in vars(sys.modules.get("tritongrad.strided._plans", sys)).values():
+        if hasattr(planner, "cache_clear"):
+            planner.cache_clear()
+
+
+def set_limits(**limits):
+    """Plan from now on with these numbers of the tile rules, and the defaults for the rest."""
+    for name, value in {**_DEFAULTS, **limits}.items():
+        setattr(*_LIMITS[name], value)
+    forget_plans()
+
+
+def forget_probes(*probes):
+    for probe in probes:
+        probe.cache_clear()
+    shortcuts._kinds.clear()
+    forget_plans()
 
 
 def name_of(value):
@@ -105,30 +141,25 @@ def assert_accurate(actual, expected, *, exact=False, scale=None, slack=1):
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def log_launches(monkeypatch, seen):
-    """Append each kernel launch to `seen`, from any thread, whether by itself or by a plan's flattened form."""
-    call, on = launch.Launch.__call__, plan.Plan.on
+def log_launches(monkeypatch, seen, run=Launches.run):
+    """Append each kernel launch to `seen`, from any thread. With `run=None` it is only logged."""
+    inside = threading.local()
 
-    def logged(self, *tensors):
-        seen.append(self)
-        call(self, *tensors)
+    def logged(self, by_torch, *inputs):
+        if run is None:
+            seen.extend(self.steps)
+            return allocate(inputs[0], self.buffers[: self.outputs])
+        if getattr(inside, "running", None) is self:  # it has loaded its kernels, and starts over
+            return run(self, by_torch, *inputs)
+        seen.extend(self.steps)
+        inside.running = self
+        try:
+            return run(self, by_torch, *inputs)
+        finally:
+            inside.running = None
 
-    def logged_on(self, *examples):
-        run = on(self, *examples)
-        if isinstance(run, functools.partial):  # it goes through each launch
-            return run
-
-        def logged_run(*inputs):
-            before, outputs = len(seen), run(*inputs)
-            if len(seen) == before:
-                seen.extend(each for each, _ in self.steps)
-            return outputs
-
-        return logged_run
-
-    monkeypatch.setattr(launch.Launch, "__call__", logged)
-    monkeypatch.setattr(plan.Plan, "on", logged_on)
-    monkeypatch.setattr(memo, "known", {})
+    monkeypatch.setattr(Launches, "run", logged)
+    plan.cache.clear()  # its plans hold the method that they were made with
 
 
 def reached(launches):
@@ -142,8 +173,8 @@ def reached(launches):
         elif name == "merge":
             names.add("split")
         elif name == "norm":
-            a, b = (access[3:] for access in constants["ACCESS"][:2])
-            moves = {(x, y) for x, y, extent in zip(a, b, constants["SHAPE"][0], strict=True) if extent > 1}
+            a, b = (access.moves for access in constants["ACCESS"][:2])
+            moves = {(x, y) for x, y, extent in zip(a, b, constants["TILING"].extents, strict=True) if extent > 1}
             names |= {"outer"} if {(True, False), (False, True)} <= moves else set()
     return names
 

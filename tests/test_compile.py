@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 import torch
-from public import CASES, SAVING, VIEWS, close, each, operands, raw_gradients, scalar, step, tensors
+from public import CASES, SAVING, VIEWS, close, each, named, operands, raw_gradients, scalar, step, tensors
 from support import ROOT, run_python
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad
@@ -89,7 +90,7 @@ def test_options_compile_with_symbolic_arguments(option, device):
     close(step(lambda x, y: fast(x, y, 1, 2.0), x, y), step(lambda x, y: stock(x, y, 1, 2.0), x, y))
 
 
-@each([VIEWS[0], SAVING[0], SAVING[5]])
+@each(named("diagonal cummax dist"))
 def test_an_op_compiles_on_its_own(case, device):
     x, y = operands(device)
     fast = compiled(getattr(tritongrad, case.name))
@@ -167,7 +168,7 @@ def test_compiled_autograd_over_an_eager_forward(device, launches):
     close((x.grad, y.grad), step(lambda x, y: [case.torch(x, y) for case in SAVING], x, y)[1])
 
 
-@each([SAVING[0], SAVING[3], SAVING[6]])
+@each(named("cummax cumprod cdist"))
 def test_inductor_keeps_our_kernels(case, device, launches):
     x, y = operands(device)
     ours = step(compiled(case.function, backend="inductor"), x, y)
@@ -176,7 +177,7 @@ def test_inductor_keeps_our_kernels(case, device, launches):
 
 
 @pytest.mark.gpu
-@each([VIEWS[0], SAVING[0], SAVING[3], SAVING[5], SAVING[6]])
+@each(named("diagonal cummax cumprod dist cdist"))
 def test_reduce_overhead_replays_on_new_data(case, device, launches):
     counters.clear()
     fast = torch.compile(lambda x, y: tensors(case.function(x, y))[0] * 2, fullgraph=True, mode="reduce-overhead")
@@ -244,34 +245,47 @@ def test_the_disk_cache_does_not_serve_the_backward_of_another_release(tmp_path)
 
     assert [run(), run()] == ["[3.0, 2.0, 1.0] 0", "[3.0, 2.0, 1.0] 1"]
     with (tmp_path / "tritongrad/_scans/cumulative.py").open("a") as source:
-        source.write(
-            "_opaque.register_autograd(lambda ctx, grads: (grads[0], *[None] * 6), setup_context=_keep_opaque)"
-        )
+        source.write("CumSum.backward = staticmethod(lambda ctx, grad: (None, grad))")
     assert run() == "[1.0, 1.0, 1.0] 0"
 
 
-def opcheck_samples(x, y):
-    grad, ops, release = torch.randn_like(x), torch.ops.tritongrad, tritongrad.__version__
-    a, b = x.detach(), y.detach()
-    norms = torch.cdist(a, b)
-    return {
-        "extremum": (ops.extremum, (x, "cummax", 1, False, True, True, release)),
-        "segment_sum": (ops.segment_sum, (grad, a == a.cummax(1).values, 1, False)),
-        "cumsum": (ops.cumulative, (x, "cumsum", 1, x.dtype, False, False, release)),
-        "cumprod": (ops.cumulative, (x, "cumprod", 1, x.dtype, False, False, release)),
-        "logcumsumexp": (ops.cumulative, (x, "logcumsumexp", 1, x.dtype, False, True, release)),
-        "cumprod_backward": (ops.cumulative_backward, (grad, [a, a.cumprod(1)], "cumprod", 1, x.dtype, False)),
-        "cdist": (ops.pairwise, (x, y, 2.0, x.dtype, True, release)),
-        "pdist": (ops.pairwise, (x, None, 2.0, x.dtype, True, release)),
-        "cdist_backward": (ops.pairwise_backward, (torch.randn_like(norms), a, b, norms, 2.0, 1)),
-    }
+@each(OPAQUE)
+def test_the_ops_in_a_graph_pass_opcheck(case, device, launches):
+    calls = []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "tritongrad":
+                calls.append((func, [[x.detach() for x in args[0]], *args[1:]]))
+            return func(*args, **kwargs or {})
+
+    def backend(graph, examples):
+        return lambda *inputs: listed(graph, *inputs)
+
+    def listed(function, *args):
+        with Listing():
+            return function(*args)
+
+    x, y = operands(device)
+    listed(scalar(compiled(case.function, backend=backend)(x, y)).backward)
+    assert [op.name() for op, _ in calls] == [f"tritongrad::{case.name}_{way}" for way in ("forward", "backward")]
+    for op, args in calls:
+        launches.clear()
+        assert set(torch.library.opcheck(op, tuple(args)).values()) == {"SUCCESS"}
+        assert launches
 
 
-@pytest.mark.parametrize("name", list(opcheck_samples(*operands("cpu"))))
-def test_opcheck(name, device, launches):
-    results = torch.library.opcheck(*opcheck_samples(*operands(device))[name])
-    assert set(results.values()) == {"SUCCESS"}
-    assert launches
+@each(OPAQUE)
+def test_a_graph_that_runs_eagerly_has_the_node_and_the_second_derivative_of_eager_code(case, device, launches):
+    def derivatives(function, x, y):
+        result = tensors(function(x, y))[0]
+        (grad,) = torch.autograd.grad(result.sin().sum(), x, create_graph=True)
+        return result.grad_fn.name(), torch.autograd.grad(grad.square().sum(), x)
+
+    x, y = operands(device)
+    name, found = derivatives(compiled(case.function, backend="eager"), x, y)
+    assert launches and name == f"{case.title}Backward"
+    close(found, derivatives(case.function, x, y)[1])
 
 
 @pytest.mark.parametrize("strict", [True, False], ids=["strict", "loose"])

@@ -2,6 +2,7 @@
 
 import configparser
 import gc
+import inspect
 import re
 import threading
 import time
@@ -13,14 +14,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from public import CASES, SAVING, close, each, operands, raw_gradients, step
+from public import CASE, CASES, SAVING, close, each, named, operands, raw_gradients, step
 from support import CUT, ROOT, run_python
 
 import tritongrad
 from tritongrad import __main__ as demo
-from tritongrad import _demo, _selfcheck, strided
-from tritongrad._runtime import compiler, launch
-from tritongrad._runtime.release import NEWEST_TRITON, OLDEST_TRITON
+from tritongrad import _ops, strided
+from tritongrad._launch import compiler, launch
+from tritongrad._routing import shortcuts
+from tritongrad._routing.release import NEWEST_TRITON, OLDEST_TRITON
 
 _WITH_RELEASE = """
 import os, sys, warnings, torch, triton, tritongrad
@@ -78,7 +80,7 @@ def fresh(monkeypatch):
 def broken(fresh, poisoned, tune, monkeypatch):
     """Kernels whose names match `broken.pattern` fail to compile. Then there must be exactly one warning."""
     state = SimpleNamespace(pattern="", attempts=[])
-    compile, interpret = compiler.Variant.compile, launch.Launch._interpret
+    compile, interpret = compiler.Variant.compile, launch.Launch.interpret
 
     def failing(variant):
         if not re.search(state.pattern, variant.kernel.__name__):
@@ -86,13 +88,13 @@ def broken(fresh, poisoned, tune, monkeypatch):
         state.attempts.append(variant)
         raise RuntimeError("no assembler")
 
-    def interpret_or_fail(self, tensors, aligned):
+    def interpret_or_fail(self, tensors):
         if re.search(state.pattern, self.kernel.__name__):
-            self.entry(-1, aligned)
-        interpret(self, tensors, aligned)
+            compiler.load(self.variant(True), -1)
+        interpret(self, tensors)
 
     monkeypatch.setattr(compiler.Variant, "compile", failing)
-    monkeypatch.setattr(launch.Launch, "_interpret", interpret_or_fail)
+    monkeypatch.setattr(launch.Launch, "interpret", interpret_or_fail)
     tune()  # new plans, with no kernels in them
     with warnings.catch_warnings(record=True) as caught, tritongrad.routing("always"):
         warnings.simplefilter("always", RuntimeWarning)
@@ -101,7 +103,7 @@ def broken(fresh, poisoned, tune, monkeypatch):
     assert len(state.attempts) == len(set(state.attempts)) > 0
 
 
-@pytest.mark.parametrize("case", [*CASES, SAVING[5]._replace(args=(torch.inf,))], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*CASES, CASE["dist"]._replace(args=(torch.inf,))], ids=lambda case: case.name)
 def test_torch_stands_in_for_kernels_that_fail(case, broken, device):
     x, y = operands(device)
     for _ in range(2):
@@ -149,7 +151,7 @@ def test_raw_gradients_and_primitives_stand_a_failure(broken, device):
     close(strided.contiguous(x.t()), x.t())
 
 
-@each([SAVING[0], SAVING[4], SAVING[6]])
+@each(named("cummax logcumsumexp cdist"))
 def test_a_compiled_graph_stands_a_failure(case, broken, device):
     torch._dynamo.reset()
     x, y = operands(device)
@@ -157,8 +159,7 @@ def test_a_compiled_graph_stands_a_failure(case, broken, device):
 
 
 def test_the_self_check_fails_if_a_backward_kernel_does(broken, monkeypatch, capsys):
-    monkeypatch.setattr(_selfcheck, "VIEWS", [_demo.Case("diagonal", [(6, 6)], [(1,)])])
-    monkeypatch.setattr(_selfcheck, "SCANS_AND_DISTANCES", [])
+    monkeypatch.setattr(_ops, "OPS", [_ops.OPS[0]._replace(shapes=[(6, 6)])])
     assert demo.main() == 1
     assert "WRONG PATH" in capsys.readouterr().out
 
@@ -192,10 +193,59 @@ def test_threads_share_one_kernel_that_is_never_collected(fresh, monkeypatch):
     assert len(made) == len(set(entries)) == 1 and made[0]() is not None
 
 
+class Launcher:
+    """Hands its arguments to a C function, as NVIDIA's does."""
+
+    global_scratch_size = profile_scratch_size = 0
+
+    def __init__(self, bundled):
+        self.bundled, self.wrapped, self.received = bundled, [], []
+        self.launch = lambda *args: self.received.append(args)
+
+    def __call__(self, x, y, z, stream, function, metadata, *rest):
+        self.wrapped.append(x)
+        self.launch(x, y, z, stream, function, "flag", metadata, *rest[:3], *([rest[3:]] if self.bundled else rest[3:]))
+
+
+@pytest.mark.parametrize("scratch", [0, 128])
+@pytest.mark.parametrize("bundled", [False, True], ids=["3.6", "3.7"])
+def test_a_launch_skips_tritons_wrapper_unless_that_has_work_to_do(bundled, scratch, fresh, monkeypatch):
+    """With stand-ins for the launcher and the GPU, so that it needs neither."""
+    launcher, memory = Launcher(bundled), torch.empty(3, 16)
+    launcher.global_scratch_size = scratch
+    monkeypatch.setattr(compiler.Variant, "compile", lambda variant: Compiled(launcher))
+    monkeypatch.setattr(compiler, "interpreting", lambda: False)
+    for name, stand_in in {"current_device": lambda: -1, "current_stream": str}.items():
+        monkeypatch.setattr(shortcuts, name, stand_in)
+    monkeypatch.setattr(shortcuts, "empty_on_current_gpu", lambda shape, *layout: memory[shape[0]])
+    step = launch.Launch(_several_views, 5, (torch.float32,) * 2, (7,), wide=False, warps=1)
+    planned = launch.Launches(
+        [((0,), (1,), torch.float32)], [step.on(2, 0, start=4), step], [((1,), (1,), torch.float32)]
+    )
+    out, spare, given = (row.data_ptr() for row in memory)
+
+    for skipped in (0, 1, 0):
+        (result,) = planned.run(None, memory[2, skipped:])
+        assert result.data_ptr() == out
+        pointers = (spare + 16, given + 4 * skipped), (given + 4 * skipped, out)
+        arguments = [[(each, 7, None, None)] if bundled else (each, 7, None, None) for each in pointers]
+        assert launcher.received[-2:] == [(5, 1, 1, "-1", None, "flag", *[None] * 4, *each) for each in arguments]
+    assert (5 in launcher.wrapped) == bool(scratch)
+    assert [dict(variant.constants)["ALIGNED"] for variant, _ in compiler._slots] == [True, False]
+
+
 def test_a_launcher_that_refuses_our_arguments_is_a_failure_to_load(fresh, monkeypatch):
     monkeypatch.setattr(compiler.Variant, "compile", lambda variant: Compiled(lambda grid, stream: None))
     with pytest.warns(RuntimeWarning, match="TypeError"), pytest.raises(compiler.KernelFailure):
         compiler.load(VARIANT, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.version.hip is not None, reason="only NVIDIA's launcher is skipped")
+def test_this_tritons_launcher_is_skipped(fresh, device, tune):
+    tune()
+    tritongrad.cumsum(torch.ones(3, device=device), 0)
+    assert [inspect.isbuiltin(slot.entry.launch) for slot in compiler._slots.values()] == [True]
 
 
 @pytest.mark.gpu

@@ -8,18 +8,14 @@ from support import run_python
 
 import tritongrad
 from tritongrad import __main__ as demo
-from tritongrad import _demo, _selfcheck
+from tritongrad import _demo, _ops
 
-CHECKED = [case.op for case in _selfcheck.VIEWS + _selfcheck.SCANS_AND_DISTANCES]
+CHECKED = [op.function.op_name for op in _ops.OPS]
 _RUN = "import runpy; runpy.run_module('tritongrad', run_name='__main__')"
 
 
 def paths(output):
     return dict(re.findall(r"^\[.*\] (\w+) +(\w+) .* ok$", output, re.MULTILINE))
-
-
-def test_every_op_is_checked():
-    assert sorted(op.replace("_", "") for op in CHECKED) == sorted(name.lower() for name in tritongrad.nn.__all__)
 
 
 def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
@@ -36,7 +32,7 @@ def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
 
 def test_without_triton_it_checks_what_is_left():
     output = run_python("-c", f"import sys; sys.modules['triton'] = None; {_RUN}", TRITON_INTERPRET=None)
-    views = len(_selfcheck.VIEWS)
+    views = len(_ops.VIEWS)
     assert list(paths(output).values()) == ["portable"] * views + ["torch"] * (len(CHECKED) - views)
     assert "Triton is not installed" in output and "speed-up" not in output
 
@@ -45,8 +41,7 @@ def test_the_exit_status_shows_a_mismatch():
     program = f"""
 import sys, torch, tritongrad
 sys.modules["triton"] = None
-right = tritongrad.dist
-tritongrad.dist = lambda *args: right(*args) * 1.001
+torch.dist = lambda a, b, p, right=torch.dist: right(a, b, p) * (1.001 if a.dtype == torch.float32 else 1)
 try:
     {_RUN}
 except SystemExit as exit:
@@ -106,21 +101,28 @@ def _wrong_if_incoming(condition, right=tritongrad.cumsum):
     ],
 )
 def test_a_faulty_op_fails(op, verdict, monkeypatch, capsys):
-    monkeypatch.setattr(tritongrad, "cumsum", op)
-    monkeypatch.setattr(_selfcheck, "VIEWS", [])
-    monkeypatch.setattr(_selfcheck, "SCANS_AND_DISTANCES", [_demo.Case("cumsum", [(3, 6)], [(1,)])])
+    def faulty(x, dim):
+        return torch.cumsum(x, dim) if x.dtype == torch.float64 else op(x, dim)
+
+    monkeypatch.setattr(_ops, "OPS", [_ops.Op(faulty, tritongrad.CumSum, [(3, 6)], [(1,)])])
     assert demo.main() == 1
     assert verdict in capsys.readouterr().out
 
 
-def test_the_table_has_a_row_for_each_case(device, monkeypatch, capsys):
-    if device.type == "cpu":  # the same code, on tensors without data
-        device = torch.device("meta")
+def test_the_table_times_the_kernels_for_each_case(device, launches, monkeypatch, capsys):
+    """At small sizes, so that no row may be skipped for want of memory."""
+    if device.type == "cpu":
         for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
             monkeypatch.setattr(torch.cuda, name, lambda: 0)
-    demo._compare_all(device)
-    rows = re.findall(r"^\[\d/\d\] .*(?:\dx +\d+ +\d+|GPU memory)$", capsys.readouterr().out, re.MULTILINE)
-    assert len(rows) == len(_demo.TIMED)
+    monkeypatch.setattr(_demo, "routing", lambda mode: tritongrad.routing(mode.replace("auto", "always")))
+    sizes = {4099: 4099, 64: 64, 1: 1}  # the arguments depend on these
+    for op, note in _demo.TIMED:
+        shapes = [tuple(sizes.get(size, 2) for size in shape) for shape in op.shapes]
+        monkeypatch.setattr(_demo, "TIMED", [(op._replace(shapes=shapes, calls=op.calls[:2]), note)])
+        launches.clear()
+        demo._compare_all(device)
+        row = rf"^\[1/1\] {op.function.op_name} .* +[\d.]+ +[\d.]+ +[\d.]+x +\d+ +\d+$"
+        assert launches and re.search(row, capsys.readouterr().out, re.MULTILINE)
 
 
 def test_the_table_goes_on_when_memory_runs_out(device, monkeypatch, capsys):

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
+from support import log_launches
 from torch.nn.functional import embedding
 
 import tritongrad
-from tritongrad._distances.plans import plan_gradients
-from tritongrad._distances.problem import Problem
-from tritongrad._runtime.tuning import Tuning
 
 DISTANCES = {
     "dist": lambda x, p: tritongrad.dist(x[:, None], x, p, dim=-1),
@@ -28,10 +26,14 @@ def test_a_zero_distance_has_a_zero_gradient_even_under_a_root(name, p, create_g
 
 
 @pytest.mark.parametrize("stride, wide", [(1, False), (128, True)])
-def test_pdist_reaches_a_strided_gradient_with_wide_offsets(stride, wide):
-    x, incoming = ((8192, 16), (16, 1), torch.bfloat16), ((8192 * 8191 // 2,), (stride,), torch.bfloat16)
-    plan = plan_gradients(Problem("pdist", 2.0, torch.bfloat16), x, x, ((16, 1), None), incoming, Tuning())
-    assert {launch.wide for launch, _ in plan.steps} == {wide}
+def test_pdist_reaches_a_strided_gradient_with_wide_offsets(stride, wide, device, tune, monkeypatch):
+    """No kernel runs, and on the CPU the 4 GiB of the gradient are never touched."""
+    log_launches(monkeypatch, launches := [], run=None)
+    x = torch.ones(6000, 16, dtype=torch.bfloat16, device=device, requires_grad=True)
+    result = tritongrad.pdist(x)
+    launches.clear()
+    torch.autograd.grad(result, x, result.new_empty_strided(result.shape, (stride,)))
+    assert {launch.wide for launch in launches} == {wide}
 
 
 def test_an_exponent_beyond_fp32_goes_to_torch(rig):
@@ -53,7 +55,7 @@ def test_sparse_gradients_pass_through(take, rig):
 @pytest.mark.parametrize("op", [lambda x: tritongrad.cummax(x, 0).values, lambda x: tritongrad.dist(x, x * 2)])
 def test_inference_mode_wins_over_enable_grad(op, rig):
     weight = torch.nn.Parameter(torch.randn(3, 2, device=rig.device))
-    expected = [op(weight) for _ in range(2)][-1]  # the gate remembers the second call
+    expected = [op(weight) for _ in range(2)][-1]  # the router remembers the second call
     with torch.inference_mode(), torch.enable_grad():
         found = op(weight)
     assert torch.equal(found, expected) and not found.requires_grad and rig.work

@@ -14,12 +14,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import run_python
+from support import forget_probes, run_python
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad
-from tritongrad._runtime import private
+from tritongrad._routing import private, shortcuts
 from tritongrad.strided._backend import PortableBackend
 
 NAMES = ("diagonal", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind", "tensor_split")
@@ -550,12 +550,23 @@ def test_a_leaf_with_a_wider_gradient_dtype_sums_in_it(counting):
     agree(scenario)
 
 
-@pytest.mark.parametrize("broken", [lambda: False, lambda: torch._C._no_such_function()], ids=["changed", "gone"])
-@pytest.mark.parametrize(("group", "path"), [("routing", "torch"), ("views", "torch"), ("fusion", "portable")])
-def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, counting, monkeypatch, request):
-    monkeypatch.setitem(private._PROBES, group, (broken, private._PROBES[group][1]))
-    private.works.cache_clear()
-    request.addfinalizer(private.works.cache_clear)
+_PROBES = private.can_route, private.can_view, private.can_fuse, shortcuts.can_guard
+
+
+@pytest.mark.parametrize("broken", [lambda *args: False, None], ids=["changed", "gone"])
+@pytest.mark.parametrize(
+    "owner, name, path",
+    [
+        (torch._C, "_has_storage", "torch"),
+        (torch._C._autograd, "_get_creation_meta", "torch"),
+        (torch._C, "_will_engine_execute_node", "portable"),
+    ],
+    ids=["routing", "views", "fusion"],
+)
+def test_a_changed_private_api_warns_once_and_falls_back(owner, name, path, broken, counting, monkeypatch, request):
+    monkeypatch.setattr(owner, name, broken)
+    forget_probes(*_PROBES)
+    request.addfinalizer(lambda: forget_probes(*_PROBES))
     x = leaf()
     with warnings.catch_warnings(record=True) as caught, tritongrad.record() as calls:
         warnings.simplefilter("always")
@@ -569,10 +580,10 @@ def test_a_failed_probe_warns_once_and_falls_back(group, path, broken, counting,
     assert_close(x.grad, torch.autograd.grad(loss([*take(TORCH, x), x[0]]), x)[0])
 
 
-@pytest.mark.parametrize("group", ["routing", "kinds", "views", "fusion"])
-def test_probes_pass_whatever_the_caller_has_set(group):
+@pytest.mark.parametrize("probe", _PROBES, ids=["routing", "views", "fusion", "guards"])
+def test_probes_pass_whatever_the_caller_has_set(probe):
     with torch.inference_mode(), torch.device("meta"), tritongrad.enabled(), torch.autograd.forward_ad.dual_level():
-        assert private.works.__wrapped__(group)
+        assert probe.__wrapped__()
 
 
 # Memory and traffic.
@@ -664,9 +675,9 @@ def test_views_on_side_streams(device):
 
 _EXIT = """
 import atexit, threading, time, torch
-atexit.register(lambda: print(len(fusion._passes), time.monotonic() - start < {most}))
+atexit.register(lambda: print(len(fusion._gatherings), time.monotonic() - start < {most}))
 import tritongrad
-from tritongrad._runtime import private
+from tritongrad._routing import private
 from tritongrad._views import fusion
 
 def held_by_another_thread(callback):

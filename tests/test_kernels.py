@@ -5,11 +5,11 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import FEW, run_python
+from support import FEW, log_launches, run_python
 
 import tritongrad
-from tritongrad._runtime import compiler, launch, plan, tuning
-from tritongrad._runtime.tiles import below, load
+from tritongrad._launch import compiler
+from tritongrad._launch.tiles import below, load
 
 
 @pytest.mark.skipif(FEW, reason="the other tests compile the kernels for this GPU, and the targets need none")
@@ -38,15 +38,12 @@ def test_every_kernel_compiles_ahead_of_time(target):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_new_shape_compiles_nothing(op, arguments, seen, new, device, monkeypatch):
-    variants = [set(), set()]
-    monkeypatch.setattr(tuning, "current", tuning.current)  # a step replaces it
-    monkeypatch.setattr(plan.Plan, "on", lambda self, *inputs: self)
-    for shapes, found in zip((seen, new), variants, strict=True):
-        monkeypatch.setattr(
-            launch.Launch, "__call__", lambda self, *tensors, found=found: found.add(self.variant(True))
-        )
+def test_a_new_shape_compiles_nothing(op, arguments, seen, new, device, tune, monkeypatch):
+    variants = []
+    for shapes in (seen, new):
+        log_launches(monkeypatch, launches := [], run=None)
         every_kernel.step(op, shapes, *arguments)(device)
+        variants.append({launch.variant(True) for launch in launches})
     assert variants[0] and variants[1] == variants[0]
 
 

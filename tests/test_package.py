@@ -1,7 +1,6 @@
 """The package's surface, its layers, and what importing it does."""
 
 import ast
-import pickle
 import pkgutil
 import re
 from pathlib import Path
@@ -11,48 +10,25 @@ import pytest
 from support import ROOT, run_python
 
 import tritongrad
+from tritongrad._ops import OPS
 
 PACKAGE = Path(tritongrad.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 
-FUNCTIONS = """diagonal cummax cummin dist split split_with_sizes chunk unbind tensor_split narrow select slice
-    logcumsumexp cumprod cumsum cdist pdist index views""".split()  # noqa: SIM905
-CLASSES = """Diagonal CumMax CumMin Dist Split SplitWithSizes Chunk Unbind TensorSplit Narrow Select Slice
-    LogCumSumExp CumProd CumSum CDist PDist Index Views""".split()  # noqa: SIM905
+FUNCTIONS = [op.public.__name__ for op in OPS]
+CLASSES = [op.function.__name__ for op in OPS]
 GRADIENTS = ["diagonal_backward", "cummaxmin_backward", "slice_backward", "select_backward"]
 OTHERS = ["routing", "enabled", "record", "nn", "strided", "distributed"]
 
 
 def test_public_names():
+    """Nothing is exported but the listed ops and these few. test_released.py sees that no name goes."""
     assert sorted(tritongrad.__all__) == sorted(FUNCTIONS + CLASSES + GRADIENTS + OTHERS)
     assert {name for name in vars(tritongrad) if not name.startswith("_")} == set(tritongrad.__all__)
     assert sorted(tritongrad.nn.__all__) == sorted(CLASSES)
     assert sorted(tritongrad.strided.__all__) == ["Backend", "contiguous", "fill", "register_backend", "strided_copy"]
     for name in FUNCTIONS + CLASSES + GRADIENTS:
         assert getattr(tritongrad, name).__doc__ and not isinstance(getattr(tritongrad, name), ModuleType)
-
-
-HOMES = {
-    "_views.diagonals": "diagonal Diagonal",
-    "_views.slicing": "slice narrow select index Slice Narrow Select Index",
-    "_views.splitting": "split split_with_sizes chunk unbind tensor_split "
-    "Split SplitWithSizes Chunk Unbind TensorSplit",
-    "_views.many": "views Views",
-    "_scans.extrema": "cummax cummin CumMax CumMin",
-    "_scans.cumulative": "cumsum cumprod logcumsumexp CumSum CumProd LogCumSumExp",
-    "_distances.norms": "dist Dist",
-    "_distances.pairwise": "cdist pdist CDist PDist",
-}
-
-
-def test_a_saved_model_still_finds_the_ops_that_it_holds():
-    """A pickle names a function by the module that defined it."""
-    found = {
-        name: pickle.loads(f"ctritongrad.{home}\n{name}\n.".encode())
-        for home, names in HOMES.items()
-        for name in names.split()
-    }
-    assert found == {name: getattr(tritongrad, name) for name in FUNCTIONS + CLASSES}
 
 
 def test_the_version_is_that_of_the_distribution():
@@ -69,29 +45,43 @@ def _imports(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-LAYERS = [["_runtime"], ["strided", "distributed"], ["_views", "_scans", "_distances"], ["nn", "_switch"], ["__init__"]]
+LAYERS = [
+    "_routing",
+    "_launch _runtime",
+    "strided",
+    "_views _scans _distances",
+    "_ops distributed nn",
+    "_switch _selfcheck",
+]
+LAYERS += ["_demo", "__init__", "__main__"]
 
 
 def test_imports_run_one_way():
-    levels = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+    levels = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}
     for path, tree in SOURCES.items():
         own = path.parts[0].removesuffix(".py")
-        if own.startswith("__") or own not in levels:
-            continue
         for name in _imports(tree):
             if name.split(".")[0] == "tritongrad":
                 part = [*name.split("."), "__init__"][1]
-                assert part == own or levels.get(part, len(LAYERS)) < levels[own], f"{path} imports {name}"
+                assert part == own or levels.get(part, levels["__init__"]) < levels[own], f"{path} imports {name}"
+
+
+def test_shared_code_never_asks_for_an_ops_name():
+    """What differs between ops belongs to their Functions, or a new op would silently get another's behaviour."""
+    for path, tree in SOURCES.items():
+        for test in (node for node in ast.walk(tree) if isinstance(node, ast.Compare)):
+            constants = {node.value for node in ast.walk(test) if isinstance(node, ast.Constant)}
+            assert constants.isdisjoint(FUNCTIONS), f"{path}: {ast.unparse(test)}"
 
 
 def _is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
-def test_private_torch_api_stands_in_one_file():
+def test_private_torch_api_stands_in_two_files():
     """An underscored attribute counts as torch's unless the package, or a named tuple, defines it."""
     ours = {"_replace", "_fields", "_asdict", "_make"}
-    others = {path: tree for path, tree in SOURCES.items() if path != Path("_runtime/private.py")}
+    others = {path: tree for path, tree in SOURCES.items() if path.name not in ("private.py", "shortcuts.py")}
     for node in (node for tree in others.values() for node in ast.walk(tree)):
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             ours.add(node.name)

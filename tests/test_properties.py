@@ -21,7 +21,7 @@ seeded = settings(
     suppress_health_check=list(HealthCheck),
 )
 sizes = st.sampled_from([4, 3, 8, 2, 1, 5, 9, 16])
-tiles = st.sampled_from([CUT, SERIAL, {**CUT, "max_tile": 64}, {**CUT, "wide": True}, {"max_tile": 256}, {}])
+tiles = st.sampled_from([CUT, SERIAL, {**CUT, "max_tile": 64}, {**CUT, "wide_from": 0}, {"max_tile": 256}, {}])
 
 
 def shapes(least, most=4, elements=160):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from public import CASES, SAVING, VIEWS, close, each, operands, step, tensors
+from public import CASES, SAVING, VIEWS, close, each, named, operands, step, tensors
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
@@ -34,7 +34,7 @@ def test_never_is_stock_torch(case, device, launches):
     assert not launches
 
 
-@each(VIEWS + SAVING[:2])
+@each(VIEWS + named("cummax cummin"))
 def test_auto_has_a_size_rule_that_always_and_apply_skip(case, device):
     x, y = (operand.requires_grad_(case in VIEWS) for operand in operands(device))
     with record() as calls:

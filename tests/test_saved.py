@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from public import CASES, SAVING, close, each, operands, scalar, step, tensors
+from public import CASES, SAVING, close, each, named, operands, scalar, step, tensors
 from support import name_of
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -36,7 +36,7 @@ def test_any_other_refuses_as_torch_does(case, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=name_of)
-@each([*KEEPING, SAVING[5]._replace(args=(torch.inf,)), SAVING[6]._replace(args=(torch.inf,))])
+@each([*KEEPING, *(case._replace(args=(torch.inf,)) for case in named("dist cdist"))])
 def test_saved_tensors_in_another_dtype_give_the_right_gradient(case, dtype, device, launches):
     x, y = (operand.detach().half().float().requires_grad_() for operand in operands(device))
     with saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved.to(dtype)):
@@ -67,7 +67,7 @@ def test_saved_tensors_of_another_shape_or_device_are_refused(case, change, crea
 
 
 @pytest.mark.parametrize("shape", [(2, 4), (1, 1), (4, 3), (5, 4)], ids=str)
-@each(KEEPING[2:])
+@each([case for case in KEEPING if case not in named("cummax cummin")])
 def test_an_input_whose_data_was_replaced_is_refused(case, shape, device, launches):
     x, y = operands(device)
     step(case.function, x, y)  # backward's plan is remembered too

@@ -21,8 +21,9 @@ from support import (
 )
 
 import tritongrad
-from tritongrad._runtime.tuning import SCAN_RULES, ScanRule
 from tritongrad._scans import tiling
+from tritongrad._scans.rules import RULES as SCAN_RULES
+from tritongrad._scans.rules import ScanRule
 
 SCHEDULES = {"rows": (SERIAL, 1), "columns": (SERIAL, 0), "chunks": (CUT, 1)}
 
@@ -101,7 +102,8 @@ _TILES += [(name, SCAN_RULES[name].chunks, True) for name in ("odd rows", "colum
 @pytest.mark.parametrize("rule, tile, cut", thinned(_TILES, 14), ids=lambda x: x if isinstance(x, str) else None)
 def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     shape, dim, layout, dtype = _RULES[rule]
-    tune(scan_rule=ScanRule(((1 << 30 if cut else 0, tile),), tile), scan_serial_tiles=0, scan_programs=1)
+    only = ScanRule(((1 << 30 if cut else 0, tile),), tile)
+    tune(scan_rules=dict.fromkeys(SCAN_RULES, only), scan_serial_tiles=0, scan_programs=1)
     chosen, choose = [], tiling.rule_name
     monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     name = "logcumsumexp" if "costly" in rule else "cumsum" if "ordered" in rule else "cummax"

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import LAYOUTS, NumPyBackend, assert_same_bits, name_of, reached, thinned
+from support import LAYOUTS, NumPyBackend, assert_same_bits, log_launches, name_of, reached, thinned
 
 import tritongrad
 from tritongrad.strided import Backend, contiguous, fill, register_backend, strided_copy
@@ -17,7 +17,7 @@ DTYPES = [torch.bool, torch.int8, torch.bfloat16, torch.float16, torch.float32, 
 DTYPES += [torch.complex64, torch.complex128]
 SHAPES = [(), (1,), (37,), (8, 16), (5, 7), (4, 1, 8), (2, 3, 2, 4), (2, 2, 3, 1, 2, 2), (2,) * 7]
 WRITABLE = list(LAYOUTS)[:-2]
-TILES = [{}, {"max_tile": 64}, {"max_tile": 16, "wide": True}]
+TILES = [{}, {"max_tile": 64}, {"max_tile": 16, "wide_from": 0}]
 
 
 def sweep(*axes, few):
@@ -116,7 +116,7 @@ def test_a_source_that_overlaps_the_destination_is_read_first(pair, accumulate, 
 
 @every_backend
 def test_self_overlap_is_judged_exactly(rig, monkeypatch):
-    monkeypatch.setattr(tritongrad._runtime.launch.Launch, "__call__", lambda *args: None)
+    log_launches(monkeypatch, [], run=None)
     x = torch.zeros(64, device=rig.device)
     for strides in itertools.product(range(7), repeat=3):
         offsets = torch.arange(64).as_strided((2, 3, 2), strides)

@@ -3,9 +3,9 @@
 from tritongrad import distributed, nn, strided
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
-from tritongrad._runtime.calls import record
-from tritongrad._runtime.modes import routing
-from tritongrad._runtime.release import VERSION as _VERSION
+from tritongrad._routing.calls import record
+from tritongrad._routing.modes import routing
+from tritongrad._routing.release import VERSION as _VERSION
 from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
 from tritongrad._scans.extrema import CumMax, CumMin, cummax, cummin
 from tritongrad._scans.scatter import cummaxmin_backward

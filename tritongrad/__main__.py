@@ -11,8 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from tritongrad import __version__, _demo, _selfcheck
-from tritongrad._runtime import compiler
+from tritongrad import __version__, _demo, _ops, _selfcheck
+from tritongrad._launch import compiler
 
 say = functools.partial(print, flush=True)
 
@@ -59,8 +59,7 @@ def _verdict(checks: Mapping[str, Future[_selfcheck.Check]], path: str) -> str:
 def _check_all(device: torch.device) -> list[str]:
     """Print a row for each op, and return the ops that failed."""
     view_path, other_path = ("triton", "triton") if compiler.has_kernels(device) else ("portable", "torch")
-    cases = [(case, view_path) for case in _selfcheck.VIEWS]
-    cases += [(case, other_path) for case in _selfcheck.SCANS_AND_DISTANCES]
+    cases = [(op, view_path if op in _ops.VIEWS else other_path) for op in _ops.OPS]
     say(f"\nRelative error of fp32 against float64 (at most {_selfcheck.TOLERANCE:.0e})")
     say(f"The worst over these inputs and incoming gradients: {', '.join(_selfcheck.LAYOUTS)}\n")
     say(f"{'':7} {'op':17} {'path':9} {'output':>8} {'gradient':>9}")
@@ -76,10 +75,10 @@ def _check_all(device: torch.device) -> list[str]:
             for case, _ in cases
         ]
         for number, ((case, path), checks) in enumerate(zip(cases, started, strict=True), 1):
-            say(f"[{number:2}/{len(cases)}] {case.op:17}", end=" ")
+            say(f"[{number:2}/{len(cases)}] {case.function.op_name:17}", end=" ")
             say(verdict := _verdict(checks, path))
             if not verdict.endswith("  ok"):
-                failed.append(case.op)
+                failed.append(case.function.op_name)
     finally:
         threads.shutdown(cancel_futures=True)
     return failed
@@ -88,9 +87,9 @@ def _check_all(device: torch.device) -> list[str]:
 def _compare_all(device: torch.device) -> None:
     say("\nForward plus backward in fp32: wall time, and peak memory above the inputs and incoming gradients\n")
     say(f"{'':5} {'case':36} {'torch ms':>9} {'ours ms':>8} {'speed-up':>9} {'torch MiB':>10} {'ours MiB':>9}")
-    for number, case in enumerate(_demo.TIMED, 1):
+    for number, (case, note) in enumerate(_demo.TIMED, 1):
         shapes = ", ".join("x".join(map(str, shape)) for shape in case.shapes)
-        say(f"[{number}/{len(_demo.TIMED)}] {f'{case.op} {shapes} {case.note}':36}", end=" ")
+        say(f"[{number}/{len(_demo.TIMED)}] {f'{case.function.op_name} {shapes} {note}':36}", end=" ")
         try:
             stock, ours = _demo.compare(case, device)
         except torch.OutOfMemoryError:

@@ -1,56 +1,30 @@
-"""What a case of `python -m tritongrad` is, and the ones that it times beside torch."""
+"""The cases that `python -m tritongrad` times beside torch."""
 
-import operator
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-import tritongrad
-
-_TORCH_OPS: dict[str, Callable[..., Any]] = {
-    "slice": torch.ops.aten.slice,
-    "index": operator.getitem,
-    "views": lambda x, *keys: tuple(x[key] for key in keys),
-}
+from tritongrad._ops import OPS, Op
+from tritongrad._routing.modes import routing
+from tritongrad._selfcheck import gradients, outputs_of
 
 
-class Case(NamedTuple):
-    op: str
-    shapes: Sequence[tuple[int, ...]]
-    calls: Sequence[tuple[Any, ...]]
-    """For each call of the op, the arguments after its tensors."""
-    note: str = ""
-
-    @property
-    def ours(self) -> Callable[..., Any]:
-        return getattr(tritongrad, self.op)
-
-    @property
-    def stock(self) -> Callable[..., Any]:
-        return _TORCH_OPS.get(self.op) or getattr(torch, self.op)
-
-    def outputs(self, op: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-        results = [op(*inputs, *arguments) for arguments in self.calls]
-        return [y for result in results for y in ((result,) if isinstance(result, Tensor) else result)]
+def _case(name: str, shapes: list[tuple[int, ...]], *calls: tuple[Any, ...], note: str = "") -> tuple[Op, str]:
+    return next(op for op in OPS if op.function.op_name == name)._replace(shapes=shapes, calls=calls), note
 
 
 TIMED = [
-    Case("cummax", [(8192, 8192)], [(1,)], "along rows"),
-    Case("cummin", [(1 << 24,)], [(0,)]),
-    Case("dist", [(8192, 8192), (8192, 8192)], [(2,)]),
-    Case("dist", [(4096, 1, 64), (1, 1024, 64)], [(2,)]),
-    Case("diagonal", [(1 << 20, 8, 8)], [(0, 1, 2)]),
-    Case("split", [(16384, 4099)], [([2048, 2048, 3], 1)], "in three"),
-    Case("select", [(256, 64, 4096)], [(1, t) for t in range(64)], "in a loop of 64"),
+    _case("cummax", [(8192, 8192)], (1,), note="along rows"),
+    _case("cummin", [(1 << 24,)], (0,)),
+    _case("dist", [(8192, 8192), (8192, 8192)], (2,)),
+    _case("dist", [(4096, 1, 64), (1, 1024, 64)], (2,)),
+    _case("diagonal", [(1 << 20, 8, 8)], (0, 1, 2)),
+    _case("split", [(16384, 4099)], ([2048, 2048, 3], 1), note="in three"),
+    _case("select", [(256, 64, 4096)], *[(1, t) for t in range(64)], note="in a loop of 64"),
 ]
-
-
-def gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], incoming: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch.autograd.grad([y for y in outputs if y.requires_grad], inputs, incoming)
 
 
 class Cost(NamedTuple):
@@ -78,12 +52,10 @@ def _cost(step: Callable[[], object]) -> Cost:
     return Cost(statistics.median(_seconds(step, count) for _ in range(5)), peak)
 
 
-def compare(case: Case, device: torch.device) -> tuple[Cost, Cost]:
-    """What forward plus backward costs with torch's op and with ours, on the current GPU."""
-    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in case.shapes]
-    incoming = [torch.randn(y.shape, device=device) for y in case.outputs(case.stock, inputs) if y.requires_grad]
-    with tritongrad.routing("auto"):
-        return (
-            _cost(lambda: gradients(case.outputs(case.stock, inputs), inputs, incoming)),
-            _cost(lambda: gradients(case.outputs(case.ours, inputs), inputs, incoming)),
-        )
+def compare(op: Op, device: torch.device) -> list[Cost]:
+    """What forward plus backward of the example costs with torch's op and with ours, on the current GPU."""
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in op.shapes]
+    with routing("never"):
+        incoming = [torch.randn(y.shape, device=device) for y in outputs_of(op, inputs) if y.requires_grad]
+    costs = [routing(mode)(_cost) for mode in ("never", "auto")]
+    return [cost(lambda: gradients(outputs_of(op, inputs), inputs, incoming)) for cost in costs]

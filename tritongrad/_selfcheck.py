@@ -10,37 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import tritongrad
-from tritongrad._demo import Case, gradients
-from tritongrad._runtime import calls
+from tritongrad._ops import Op
+from tritongrad._routing import calls
+from tritongrad._routing.modes import routing
 
 TOLERANCE = 1e-5
 """For fp32 against float64, relative to the largest element."""
 
-_ONE, _TWO, _STACK = [(384, 520)], [(384, 520), (384, 520)], [(4, 120, 264)]
-VIEWS = [
-    Case("diagonal", _ONE, [(1,)]),
-    Case("split", _ONE, [(200, 1)]),
-    Case("split_with_sizes", _STACK, [([1, 0, 3], 0)]),
-    Case("chunk", _ONE, [(3, 1)]),
-    Case("unbind", [(200, 264, 4)], [(2,)]),
-    Case("tensor_split", _ONE, [(2, 1)]),
-    Case("narrow", _ONE, [(1, 4, 12)]),
-    Case("select", [(4, 264, 264)], [(0, 1), (0, 3), (0, 1)]),
-    Case("slice", _ONE, [(1, 5, -5, 2)]),
-    Case("index", _STACK, [((slice(1, None), None, 2),)]),
-    Case("views", _ONE, [(0, slice(None, -9))]),
-]
-SCANS_AND_DISTANCES = [
-    Case("cummax", _ONE, [(1,)]),
-    Case("cummin", _ONE, [(0,)]),
-    Case("cumsum", [(2, 150_000)], [(1,)]),
-    Case("cumprod", _ONE, [(1,)]),
-    Case("logcumsumexp", _ONE, [(1,)]),
-    Case("dist", _TWO, [(2,)]),
-    Case("cdist", [(200, 40), (120, 40)], [(1,)]),
-    Case("pdist", [(200, 40)], [(2,)]),
-]
+
+def outputs_of(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    results = [op.public(*inputs, *arguments) for arguments in op.calls]
+    return [y for result in results for y in ((result,) if isinstance(result, Tensor) else result)]
+
+
+def gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], incoming: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch.autograd.grad([y for y in outputs if y.requires_grad], inputs, incoming)
 
 
 def _stepped(x: Tensor) -> Tensor:
@@ -77,23 +61,24 @@ def _error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float("inf") if worst.isnan() else float(worst)
 
 
-def check(case: Case, layout: Layout, device: torch.device) -> Check:
+def check(op: Op, layout: Layout, device: torch.device) -> Check:
     """Our op in fp32 on `device`, against torch's in float64 on the CPU. Several threads may check at once."""
     generator = torch.Generator().manual_seed(0)
     most = 1 << 30 if device.type == "cuda" else 24  # the interpreter is slow, and compiles nothing
-    shapes = [[min(size, most) - (layout.odd and size > 4) for size in shape] for shape in case.shapes]
+    shapes = [[min(size, most) - (layout.odd and size > 4) for size in shape] for shape in op.shapes]
     values = [1 + torch.randn(shape, generator=generator) / 64 for shape in shapes]  # products stay in range
     inputs = [layout.input(x.to(device)).requires_grad_() for x in values]
     doubles = [x.detach().cpu().double().requires_grad_() for x in inputs]
-    expected = case.outputs(case.stock, doubles)
+    with routing("never"):
+        expected = outputs_of(op, doubles)
     drawn = [torch.randn(y.shape, generator=generator) for y in expected if y.requires_grad]
     incoming = [layout.incoming(grad.to(device)) for grad in drawn]
     expected_gradients = gradients(expected, doubles, [grad.cpu().double() for grad in incoming])
 
     # Backward stays on this thread, which then sees it fall back to torch too.
     failures = calls.listening.failures
-    with torch.autograd.set_multithreading_enabled(False), tritongrad.routing("always"), tritongrad.record() as log:
-        outputs = case.outputs(case.ours, inputs)
+    with torch.autograd.set_multithreading_enabled(False), routing("always"), calls.record() as log:
+        outputs = outputs_of(op, inputs)
         found = gradients(outputs, inputs, incoming)
     paths = {call.path for call in log} | ({"torch"} if calls.listening.failures > failures else set())
     return Check(paths, _error(outputs, expected), _error(found, expected_gradients))

@@ -7,37 +7,34 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tritongrad._distances.norms import dist
-from tritongrad._distances.pairwise import cdist, pdist
-from tritongrad._runtime import calls, gate, modes, private
-from tritongrad._scans.cumulative import cumprod, cumsum, logcumsumexp
-from tritongrad._scans.extrema import cummax, cummin
-from tritongrad._views.diagonals import diagonal
-from tritongrad._views.slicing import index, narrow, select
-from tritongrad._views.splitting import chunk, split, split_with_sizes, tensor_split, unbind
+from tritongrad._ops import OPS, Op
+from tritongrad._routing import calls, modes, private, router
+from tritongrad._routing.function import Function
+from tritongrad._views.diagonals import Diagonal
+from tritongrad._views.slicing import index
+from tritongrad._views.splitting import split
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_VIEWS = (diagonal, narrow, select, split, split_with_sizes, chunk, unbind, tensor_split)
-_SAVING = (cummax, cummin, cumsum, cumprod, logcumsumexp, dist, cdist, pdist)
-_ON_SHARDS = (diagonal, *_SAVING)
 
 
 def _split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     return split(self, split_size, dim)
 
 
-_OURS: dict[Any, Callable[..., Any]] = {
-    getattr(owner, op.__name__): op
-    for op in _VIEWS + _SAVING
+_OURS: dict[Any, Op] = {
+    getattr(owner, op.function.op_name): op
+    for op in OPS
     for owner in (torch, Tensor)
-    if hasattr(owner, op.__name__)
+    if hasattr(torch, op.function.op_name) and hasattr(owner, op.function.op_name)
 }
-_OURS[Tensor.split] = _split_method
-_OURS[Tensor.__getitem__] = index
+_OURS[Tensor.split] = _OURS[torch.split]._replace(public=_split_method)
+_OURS[Tensor.__getitem__] = next(op for op in OPS if op.public is index)
+_ON_SHARDS = {Diagonal, *(op.function for op in OPS if op.function.saves)}
+"""What is rerouted for a DTensor too. Its own diagonal gathers the whole tensor, while its other views lose nothing."""
 
 
-class enabled(gate.Switch):
-    """Inside this context, or a function decorated with it, torch's own spellings of our ops go through the gate.
+class enabled(router.Switch):
+    """Inside this context, or a function decorated with it, torch's own spellings of our ops go through the router.
 
     That is the torch function, the Tensor method and basic bracket indexing. It nests, and holds for this thread only.
     """
@@ -47,12 +44,12 @@ class enabled(gate.Switch):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Every torch call comes by here, x.shape included, so a miss must stay one look-up.
         ours = _OURS.get(func)
-        if ours is None or not _reroutes(ours, types, args):
+        if ours is None or not _reroutes(ours.function, types, args):
             return func(*args, **kwargs) if kwargs else func(*args)
         if not kwargs:
-            return ours(*args)
+            return ours.public(*args)
         # Only torch knows the overload of diagonal for named dims.
-        return func(*args, **kwargs) if "outdim" in kwargs else ours(*args, **kwargs)
+        return func(*args, **kwargs) if "outdim" in kwargs else ours.public(*args, **kwargs)
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
@@ -63,21 +60,21 @@ class enabled(gate.Switch):
         return cast(_Function, switched)
 
 
-def _reroutes(ours: Callable[..., Any], types: Any, args: tuple[Any, ...]) -> bool:
+def _reroutes(function: type[Function], types: Any, args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling():
-        return ours in _SAVING and not modes.hooked
+        return function.saves and not modes.hooked
     if types and types != (Tensor,):
         reason = "a subclass overrides torch functions"  # and it must see the very function that was called
-    elif not private.works("routing"):
+    elif not private.can_route():
         reason = "a private torch API changed"
-    elif ours in _SAVING and private.saved_tensor_hooks():
+    elif function.saves and private.saved_tensor_hooks():
         # A checkpoint recomputes with the switch off, and torch's op would then save other tensors than ours did.
         reason = "saved-tensor hooks are set, as in a checkpoint"
-    elif args and type(args[0]) is not Tensor and ours not in _ON_SHARDS and gate.any_dtensor(args[:1]):
+    elif args and type(args[0]) is not Tensor and function not in _ON_SHARDS and router.any_dtensor(args[:1]):
         reason = "DTensor's own view can be written in place"
     else:
         return True
     # An enclosing switch sees this call next, and then notes it.
-    if calls.listening.logs and not (private.works("routing") and gate.switch_among(private.function_modes())):
-        calls.note("split" if ours is _split_method else ours.__name__, args[:2], "torch", reason)
+    if calls.listening.logs and not (private.can_route() and router.switch_among(private.function_modes())):
+        calls.note(function.op_name, args[:2], "torch", reason)
     return False

@@ -35,12 +35,12 @@ def ties(d: Tensor, r: Tensor, problem: Problem) -> Tensor:
 
 
 def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
-    """`engine.measure` with all that backward needs. It need not be differentiable."""
+    """The result, with all that backward needs beside it. It need not be differentiable."""
     a, b, tied = a.to(problem.real), b.to(problem.real), []
-    if problem.name == "cdist":
-        r = torch.cdist(a, b, problem.p, "donot_use_mm_for_euclid_dist")
-    elif problem.name == "pdist":
+    if problem.triangle:
         r = torch.pdist(a, problem.p)
+    elif problem.pairs:
+        r = torch.cdist(a, b, problem.p, "donot_use_mm_for_euclid_dist")
     else:
         d = difference(a, b, problem)
         r, shape = norm(d, problem), problem.result_shape(d.shape)
@@ -76,7 +76,7 @@ def _as_matrix(pairs: Tensor, count: int) -> Tensor:
 def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, *norms: Tensor) -> list[Tensor]:
     """The gradients of `a` and `b`. `norms` are the unrounded norm and any ties, which are else worked out afresh."""
     d = difference(a, b, problem)
-    if problem.name == "pdist":
+    if problem.triangle:
         grad, norms = _as_matrix(grad, len(a)), tuple(_as_matrix(each, len(a)) for each in norms)
     if norms:
         r, *tied = (each.reshape(problem.kept_shape(d.shape)) for each in norms)

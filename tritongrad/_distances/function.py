@@ -1,18 +1,20 @@
-"""The autograd Function behind dist, cdist and pdist."""
+"""What dist, cdist and pdist share. Their plans import the kernels, and so Triton, on first use."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._distances import engine, formulas
+from tritongrad._distances import formulas
 from tritongrad._distances.problem import Problem
-from tritongrad._runtime import checks, gate, memo, private, saved
-from tritongrad._runtime.plan import Pass
+from tritongrad._routing import checks
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, Run
 
 
 def is_exponent(p: Any) -> bool:
@@ -20,64 +22,65 @@ def is_exponent(p: Any) -> bool:
     return (type(p) in (int, float) or isinstance(p, Real)) and (p == 0 or 1e-30 < abs(p) < 1e30 or abs(p) == math.inf)
 
 
-def _flat_gradients(a: Tensor, b: Tensor, problem: Problem, wanted: tuple[bool, ...]) -> list[Tensor | None]:
-    """For p = 0. As in torch, dist has no gradient there, and the others have zeros."""
-    return [
-        torch.zeros_like(x) if want and problem.name != "dist" else None for x, want in zip((a, b), wanted, strict=True)
-    ]
+def wanted(a: Tensor, b: Tensor) -> tuple[bool, bool]:
+    return (a.requires_grad, b.requires_grad) if checks.needs_grad(a, b) else (False, False)
 
 
-class _Call(NamedTuple):
-    measure: Pass
-    problem: Problem
-    kernels: bool
-    swapped: bool
-    """Whether the operands are saved in reverse, as torch's dist saves them. A checkpoint that mixed our pass with
-    torch's would otherwise get the wrong sign, silently."""
-    kept: slice
-    """The results that backward takes: the unrounded norm, and the ties if they are shared."""
+class Norm(Function):
+    """The p-norm of a broadcast difference, over the dims that a `Problem` names. Nothing of that shape is stored.
 
+    Forward saves the operands, the unrounded norm and, where ties share the gradient, their number.
+    """
 
-class Norm(gate.RoutedFunction):
+    operands, saves, Settings = 2, True, Problem
+
+    @classmethod
+    def plan_forward(cls, problem: Problem, a: Tensor, b: Tensor) -> Run:
+        from tritongrad._distances.plans import plan_norm
+
+        return plan_norm(problem, a, b).or_else(functools.partial(cls.by_torch, problem))
+
+    @classmethod
+    def by_torch(cls, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
+        return formulas.measure(problem, a, b)
+
+    @classmethod
+    def plan_backward(cls, problem: Problem, grad: Tensor, *saved: Tensor) -> Run:
+        from tritongrad._distances.plans import plan_gradients
+
+        def by_torch(grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> list[Tensor]:
+            both = formulas.gradients(problem, grad, *problem.as_saved(first, second), *norms)
+            return list(itertools.compress(both, problem.wanted))
+
+        run = plan_gradients(problem, grad, *saved).or_else(by_torch)
+        if all(x.is_contiguous() for x in saved[2:]):
+            return run
+        # A saved-tensor hook may hand back any layout.
+        return lambda grad, first, second, *norms: run(grad, first, second, *[x.contiguous() for x in norms])
+
+    @classmethod
+    def empty_results(cls, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
+        shape = problem.result_shape(torch.broadcast_shapes(*(x.shape for x in problem.aligned(a, b))))
+        return [a.new_empty(shape, dtype=dtype) for dtype in problem.result_dtypes() if dtype]
+
+    @classmethod
+    def empty_gradients(cls, problem: Problem, grad: Tensor, *saved: Tensor) -> list[Tensor]:
+        return [torch.empty_like(x) for x in itertools.compress(problem.as_saved(*saved[:2]), problem.wanted)]
+
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor | None, call: _Call) -> Tensor:
-        measure, _, _, swapped, kept = ctx.call = call
+    def forward(ctx: Any, a: Tensor, b: Tensor | None, plan: Plan) -> Sequence[Tensor]:
         b = a if b is None else b
-        results = measure(a, b)
-        ctx.set_materialize_grads(False)
-        saved.keep(ctx, *((b, a) if swapped else (a, b)), *results[kept])
-        return results[0]
+        problem, results = plan.settings, plan.forward(a, b)
+        plan.keep(ctx, *problem.as_saved(a, b), *results[-1 - problem.shares_ties :])
+        return (results[0],)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        a, b, *norms = kept = ctx.saved_tensors
-        _, problem, kernels, swapped, _ = ctx.call
-        kernels &= saved.intact(kept, ctx.outlines)
-        wanted = ctx.needs_input_grad[:2]
-        if swapped:
-            a, b = b, a
-        if grad is None:
+        plan, problem, saved = ctx.plan, ctx.plan.settings, ctx.saved_tensors
+        if grad is None or (problem.p == 0 and not problem.pairs):  # as in torch, where only pairs get zeros
             return None, None, None
         if problem.p == 0:
-            return *_flat_gradients(a, b, problem, wanted), None
-        if kernels and (run := memo.gradient_pass((engine.prepare_gradients, problem, wanted), grad, a, b, *norms)):
-            return *engine.spread(run(grad, a, b, *norms), wanted), None
-        results = formulas.gradients(problem, grad, a, b)
-        return results[0] if wanted[0] else None, results[1] if wanted[1] else None, None
-
-
-def bind(function: type[Norm], a: Tensor, b: Tensor, problem: Problem, kernels: bool) -> Callable[..., Tensor]:
-    """The problem under `function`'s node, as a function of operands laid out like these. pdist's takes only one.
-
-    Without `kernels` torch's ops do the work, but the same tensors are saved.
-    """
-    differentiable = checks.needs_grad(a, b)
-    if kernels:
-        measure = engine.prepare(a, b, problem, differentiable)
-    else:
-        measure = functools.partial(formulas.measure, problem)
-    if not differentiable:
-        return lambda a, b=None: measure(a, a if b is None else b)[0]
-    apply = private.bare_apply(function)
-    call = _Call(measure, problem, kernels, problem.name == "dist", slice(-1 - problem.shares_ties, None))
-    return lambda a, b=None: apply(a, b, call)
+            results = [torch.zeros_like(x) for x in saved[:2]]
+        else:
+            results = plan.backward(grad, *saved) or formulas.gradients(problem, grad, *problem.as_saved(*saved[:2]))
+        return results[0] if problem.wanted[0] else None, results[-1] if problem.wanted[1] else None, None

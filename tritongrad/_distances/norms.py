@@ -1,30 +1,81 @@
 """dist."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._distances.function import Norm, bind, is_exponent
+from tritongrad._distances.function import Norm, is_exponent, wanted
 from tritongrad._distances.problem import Problem, broadcast
-from tritongrad._runtime import checks, gate
-from tritongrad._runtime.arguments import is_dim, is_int, numpy_keywords
-from tritongrad._runtime.checks import FLOATS
-from tritongrad._runtime.gate import route
-from tritongrad._runtime.launch import DTYPES
-from tritongrad._runtime.layout import Ints
-from tritongrad.distributed import _hooks as hooks
+from tritongrad._launch.compiler import kernel_obstacle
+from tritongrad._launch.launch import DTYPES
+from tritongrad._launch.layout import Ints
+from tritongrad._routing import checks
+from tritongrad._routing.arguments import is_dim, is_int, numpy_keywords
+from tritongrad._routing.checks import FLOATS
+from tritongrad._routing.plan import Plan
+from tritongrad._routing.router import route
 
 Dims = int | Sequence[int] | None
 
 
 class Dist(Norm):
-    """The p-norm of a difference: the Function behind `dist`."""
+    """The p-norm of the difference of two tensors that broadcast, over all of their dims or some."""
+
+    op_name = "dist"
 
     @staticmethod
     def apply(input: Tensor, other: Tensor, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        return route(_DIST, (input, other, p, dim, keepdim), True)
+        return route(Dist, (input, other, p, dim, keepdim), True)
+
+    @classmethod
+    def reference(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+        if dim is None and keepdim is False:
+            return torch.dist(a, b, p)
+        if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+            return torch.linalg.vector_norm(torch.sub(a, b), p, dim, keepdim)
+        return cls.traced(a, b, p, dim, keepdim)
+
+    @staticmethod
+    def traced(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+        """The norm of a difference, which Inductor fuses with its neighbours. Half types are widened first."""
+        # torch traces the norm of an empty tensor only if the dims are a sequence, and none is negative.
+        dim = dim if dim is None else _reduced(dim, max(a.ndim, b.ndim)) or dim
+        dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
+        if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
+            return torch.linalg.vector_norm(a - b, p, dim, keepdim)
+        real = checks.precise(dtype)
+        return torch.linalg.vector_norm(a.to(real) - b.to(real), p, dim, keepdim).to(dtype)
+
+    @classmethod
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> checks.Verdict:
+        main = b if _is_host_scalar(a, b) else a
+        if obstacle := kernel_obstacle(main):
+            return "torch", obstacle
+        if a.device != b.device and main is a and not _is_host_scalar(b, a):
+            return "torch", "the operands are on different devices"
+        for x in (a, b):
+            promoted = x.dtype in DTYPES and x.dtype != torch.bool and _result_dtype(a, b) in FLOATS
+            if x.dtype not in FLOATS and not promoted:
+                return "torch", f"no kernel for {x.dtype}"
+        shape = broadcast(a.shape, b.shape)
+        if shape is None or 0 in shape:
+            return "torch", "the operands do not broadcast to any element"
+        if not is_exponent(p) or type(keepdim) is not bool or _reduced(dim, len(shape)) is None:
+            return "torch", "p, dim or keepdim is not plain"
+        return checks.at_any_size(a, b)
+
+    @classmethod
+    def settle(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Problem:
+        dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
+        return Problem(float(p), dtype, wanted(a, b), _reduced(dim, max(a.ndim, b.ndim)) or (), keepdim)
+
+    @classmethod
+    def run(cls, plan: Plan, a: Tensor, b: Tensor) -> Tensor:
+        if a.is_cpu != b.is_cpu:
+            a, b = _beside(a, b), _beside(b, a)
+        return (cls.under_node(a, b, plan) if plan.differentiable else plan.forward(a, b))[0]
 
 
 def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
@@ -34,25 +85,6 @@ def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
         if sized.is_floating_point() and not scalar.is_complex():
             return sized.dtype
     return torch.promote_types(a.dtype, b.dtype)
-
-
-def _decomposed(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
-    """The norm of a difference, which Inductor fuses with its neighbours. Half types are widened first."""
-    # torch traces the norm of an empty tensor only if the dims are a sequence, and none is negative.
-    dim = dim if dim is None else _reduced(dim, max(a.ndim, b.ndim)) or dim
-    dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
-    if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
-        return torch.linalg.vector_norm(a - b, p, dim, keepdim)
-    real = checks.precise(dtype)
-    return torch.linalg.vector_norm(a.to(real) - b.to(real), p, dim, keepdim).to(dtype)
-
-
-def _stock(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
-    if dim is None and keepdim is False:
-        return torch.dist(a, b, p)
-    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
-        return torch.linalg.vector_norm(torch.sub(a, b), p, dim, keepdim)
-    return _decomposed(a, b, p, dim, keepdim)
 
 
 def _reduced(dim: Any, rank: int) -> Ints | None:
@@ -70,58 +102,9 @@ def _is_host_scalar(x: Tensor, beside: Tensor) -> bool:
     return x.is_cpu and x.ndim == 0 and beside.is_cuda and not checks.needs_grad(x)
 
 
-def _choose(sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> checks.Verdict:
-    main = b if _is_host_scalar(a, b) else a
-    if obstacle := checks.kernel_obstacle(main):
-        return "torch", obstacle
-    if a.device != b.device and main is a and not _is_host_scalar(b, a):
-        return "torch", "the operands are on different devices"
-    for x in (a, b):
-        if (
-            x.dtype not in DTYPES
-            or x.dtype == torch.bool
-            or (x.dtype not in FLOATS and _result_dtype(a, b) not in FLOATS)
-        ):
-            return "torch", f"no kernel for {x.dtype}"
-    shape = broadcast(a.shape, b.shape)
-    if shape is None or 0 in shape:
-        return "torch", "the operands do not broadcast to any element"
-    if (
-        not is_exponent(p)
-        or p != p
-        or type(keepdim) is not bool
-        or (dim is not None and _reduced(dim, len(shape)) is None)
-    ):
-        return "torch", "p, dim or keepdim is not plain"
-    return checks.at_any_size(a, b)
-
-
 def _beside(x: Tensor, other: Tensor) -> Tensor:
     # Filled from the host's value: a copy would synchronise, and could not be captured.
     return torch.full((), x.item(), dtype=x.dtype, device=other.device) if x.is_cpu else x
-
-
-def _bind(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool, kernels: bool = True) -> Callable[..., Tensor]:
-    dims = None if dim is None else _reduced(dim, max(a.ndim, b.ndim))
-    if a.device != b.device:
-
-        def on_one_device(a: Tensor, b: Tensor) -> Tensor:
-            a, b = _beside(a, b), _beside(b, a)
-            return _bind(a, b, p, dims, keepdim, kernels)(a, b)
-
-        return on_one_device
-    problem = Problem("dist", float(p), checks.autocast_result(a, _result_dtype(a, b)), dims, keepdim)
-    return bind(Dist, a, b, problem, kernels)
-
-
-@hooks.checks_operands(2)
-def _sharded(run: hooks.Run, *args: Any) -> Tensor:
-    from tritongrad._distances import sharded  # imports torch.distributed.tensor
-
-    return sharded.dist(run, _stock, _choose, *args)
-
-
-_DIST = gate.bound_op("dist", _stock, _bind, _choose, _decomposed, _sharded, operands=2)
 
 
 @numpy_keywords
@@ -130,4 +113,4 @@ def dist(input: Tensor, other: Tensor, p: float = 2, *, dim: Dims = None, keepdi
 
     With `dim`, the norm is over those dims of the broadcast shape only, as in `torch.linalg.vector_norm`.
     """
-    return route(_DIST, (input, other, p, dim, keepdim))
+    return route(Dist, (input, other, p, dim, keepdim))

@@ -1,25 +1,31 @@
 """dist, cdist and pdist as one problem: a norm over some dims of a broadcast difference."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from tritongrad._runtime.checks import precise
-from tritongrad._runtime.layout import PLANS, Ints
+from tritongrad._launch.layout import Ints
+from tritongrad._routing.checks import precise
+
+_Any = TypeVar("_Any")
 
 
 class Problem(NamedTuple):
-    name: str
     p: float
     dtype: torch.dtype
     """The result's."""
-    dims: Ints | None = None
-    """For dist: the reduced dims of the broadcast shape, rising and not negative. None is all."""
+    wanted: tuple[bool, ...]
+    """Which operands get a gradient."""
+    dims: Ints = (-1,)
+    """The reduced dims of the broadcast shape, rising."""
     keepdim: bool = False
+    pairs: bool = False
+    """Whether each row of one operand meets each row of the other, in place of their broadcasting as they are."""
+    triangle: bool = False
+    """Whether the operands are one tensor, and the result only the pairs above the diagonal, row by row."""
 
     @property
     def real(self) -> torch.dtype:
@@ -29,16 +35,43 @@ class Problem(NamedTuple):
     @property
     def shares_ties(self) -> bool:
         """At p = inf torch's dist shares the gradient among ties, while its cdist and pdist give each all of it."""
-        return self.name == "dist" and math.isinf(self.p)
+        return not self.pairs and math.isinf(self.p)
+
+    @property
+    def method(self) -> str:
+        """How the kernels take the power. Every p of one method shares a compiled kernel.
+
+        A precise logarithm takes longer than the memory traffic of a half type or of fp64. So half types take a "rough"
+        one, good to about 1e-6, and small "whole" exponents multiply. Below 1, a slope may be out of range.
+        """
+        count = "count_or_nan" if self.pairs else "count"  # as torch has them
+        special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}
+        if self.p in special:
+            return special[self.p]
+        if self.p < 1.001:  # in fp32, anything nearer may be 1
+            return "fraction" if self.p > 0 else "inverse"
+        if self.p <= 64 and self.dtype != self.real:
+            return "rough"
+        return "whole" if self.p in range(3, 8) else "power"
+
+    def result_dtypes(self) -> tuple[torch.dtype | None, ...]:
+        """The result, then what backward needs beside it, if anything: the norm unrounded, and the number of ties."""
+        extras = self.dtype != self.real, self.shares_ties
+        return self.dtype, *(self.real if needed and any(self.wanted) else None for needed in extras)
+
+    def as_saved(self, a: _Any, b: _Any) -> tuple[_Any, _Any]:
+        """The operands in the order in which they are saved, or back. torch's dist saves them in reverse.
+
+        A checkpoint that mixed our pass with torch's would otherwise get the wrong sign, silently.
+        """
+        return (a, b) if self.pairs else (b, a)
 
     def aligned(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the operands, or of their gradients, that broadcast against each other."""
-        return (a, b) if self.name == "dist" else (a.unsqueeze(-2), b.unsqueeze(-3))
+        return (a.unsqueeze(-2), b.unsqueeze(-3)) if self.pairs else (a, b)
 
     def reduced(self, rank: int) -> Ints:
-        if self.name != "dist":
-            return (rank - 1,)
-        return tuple(range(rank)) if self.dims is None else self.dims
+        return tuple(dim % rank for dim in self.dims)
 
     def kept_shape(self, shape: Sequence[int]) -> Ints:
         """The broadcast shape with 1 for each reduced dim."""
@@ -47,34 +80,16 @@ class Problem(NamedTuple):
 
     def result_shape(self, shape: Sequence[int]) -> Ints:
         """The result's shape, from the broadcast shape."""
-        if self.name == "pdist":
+        if self.triangle:
             return (shape[0] * (shape[0] - 1) // 2,)
         reduced = self.reduced(len(shape))
         return tuple(1 if dim in reduced else n for dim, n in enumerate(shape) if self.keepdim or dim not in reduced)
 
 
-def kind_of(problem: Problem) -> str:
-    """Which formula the kernels use. Every p of one kind shares a compiled kernel.
-
-    A precise logarithm takes longer than the memory traffic of a half type or of fp64. So half types take a "rough"
-    one, good to about 1e-6, and small "whole" exponents multiply. Below 1, a slope may be out of range.
-    """
-    count = "count" if problem.name == "dist" else "count_or_nan"  # as torch has them
-    special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}
-    if problem.p in special:
-        return special[problem.p]
-    if problem.p < 1.001:  # in fp32, anything nearer may be 1
-        return "fraction" if problem.p > 0 else "inverse"
-    if problem.p <= 64 and problem.dtype != problem.real:
-        return "rough"
-    return "whole" if problem.p in range(3, 8) else "power"
-
-
-@functools.lru_cache(PLANS)
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Ints | None:
     """The broadcast of two shapes, or None if there is none."""
     rank = max(len(a), len(b))
     pairs = list(zip((1,) * (rank - len(a)) + tuple(a), (1,) * (rank - len(b)) + tuple(b), strict=True))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
+    if any(x != y and x != 1 and y != 1 for x, y in pairs):
         return None
     return tuple(y if x == 1 else x for x, y in pairs)

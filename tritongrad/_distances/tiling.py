@@ -3,15 +3,23 @@
 import math
 from typing import NamedTuple
 
-from tritongrad._runtime import layout
-from tritongrad._runtime.layout import Dim, cdiv, extent_for, power_of_two
-from tritongrad._runtime.tuning import Tuning
+from tritongrad._launch import layout
+from tritongrad._launch.layout import Dim, cdiv, extent_for, power_of_two
 
 TARGET = 2
-"""The operand that a pass writes, after the two that it subtracts. The pass reduces wherever this one stands still."""
+"""The operand that a kernel writes, after the two that it subtracts. It reduces wherever this one stands still."""
+
+# Measured on an H100 and an H200. NormTile sizes are powers of two.
+TILE, OUTER_TILE, OUTER_DEPTH, WARPS = 2048, 4096, 16, 4
+PROGRAMS = 2048
+"""A reduction with few outputs is split until it has about this many programs ..."""
+SERIAL_TILES = 8
+"""... but each keeps at least this many tiles."""
+CACHED = 1 << 21
+"""An operand with fewer elements stays in L2 however it is walked."""
 
 
-class Tile(NamedTuple):
+class NormTile(NamedTuple):
     extents: dict[int, int]
     """For up to three dims, by their place."""
     warps: int
@@ -39,23 +47,23 @@ def _filled(extents: dict[int, int], grow: list[int], dims: list[Dim], budget: i
     return extents
 
 
-def _outer_product(dims: list[Dim], sides: list[int], tuning: Tuning) -> Tile:
+def _outer_product(dims: list[Dim], sides: list[int]) -> NormTile:
     """Each loaded value is used along the other operand's axis, so both of those `sides` must be long."""
-    budget, warps = min(tuning.norm_outer_tile, tuning.max_tile), tuning.norm_warps
+    budget, warps = min(OUTER_TILE, layout.MAX_TILE), WARPS
     extents = {}
     for at in [at for at in range(len(dims)) if at not in sides][:1]:
         # A short reduced dim is left to the loop: inside the tile it would cost shuffles for every output.
         short = dims[at].size <= 4 and not dims[at].strides[TARGET]
-        extents[at] = 1 if short else extent_for(dims[at].size, tuning.norm_outer_depth)
+        extents[at] = 1 if short else extent_for(dims[at].size, OUTER_DEPTH)
     if math.prod(extents.values()) <= 4:
         budget, warps = max(budget // warps, 1), 1  # with so little to share, barriers cost more than they save
     side = max(math.isqrt(budget // math.prod(extents.values())), 1)
     extents.update({at: extent_for(dims[at].size, 1 << side.bit_length() - 1) for at in sides})
-    return Tile(_filled(extents, sides, dims, budget), warps, streaming=False)
+    return NormTile(_filled(extents, sides, dims, budget), warps, streaming=False)
 
 
-def _streaming(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> Tile:
-    budget, warps = min(tuning.norm_tile // (2 if itemsize == 8 else 1), tuning.max_tile), tuning.norm_warps
+def _streaming(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
+    budget, warps = min(TILE // (2 if itemsize == 8 else 1), layout.MAX_TILE), WARPS
     total, outputs = layout.count(dims), size_of(dims, TARGET)
     # An operand that moves along the fastest dim is fetched as often as the largest, whatever its own size.
     busy = [k for k, stride in enumerate(dims[0].strides) if stride or size_of(dims, k) * 16 >= total]
@@ -63,7 +71,7 @@ def _streaming(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> T
     others = [at for at in range(len(dims)) if at not in fast]
     # Summing down columns across threads costs more than a short walk does. It is worth that only to make more
     # programs, and so fewer partial results.
-    depth = min(power_of_two(cdiv(budget * tuning.norm_programs, 2 * outputs)), 8) if dims[0].strides[TARGET] else 0
+    depth = min(power_of_two(cdiv(budget * PROGRAMS, 2 * outputs)), 8) if dims[0].strides[TARGET] else 0
     if depth == 1 and dims[0].size >= 32:
         others = [at for at in others if dims[at].strides[TARGET]]
     grow = [*fast, *others][:3]
@@ -74,15 +82,15 @@ def _streaming(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> T
     read = [larger, 1 - larger] if size_of(dims, 1 - larger) == total else [larger]
     if any(layout.vector_width(dims, layout.fastest(dims, k) or 0, k, 8) * itemsize < 8 for k in read):
         rows = not dims[0].strides[TARGET] and len(fast) == 1 and len(grow) > 1 and dims[grow[1]].strides[TARGET]
-        if rows and dims[0].size > 8 and total <= 4096 * outputs and outputs >= 8 * tuning.norm_programs:
+        if rows and dims[0].size > 8 and total <= 4096 * outputs and outputs >= 8 * PROGRAMS:
             # Many short rows. One warp walks a few, so that each thread has many terms for its share of the shuffles.
             extents = {0: min(max(power_of_two(dims[0].size) // 8, 4), 64), grow[1]: 1}
-            return Tile(_filled(extents, grow[1:2], dims, min(256, budget)), 1)
+            return NormTile(_filled(extents, grow[1:2], dims, min(256, budget)), 1)
         warps *= 2  # every narrow access needs an address of its own, so a thread can keep fewer in flight
-    return Tile(_filled(extents, grow, dims, budget, layout.whole_sectors(itemsize)), warps)
+    return NormTile(_filled(extents, grow, dims, budget, layout.whole_sectors(itemsize)), warps)
 
 
-def tile_for(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> Tile:
+def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
     """`larger` is the operand by which `dims` are ordered."""
     sizes = [dim.size for dim in dims]
     apart = [
@@ -90,15 +98,15 @@ def tile_for(dims: list[Dim], larger: int, itemsize: int, tuning: Tuning) -> Til
         for side in (0, 1)
     ]
     sides = sorted({at for at in apart if at is not None and sizes[at] >= 8})
-    return _outer_product(dims, sides, tuning) if len(sides) == 2 else _streaming(dims, larger, itemsize, tuning)
+    return _outer_product(dims, sides) if len(sides) == 2 else _streaming(dims, larger, itemsize)
 
 
-def leading_dim(dims: list[Dim], tiles: list[int], tuning: Tuning) -> int:
+def leading_dim(dims: list[Dim], tiles: list[int]) -> int:
     """The dim to go through first, so that an operand too large for L2 is used again at once. Here dims end fastest."""
     reread = [
         (size, at)
         for operand in range(len(dims[0].strides))
-        if operand != TARGET and (size := size_of(dims, operand)) >= tuning.norm_cached
+        if operand != TARGET and (size := size_of(dims, operand)) >= CACHED
         for at, dim in enumerate(dims)
         if tiles[at] > 1 and not dim.strides[operand]
     ]

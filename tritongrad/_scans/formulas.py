@@ -1,7 +1,8 @@
 """The gradients of cumsum, cumprod and logcumsumexp in differentiable torch ops, and what their kernels save.
 
 They serve double backward and incoming gradients that a kernel cannot read. torch's own formulas would not do: they
-read zeros on the host, and give NaN behind a masked prefix. Each takes the scan's dim last and runs first to last.
+read zeros on the host, and give NaN behind a masked prefix. Gradients come in fp32 or better. The
+private functions take the scan's dim last, and run first to last.
 """
 
 import math
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tritongrad._runtime.checks import precise
+from tritongrad._routing.checks import precise
 
 
 def _reaches(x: Tensor) -> Iterator[int]:
@@ -111,13 +112,17 @@ def _along(formula: Callable[..., Tensor], dtype: torch.dtype, dim: int, reverse
     return result.transpose(dim, -1).reshape(tensors[-1].shape).contiguous()
 
 
-def gradient(name: str, grad: Tensor, x: Tensor | None, dim: int, reverse: bool) -> Tensor:
-    """The input's gradient, in fp32 or better. cumsum needs no `x`."""
-    if x is None:
-        grad = grad.to(precise(grad.dtype))
-        return grad.cumsum(dim) if reverse else grad.flip(dim).cumsum(dim).flip(dim)
-    formula, dtype = (_cumprod, torch.float64) if name == "cumprod" else (_logcumsumexp, precise(grad.dtype))
-    return _along(formula, dtype, dim, reverse, grad, x)
+def sum_gradient(grad: Tensor, dim: int, reverse: bool) -> Tensor:
+    grad = grad.to(precise(grad.dtype))
+    return grad.cumsum(dim) if reverse else grad.flip(dim).cumsum(dim).flip(dim)
+
+
+def product_gradient(grad: Tensor, x: Tensor, dim: int, reverse: bool) -> Tensor:
+    return _along(_cumprod, torch.float64, dim, reverse, grad, x)
+
+
+def log_sum_gradient(grad: Tensor, x: Tensor, dim: int, reverse: bool) -> Tensor:
+    return _along(_logcumsumexp, precise(grad.dtype), dim, reverse, grad, x)
 
 
 def products(x: Tensor, dim: int, reverse: bool) -> Tensor:

@@ -16,13 +16,13 @@ or looking one step along it costs nothing. Triton's scan of a whole tile takes 
 # mypy: disable-error-code="assignment, misc, var-annotated"
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tritongrad._runtime.tiles import below, divide, load, loop, offsets_along, store
-from tritongrad._scans import ordered
+from tritongrad._launch.tiles import below, divide, load, loop, offsets_along, store
+from tritongrad._scans import ordered, tiling
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,35 @@ class Functions:
         return self.enter.cache_key + self.combine.cache_key + self.leave.cache_key
 
 
+@dataclass(frozen=True)
+class Access:
+    """How the kernel reads or writes one tensor. A write to pointer -1 is left out."""
+
+    pointer: int
+    strides: int
+    """Which set of strides it has."""
+    axis: int
+    """Its fastest: outer, step or inner."""
+    vector: int
+    ahead: int
+    """How many steps a read looks ahead, in the direction of the scan."""
+    past_ends: int
+    """What a read finds there."""
+
+
+class Place(NamedTuple):
+    """Where a program's lines lie."""
+
+    ptrs: tl.tuple
+    starts: tl.tuple
+    """For each set of strides, the offset of each line."""
+    step_strides: tl.tuple
+    lines: tl.tensor
+    """Which lines exist."""
+    length: tl.tensor
+
+
+STEP = tl.constexpr(tiling.STEP)
 WHOLE = tl.constexpr(0)
 """Each program scans its lines from end to end."""
 TOTALS = tl.constexpr(1)
@@ -82,38 +111,40 @@ def _in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _locate(place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+def _locate(place: Place, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
     """Offsets and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
-    _, starts, strides, lines, length = place
-    offsets = starts[ACCESS[1]] + at * strides[ACCESS[1]]
+    stride = place.step_strides[ACCESS.strides]
+    offsets = place.starts[ACCESS.strides] + at * stride
     if WIDTH == 1:
-        mask = lines & (at >= 0) & (at < length)
+        mask = place.lines & (at >= 0) & (at < place.length)
     else:
         further = tl.arange(0, WIDTH).to(at.dtype)[None, None, None, :]
-        offsets = offsets[:, :, :, None] + further * strides[ACCESS[1]]
+        offsets = offsets[:, :, :, None] + further * stride
         each = at[:, :, :, None] + further
-        mask = lines[:, :, :, None] & tl.max_constancy((each >= 0) & (each < length), [1, 1, 1, ACCESS[3]])
+        inside = tl.max_constancy((each >= 0) & (each < place.length), [1, 1, 1, tl.constexpr(ACCESS.vector)])
+        mask = place.lines[:, :, :, None] & inside
     return offsets, mask
 
 
 @triton.jit
-def _load(place: tl.tuple, at: tl.tensor, WIDTH: tl.constexpr, READ: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def _load(place: Place, at: tl.tensor, WIDTH: tl.constexpr, READ: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     offsets, mask = _locate(place, at, WIDTH, READ)
-    VECTOR: tl.constexpr = WIDTH if READ[2] == 1 else READ[3]
-    return load(place[0][READ[0]], offsets, mask, READ[5], READ[2] if WIDTH == 1 else 3, VECTOR, ALIGNED)
+    VECTOR: tl.constexpr = WIDTH if READ.axis == STEP else READ.vector
+    AXIS: tl.constexpr = READ.axis if WIDTH == 1 else 3
+    return load(place.ptrs[READ.pointer], offsets, mask, READ.past_ends, AXIS, VECTOR, ALIGNED)
 
 
 @triton.jit
 def _read(
-    place: tl.tuple, low: tl.tensor, RUN: tl.constexpr, READ: tl.constexpr, REVERSE: tl.constexpr, ALIGNED: tl.constexpr
+    place: Place, low: tl.tensor, RUN: tl.constexpr, READ: tl.constexpr, REVERSE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """The run whose lowest position is `low`, in the order of the scan."""
-    WIDTH: tl.constexpr = READ[3] if READ[2] == 1 else 1
+    WIDTH: tl.constexpr = READ.vector if READ.axis == STEP else 1
     run = ()
     for at in tl.static_range(0, RUN, WIDTH):
         loaded = _load(place, low + at, WIDTH, READ, ALIGNED)
         run += (loaded,) if WIDTH == 1 else _apart(loaded)
-    SHIFT: tl.constexpr = -READ[4] if REVERSE else READ[4]
+    SHIFT: tl.constexpr = -READ.ahead if REVERSE else READ.ahead
     if SHIFT != 0:
         edge = (_load(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED),)
         run = run[1:] + edge if SHIFT > 0 else edge + run[: RUN - 1]
@@ -122,7 +153,7 @@ def _read(
 
 @triton.jit
 def _read_all(
-    place: tl.tuple,
+    place: Place,
     step: tl.tensor,
     RUN: tl.constexpr,
     READS: tl.constexpr,
@@ -132,21 +163,21 @@ def _read_all(
     """Each input's run from `step` on."""
     runs = ()
     for read in tl.static_range(len(READS)):
-        runs += (_read(place, place[4] - RUN - step if REVERSE else step, RUN, READS[read], REVERSE, ALIGNED),)
+        runs += (_read(place, place.length - RUN - step if REVERSE else step, RUN, READS[read], REVERSE, ALIGNED),)
     return runs
 
 
 @triton.jit
-def _write(place: tl.tuple, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
+def _write(place: Place, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
     """`run` is in the order of memory."""
-    if WRITE[2] == 1 and len(run) > 1:
+    if WRITE.axis == STEP and len(run) > 1:
         # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
         offsets, mask = _locate(place, low, len(run), WRITE)
-        store(place[0][WRITE[0]], offsets, _together(run), mask, 3, WRITE[3], ALIGNED)
+        store(place.ptrs[WRITE.pointer], offsets, _together(run), mask, 3, WRITE.vector, ALIGNED)
     else:
         for at in tl.static_range(len(run)):
             offsets, mask = _locate(place, low + at, 1, WRITE)
-            store(place[0][WRITE[0]], offsets, run[at], mask, WRITE[2], WRITE[3], ALIGNED)
+            store(place.ptrs[WRITE.pointer], offsets, run[at], mask, WRITE.axis, WRITE.vector, ALIGNED)
 
 
 @triton.jit
@@ -183,7 +214,8 @@ def scan_kernel(
     GROUPS: tl.constexpr,
     INNERS: tl.constexpr,
     RUN: tl.constexpr,
-    VECTORS: tl.constexpr,
+    OUTER_VECTOR: tl.constexpr,
+    INNER_VECTOR: tl.constexpr,
     REVERSE: tl.constexpr,
     PHASE: tl.constexpr,
     STAGES: tl.constexpr,
@@ -194,9 +226,8 @@ def scan_kernel(
 ) -> None:
     """`ptrs` are the inputs, the outputs and, with chunks, a chunks x lines buffer for each word of the state.
 
-    Each of READS and WRITES is (pointer, set of strides, fastest axis, vector width). A read adds how many steps ahead
-    it looks, and its value past the ends. A write to pointer -1 is left out. VECTORS is the widest access along each
-    axis. START is the identity of OP.combine, in the types STATE.
+    READS and WRITES hold an `Access` each. OUTER_VECTOR and INNER_VECTOR are the widest of those along each axis. START
+    is the identity of OP.combine, in the types STATE.
 
     With AHEAD each turn of the loop loads the next tile. Triton's STAGES do not reach 2-byte loads, and left alone the
     compiler puts each of those just before its use.
@@ -214,12 +245,12 @@ def scan_kernel(
     chunk = rest - outer_tile * chunks[0]
     outers = outer_tile * OUTERS + tl.arange(0, OUTERS)
     inners = (program - rest * inner_tiles[0]) * INNERS + tl.arange(0, INNERS)
-    lines = below(outers, outer[0], VECTORS[0])[:, None, None] & below(inners, inner[0], VECTORS[2])[None, None, :]
+    lines = below(outers, outer[0], OUTER_VECTOR)[:, None, None] & below(inners, inner[0], INNER_VECTOR)[None, None, :]
     starts = ()
     for layout in tl.static_range(len(step_strides)):
         down, across = offsets_along(outers, outer, layout), offsets_along(inners, inner, layout)
         starts += (down[:, None, None] + across[None, None, :],)
-    place = (ptrs, starts, step_strides, lines, length)
+    place = Place(ptrs, starts, step_strides, lines, length)
 
     group = tl.arange(0, GROUPS)[None, :, None]
     everywhere = tl.zeros((OUTERS, GROUPS, INNERS), tl.int32)
@@ -275,7 +306,7 @@ def scan_kernel(
                 state = (sums[at],) if ORDERED else _as_tuple(OP.combine(*before, *states[at]), WORDS)
                 results += (OP.leave(state, values[at], positions[at]),)
             for write in tl.static_range(len(WRITES)):
-                if WRITES[write][0] >= 0:
+                if WRITES[write].pointer >= 0:
                     written = [result[write] for result in results]
                     _write(place, low, _in_order(written, REVERSE), WRITES[write], ALIGNED)
 

@@ -1,58 +1,69 @@
-"""cummaxmin_backward: the raw gradient of cummax and cummin, which is a scatter-add for any indices."""
+"""cummaxmin_backward."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, gate, tuning
-from tritongrad._runtime.checks import precise
-from tritongrad._runtime.compiler import KernelFailure
-from tritongrad._scans.engine import choose_scan, wrap_dim
-from tritongrad._scans.extrema import segment_sum
-from tritongrad.distributed import _hooks as hooks
+from tritongrad._launch.compiler import KernelFailure
+from tritongrad._routing import checks
+from tritongrad._routing.checks import precise
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, Run
+from tritongrad._routing.router import route
+from tritongrad._scans.common import choose_scan, wrap_dim
+from tritongrad._scans.extrema import Extremum
 
 
-def _by_torch(grad: Tensor, indices: Tensor, dim: int) -> Tensor:
-    stray = (indices < 0) | (indices >= (grad.shape or (1,))[dim])
-    wide = grad.to(precise(grad.dtype)).masked_fill(stray, 0)
-    return wide.new_zeros(wide.shape).scatter_add(dim, indices.masked_fill(stray, 0), wide).to(grad.dtype)
+class Scatter(Function):
+    """The raw gradient of cummax and cummin, which is a scatter-add for any indices. It records no node."""
 
+    op_name, operands = "cummaxmin_backward", 3
+    reference = torch.ops.aten.cummaxmin_backward.default
 
-def _ours(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
-    from tritongrad._scans.scatter_kernels import plan_scatter
+    @classmethod
+    def choose(cls, sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any) -> checks.Verdict:
+        alike = grad.shape == input.shape == indices.shape and grad.device == input.device == indices.device
+        if not alike or grad.dtype != input.dtype or indices.dtype != torch.int64:
+            return "torch", "the arguments differ in shape, dtype or device"
+        if checks.needs_grad(grad):
+            return "torch", "the result needs a gradient"
+        return choose_scan(grad, dim, grad.dtype in checks.FLOATS)
 
-    dim = wrap_dim(dim, grad)
-    find, repair = plan_scatter(grad.shape, dim, grad.stride(), indices.stride(), grad.dtype, tuning.current)
-    records = grad.new_empty(grad.shape, dtype=torch.bool)
-    irregular = grad.new_zeros(1, dtype=torch.int32)
-    try:
-        find(records, irregular, indices)
-        result = segment_sum(grad, records, dim, False)
-        sums = result if precise(grad.dtype) == grad.dtype else torch.empty_like(result, dtype=torch.float32)
-        repair(result, sums, irregular, grad, indices)
-    except KernelFailure:
-        return _by_torch(grad, indices, dim)
-    return result
+    @classmethod
+    def settle(cls, grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> int:
+        return wrap_dim(dim, grad)
 
+    @classmethod
+    def plan_forward(cls, dim: int, grad: Tensor, indices: Tensor) -> Run:
+        from tritongrad._scans.scatter_kernels import plan_scatter
 
-def _choose(sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any) -> checks.Verdict:
-    alike = grad.shape == input.shape == indices.shape and grad.device == input.device == indices.device
-    if not alike or grad.dtype != input.dtype or indices.dtype != torch.int64:
-        return "torch", "the arguments differ in shape, dtype or device"
-    if checks.needs_grad(grad):
-        return "torch", "the result needs a gradient"
-    return choose_scan(grad, dim, grad.dtype in checks.FLOATS)
+        find, repair = plan_scatter(dim, grad, indices)
+        flags = grad.new_empty(grad.shape, dtype=torch.bool)
+        segment_sum = Extremum.plan_backward(Extremum.Settings(dim, False, True, True), grad, flags)
 
+        def scatter(grad: Tensor, indices: Tensor) -> list[Tensor]:
+            records, irregular = grad.new_empty(grad.shape, dtype=torch.bool), grad.new_zeros(1, dtype=torch.int32)
+            try:
+                find.run(None, records, irregular, indices)
+                (result,) = segment_sum(grad, records)
+                sums = result if precise(grad.dtype) == grad.dtype else torch.empty_like(result, dtype=torch.float32)
+                repair.run(None, result, sums, irregular, grad, indices)
+            except KernelFailure:
+                return cls.by_torch(dim, grad, indices)
+            return [result]
 
-_OP = gate.Op(
-    "cummaxmin_backward",
-    torch.ops.aten.cummaxmin_backward.default,
-    _ours,
-    _choose,
-    sharded=hooks.cummaxmin_backward,
-    operands=3,
-)
+        return scatter
+
+    @classmethod
+    def by_torch(cls, dim: int, grad: Tensor, indices: Tensor) -> list[Tensor]:
+        stray = (indices < 0) | (indices >= (grad.shape or (1,))[dim])
+        wide = grad.to(precise(grad.dtype)).masked_fill(stray, 0)
+        return [wide.new_zeros(wide.shape).scatter_add(dim, indices.masked_fill(stray, 0), wide).to(grad.dtype)]
+
+    @classmethod
+    def run(cls, plan: Plan, grad: Tensor, input: Tensor, indices: Tensor) -> Tensor:
+        return plan.forward(grad, indices)[0]
 
 
 def cummaxmin_backward(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
@@ -61,4 +72,4 @@ def cummaxmin_backward(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -
     Indices from `cummax` or `cummin` take the fast path. Any others in range give the right result, more slowly. The
     kernels skip indices that are out of range, since raising would need a read on the host.
     """
-    return gate.route(_OP, (grad, input, indices, dim))
+    return route(Scatter, (grad, input, indices, dim))

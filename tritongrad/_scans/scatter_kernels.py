@@ -1,17 +1,18 @@
 """The kernels around the segmented sum that make it a general scatter-add, with no read on the host."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from tritongrad._runtime import layout
-from tritongrad._runtime.checks import precise
-from tritongrad._runtime.launch import Launch
-from tritongrad._runtime.layout import PLANS, Ints, cdiv, divisor
-from tritongrad._runtime.tiles import convert, divide, loop, offsets_along, widen
-from tritongrad._runtime.tuning import Tuning
+from tritongrad._launch import layout
+from tritongrad._launch.launch import Launch, Launches
+from tritongrad._launch.layout import cdiv, divisor
+from tritongrad._launch.tiles import convert, divide, loop, offsets_along, widen
+from tritongrad._routing.checks import precise
+
+REPAIR_PROGRAMS = 3 << 18
+"""At most this many mend a scatter with irregular indices, since nearly always they have nothing to do."""
 
 
 @triton.jit
@@ -83,18 +84,16 @@ def _repair_kernel(
                 tl.debug_barrier()
 
 
-@functools.lru_cache(PLANS)
-def plan_scatter(
-    shape: Ints, dim: int, grad: Ints, indices: Ints, dtype: torch.dtype, tuning: Tuning
-) -> tuple[Launch, Launch]:
-    shape, grad, indices = shape or (1,), grad or (1,), indices or (1,)
+def plan_scatter(dim: int, given: Tensor, positions: Tensor) -> tuple[Launches, Launches]:
+    """For a gradient and indices laid out like these: finding the records, and the repair. Both write their inputs."""
+    shape, grad, indices, dtype = given.shape or (1,), given.stride() or (1,), positions.stride() or (1,), given.dtype
     dense = layout.dense_strides(shape)
     dims = layout.dims_of(shape, dense, grad, indices)
-    wide = layout.needs_wide(dims, tuning)
+    wide = layout.needs_wide(dims)
     step = dims.pop(len(shape) - 1 - dim)
     elements = layout.flattened(layout.collapse(layout.dims_of(shape, indices), 1))
     lines = layout.flattened(layout.collapse(dims, 3))
-    tile, side = min(1024, tuning.max_tile), 16 if tuning.max_tile >= 4096 else 4
+    tile, side = min(1024, layout.MAX_TILE), 16 if layout.MAX_TILE >= 4096 else 4
     find = Launch(
         _find_records_kernel,
         cdiv(elements[0], tile),
@@ -106,11 +105,11 @@ def plan_scatter(
     )
     repair = Launch(
         _repair_kernel,
-        min(cdiv(lines[0], side), tuning.repair_programs),
+        min(cdiv(lines[0], side), REPAIR_PROGRAMS),
         (dtype, precise(dtype), torch.int32, dtype, torch.int64),
         (lines, step.size, step.strides),
         wide=wide,
         warps=4,
         SIDE=side,
     )
-    return find, repair
+    return Launches((), [find]), Launches((), [repair])

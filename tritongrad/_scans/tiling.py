@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from tritongrad._runtime import layout
-from tritongrad._runtime.layout import Dim, Ints, cdiv, extent_for, power_of_two
-from tritongrad._runtime.tuning import SCAN_RULES, ScanShape, Tuning
+from tritongrad._launch import layout
+from tritongrad._launch.layout import Dim, Ints, cdiv, extent_for, power_of_two
+from tritongrad._scans import rules
+from tritongrad._scans.rules import ScanShape
 
 OUTER, STEP, INNER = range(3)
 
@@ -30,7 +31,7 @@ class Space(NamedTuple):
         return fastest if fastest is not None else INNER if self.inner[0].size > 1 else STEP
 
 
-class Tile(NamedTuple):
+class ScanTile(NamedTuple):
     extents: Ints
     shape: ScanShape
     chunks: int = 1
@@ -56,7 +57,7 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
 
 
 def rule_name(space: Space, costly: bool, ordered: bool, itemsize: int) -> str:
-    """The entry of `SCAN_RULES` for this scan."""
+    """The entry of `rules.RULES` for this scan."""
     _, length, inners = space.sizes()
     axes = [space.axis(strides) for strides in range(len(space.step.strides))]
     odd = [layout.vector_width(space.dims(), axis, strides, 4) < 4 for strides, axis in enumerate(axes)]
@@ -78,13 +79,13 @@ def rule_name(space: Space, costly: bool, ordered: bool, itemsize: int) -> str:
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
 
 
-def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int, tuning: Tuning) -> Tile:
+def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int) -> ScanTile:
     """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
     if itemsize == 8:  # else registers or shared memory run out
         shape = shape._replace(ahead=False)
         if shape.elements * shape.stages > 2048:
             shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
-    sizes, budget = space.sizes(), min(shape.elements, tuning.max_tile)
+    sizes, budget = space.sizes(), min(shape.elements, layout.MAX_TILE)
     fast = {space.axis(strides) for strides in range(len(space.step.strides))}
     least = [32, 32, 32]
     if space.axis(0) != STEP or (len(fast) > 1 and not costly):
@@ -97,16 +98,15 @@ def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int, tuning: Tu
         room = extents[axis] * budget // math.prod(extents)
         extents[axis] = max(extents[axis], extent_for(sizes[axis], room, least[axis]))
     extents[OUTER] *= budget // math.prod(extents)
-    return Tile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
+    return ScanTile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
-def tile_for(space: Space, costly: bool, ordered: bool, itemsize: int, tuning: Tuning) -> Tile:
+def tile_for(space: Space, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
     """`costly` and `ordered` are the operator's, and `itemsize` the first input's."""
-    name = rule_name(space, costly, ordered, itemsize)
-    rule = tuning.scan_rule or SCAN_RULES[name]
+    rule = rules.RULES[rule_name(space, costly, ordered, itemsize)]
 
-    def fit(shape: ScanShape) -> tuple[Tile, int, int]:
-        tile = _fit(shape, space, costly, itemsize, tuning)
+    def fit(shape: ScanShape) -> tuple[ScanTile, int, int]:
+        tile = _fit(shape, space, costly, itemsize)
         counts = [cdiv(size, extent) for size, extent in zip(space.sizes(), tile.extents, strict=True)]
         return tile, counts[OUTER] * counts[INNER], counts[STEP]
 
@@ -116,8 +116,8 @@ def tile_for(space: Space, costly: bool, ordered: bool, itemsize: int, tuning: T
             return tile._replace(shape=tile.shape._replace(stages=1))
         if programs >= enough:
             return tile
-    if tiles <= tuning.scan_serial_tiles:
+    if tiles <= rules.SERIAL_TILES:
         return tile
     tile, programs, tiles = fit(rule.chunks._replace(ahead=False))  # the tile past a chunk is another program's
-    wanted = tuning.scan_programs // (1 if tile.extents[OUTER] * tile.extents[INNER] == 1 else 4)
+    wanted = rules.PROGRAMS // (1 if tile.extents[OUTER] * tile.extents[INNER] == 1 else 4)
     return tile._replace(chunks=cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))

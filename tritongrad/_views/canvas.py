@@ -5,12 +5,13 @@ import bisect
 import torch
 from torch import Tensor
 
-from tritongrad._runtime.plan import Pass, allocate
+from tritongrad._launch.launch import allocate
+from tritongrad._routing.plan import Run
 from tritongrad.strided._region import Band, Region
 from tritongrad.strided._registry import backend_for
 
 
-def prepare_embed(region: Region, like: Tensor) -> Pass:
+def plan_embed(region: Region, like: Tensor) -> Run:
     """`embed` as a function of any gradient laid out `like` this one."""
     backend = backend_for(like.device)
     if region.whole:
@@ -20,7 +21,7 @@ def prepare_embed(region: Region, like: Tensor) -> Pass:
 
 def embed(region: Region, grad: Tensor) -> Tensor:
     """The gradient of one view's base, in memory of its own: autograd may keep it as a leaf's `.grad`."""
-    return prepare_embed(region, grad)(grad)[0]
+    return plan_embed(region, grad)(grad)[0]
 
 
 def embed_differentiably(region: Region, grad: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import private
+from tritongrad._routing import private, shortcuts
 from tritongrad._views.canvas import Canvas, embed
 from tritongrad.strided._region import Region
 
@@ -31,13 +31,13 @@ class Pool(set["weakref.ref[Any]"]):
         if private.running_node() is not node:  # called by hand
             return None if grad is None else embed(region, grad)
         task = private.graph_task()
-        this = _passes.get((task, id(self)))
+        this = _gatherings.get((task, id(self)))
         if this is None:
-            this = _passes[task, id(self)] = _Pass(self)
+            this = _gatherings[task, id(self)] = _Gathering(self)
         return this.leave(node, region, grad)
 
 
-class _Pass:
+class _Gathering:
     """A pool's state in one backward pass. The pass owns it, since it may fail half-way."""
 
     def __init__(self, pool: Pool) -> None:
@@ -63,43 +63,45 @@ class _Pass:
         return canvas.finish()
 
     def _check(self) -> None:
-        self._nodes = []  # now, so that nothing is left to free once `_wait_for_passes` has seen the pass go
+        self._nodes = []  # now, so that nothing is left to free once `_wait_for_gatherings` has seen this go
         if self._canvas is not None:
             raise RuntimeError("tritongrad: a view's gradient never reached its base. This is a bug in tritongrad.")
 
 
-_passes: weakref.WeakValueDictionary[tuple[int, int], _Pass] = weakref.WeakValueDictionary()
+_gatherings: weakref.WeakValueDictionary[tuple[int, int], _Gathering] = weakref.WeakValueDictionary()
 
 
 @atexit.register
-def _wait_for_passes(seconds: float = 1.0) -> None:
-    """Autograd's GPU thread frees a pass a moment after backward returns, and takes the GIL to do so.
+def _wait_for_gatherings(seconds: float = 1.0) -> None:
+    """Autograd's GPU thread frees a pass's state a moment after backward returns, and takes the GIL to do so.
 
     If the interpreter is shutting down by then, the process aborts. The deadline is for a pass that is still running.
     """
     deadline = time.monotonic() + seconds
-    while _passes and time.monotonic() < deadline:
+    while _gatherings and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-def join_pool(node: Any, x: Tensor) -> None:
+def join_pool(node: Any, x: Tensor, region: Region) -> None:
     """Make the new `node`, of a view of `x`, share a gradient with the other views of `x`.
 
     The pool lives on x's gradient edge. An attribute on x, or a table keyed by x, would leak leaves and go stale after
     `detach_()` or a write in place.
     """
+    if not private.can_fuse():
+        return
     if x.is_leaf and x.grad_dtype != x.dtype:  # type: ignore[attr-defined]
         return  # autograd sums in that dtype, and a canvas would not
     edge, number = node.next_functions[0]
     # Nothing would order writes from two streams into one buffer. The shape can change through `x.data`.
-    stream = private.current_stream(x.get_device()) if x.is_cuda else _other_stream(x)
-    node.pool = pool = edge.metadata.setdefault(("tritongrad", number, stream, node.region.shape), Pool())
+    stream = shortcuts.current_stream(x.get_device()) if x.is_cuda else _other_stream(x)
+    node.pool = pool = edge.metadata.setdefault(("tritongrad", number, stream, region.shape), Pool())
     pool.add(weakref.ref(node, pool.discard))
 
 
 def leave_pool(node: Any) -> None:
     """Give `node` a gradient of its own, for a hook to see. That is too late once a pass waits for it."""
-    if node.pool and not any(each.pool is node.pool for each in _passes.values()):
+    if node.pool and not any(each.pool is node.pool for each in _gatherings.values()):
         node.pool.discard(weakref.ref(node))
         node.pool = ()
 

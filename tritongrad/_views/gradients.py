@@ -1,74 +1,82 @@
 """The raw view gradients, with ATen's signatures."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tritongrad._runtime.arguments import is_int
-from tritongrad._runtime.checks import Verdict, needs_grad
-from tritongrad._runtime.gate import Op, route
-from tritongrad._runtime.launch import DTYPES
-from tritongrad._runtime.layout import PLANS, Ints
-from tritongrad._views import regions, rules
-from tritongrad.distributed import _hooks as hooks
+from tritongrad._launch.launch import DTYPES
+from tritongrad._routing import checks
+from tritongrad._routing.arguments import is_int
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Run
+from tritongrad._routing.router import route
+from tritongrad._views import rules
+from tritongrad._views.diagonals import Diagonal
+from tritongrad._views.single import View
+from tritongrad._views.slicing import Select, Slice
 from tritongrad.strided._region import Region
 from tritongrad.strided._registry import backend_for
 
 
-def _gradient_op(name: str, locate: Callable[..., Region]) -> Op:
-    take = getattr(torch.ops.aten, name)
+class Embedding(Function):
+    """Zeros of a base's shape, with a gradient where `view` would lie. It records no node."""
 
-    @functools.lru_cache(PLANS)
-    def checked(shape: Ints, *args: int | None) -> Region | None:
-        try:
-            take(torch.empty(shape, device="meta"), *args)
-        except (RuntimeError, IndexError, ValueError):
-            return None
-        return locate(shape, *args)
+    view: ClassVar[type[View]]
 
-    def choose(sized: bool, grad: Tensor, input_sizes: Any, *args: Any) -> Verdict:
+    @classmethod
+    def choose(cls, sized: bool, grad: Tensor, input_sizes: Any, *args: Any) -> checks.Verdict:
         if not isinstance(input_sizes, (list, tuple)) or not all(map(is_int, (*input_sizes, *args))):
             return rules.NOT_INTEGERS
         if grad.dtype not in DTYPES or grad.is_meta:
             return "torch", f"no kernel for {grad.dtype} on {grad.device.type}"
-        if needs_grad(grad):
+        if checks.needs_grad(grad):
             return "torch", "the result needs a gradient"
-        region = checked(tuple(map(int, input_sizes)), *args)
-        if region is None or region.view_shape != grad.shape:
+        try:
+            fits = cls.view.reference(torch.empty(input_sizes, device="meta"), *args).shape == grad.shape
+        except (RuntimeError, IndexError, ValueError):
+            fits = False
+        if not fits:
             return "torch", "the arguments do not give the gradient's shape"
-        if sized and math.prod(region.shape) * grad.element_size() < rules.LEAST_BYTES[grad.is_cuda]:
-            return rules.TOO_SMALL
-        return backend_for(grad.device).name, rules.REASONS[sized]
+        if sized and math.prod(map(int, input_sizes)) * grad.element_size() < rules.LEAST_BYTES[grad.is_cuda]:
+            return checks.TOO_SMALL
+        return backend_for(grad.device).name, checks.TAKEN[sized]
 
-    def ours(grad: Tensor, input_sizes: Sequence[int], *args: int) -> Tensor:
-        region = locate(tuple(map(int, input_sizes)), *args)
-        return backend_for(grad.device)._embedding(region, grad)(grad)[0]
+    @classmethod
+    def settle(cls, grad: Tensor, input_sizes: Sequence[int], *args: int) -> Region:
+        return cls.view.locate(tuple(map(int, input_sizes)), *args)
 
-    stock = getattr(torch.ops.aten, f"{name}_backward").default
-    return Op(f"{name}_backward", stock, ours, choose, sharded=hooks.view_gradient(name))
+    @classmethod
+    def plan_forward(cls, region: Region, grad: Tensor) -> Run:
+        return backend_for(grad.device)._embedding(region, grad)
 
 
-_DIAGONAL = _gradient_op("diagonal", regions.of_diagonal)
-_SLICE = _gradient_op("slice", regions.of_slice)
-_SELECT = _gradient_op("select", regions.of_select)
+class DiagonalEmbedding(Embedding):
+    op_name, view, reference = "diagonal_backward", Diagonal, torch.ops.aten.diagonal_backward.default
+
+
+class SliceEmbedding(Embedding):
+    op_name, view, reference = "slice_backward", Slice, torch.ops.aten.slice_backward.default
+
+
+class SelectEmbedding(Embedding):
+    op_name, view, reference = "select_backward", Select, torch.ops.aten.select_backward.default
 
 
 def diagonal_backward(grad_output: Tensor, input_sizes: Sequence[int], offset: int, dim1: int, dim2: int) -> Tensor:
     """A new tensor of `input_sizes` with `grad_output` on the diagonal and zeros elsewhere."""
-    return route(_DIAGONAL, (grad_output, input_sizes, offset, dim1, dim2))
+    return route(DiagonalEmbedding, (grad_output, input_sizes, offset, dim1, dim2))
 
 
 def slice_backward(
     grad_output: Tensor, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Tensor:
     """A new tensor of `input_sizes` with `grad_output` at `start:end:step` of `dim` and zeros elsewhere."""
-    return route(_SLICE, (grad_output, input_sizes, dim, start, end, step))
+    return route(SliceEmbedding, (grad_output, input_sizes, dim, start, end, step))
 
 
 def select_backward(grad_output: Tensor, input_sizes: Sequence[int], dim: int, index: int) -> Tensor:
     """A new tensor of `input_sizes` with `grad_output` at `index` of `dim` and zeros elsewhere."""
-    return route(_SELECT, (grad_output, input_sizes, dim, index))
+    return route(SelectEmbedding, (grad_output, input_sizes, dim, index))

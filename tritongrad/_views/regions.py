@@ -1,10 +1,10 @@
-"""From a view op's valid arguments to its region. Pure and cached."""
+"""From a valid basic index to its region."""
 
 import functools
 from typing import Any
 
-from tritongrad._runtime.arguments import is_int
-from tritongrad._runtime.layout import PLANS, Ints
+from tritongrad._launch.layout import PLANS, Ints
+from tritongrad._routing.arguments import is_int
 from tritongrad.strided._region import Region, Window, region
 
 Key = tuple[Any, ...]
@@ -28,7 +28,7 @@ def basic_key(key: Any) -> Key | None:
     return tuple(items) if items.count(Ellipsis) < 2 else None
 
 
-@functools.lru_cache(PLANS)
+@functools.lru_cache(PLANS)  # equal keys then give one region, for which the strided planners keep one plan
 def of_index(shape: Ints, key: Key) -> Region:
     skipped = (_ALL,) * (len(shape) - sum(item is not None and item is not Ellipsis for item in key))
     at = next((at for at, item in enumerate(key) if item is Ellipsis), len(key))
@@ -46,33 +46,6 @@ def of_index(shape: Ints, key: Key) -> Region:
     return region(shape, view_shape, windows)
 
 
-def _along(shape: Ints, dim: int, item: Any) -> Region:
+def along(shape: Ints, dim: int, item: Any) -> Region:
+    """For a key that has `item` at `dim`, and takes all of the other dims."""
     return of_index(shape, (_ALL,) * (dim % len(shape)) + (item,))
-
-
-@functools.lru_cache(PLANS)
-def of_select(shape: Ints, dim: int, index: int) -> Region:
-    return _along(shape, dim, index)
-
-
-@functools.lru_cache(PLANS)
-def of_slice(shape: Ints, dim: int, start: int | None, end: int | None, step: int) -> Region:
-    return _along(shape, dim, (start, end, step))
-
-
-@functools.lru_cache(PLANS)
-def of_narrow(shape: Ints, dim: int, start: int, length: int) -> Region:
-    start = int(start) + (shape[dim] if start < 0 else 0)
-    return _along(shape, dim, (start, start + int(length), 1))
-
-
-@functools.lru_cache(PLANS)
-def of_diagonal(shape: Ints, offset: int, dim1: int, dim2: int) -> Region:
-    starts = {int(dim1) % len(shape): max(-int(offset), 0), int(dim2) % len(shape): max(int(offset), 0)}
-    others = [dim for dim in range(len(shape)) if dim not in starts]
-    length = max(min(shape[dim] - start for dim, start in starts.items()), 0)
-    windows = [
-        Window(starts[dim], 1, len(others)) if dim in starts else Window(0, 1, others.index(dim))
-        for dim in range(len(shape))
-    ]
-    return region(shape, [*(shape[dim] for dim in others), length], windows)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, private
-from tritongrad._runtime.arguments import is_int
-from tritongrad._runtime.checks import Verdict
+from tritongrad._routing import checks, private
+from tritongrad._routing.arguments import is_int
+from tritongrad._routing.checks import Verdict
 from tritongrad.strided._registry import backend_for
 
 # A view costs about 35 us more host time than torch's. From these sizes on, torch's fill and add cost more than that.
@@ -15,9 +15,6 @@ LEAST_BYTES = 1 << 20, 64 << 20
 """Off a GPU, and on one."""
 
 NOT_INTEGERS = "torch", "the arguments are not plain integers"
-TOO_SMALL = "torch", "too small to gain"
-REASONS = {True: "large enough to gain", False: "the size rule is off"}
-_BOUNDS = {int, type(None)}
 
 
 def choose_view(sized: bool, x: Tensor, *integers: Any, weight: float = 1) -> Verdict:
@@ -25,15 +22,15 @@ def choose_view(sized: bool, x: Tensor, *integers: Any, weight: float = 1) -> Ve
     if not (x.requires_grad and torch.is_grad_enabled()):
         return "torch", "no gradient is needed"
     if sized and x.nbytes * weight < LEAST_BYTES[x.is_cuda]:
-        return TOO_SMALL
+        return checks.TOO_SMALL
     if x.is_meta:
         return "torch", "the input is a meta tensor"
     if x.dtype not in checks.FLOATS:
         return "torch", f"no kernel for {x.dtype}"
-    if not _BOUNDS.issuperset(map(type, integers)) and not all(each is None or is_int(each) for each in integers):
+    if not all(each is None or is_int(each) for each in integers):
         return NOT_INTEGERS
-    if not private.works("views"):
+    if not private.can_view():
         return "torch", "a private torch API changed"
-    if torch.is_inference_mode_enabled() or x.is_inference() or private.view_rights(x) is None:
-        return checks.RESTRICTED
-    return backend_for(x.device).name, REASONS[sized]
+    if torch.is_inference_mode_enabled() or x.is_inference() or private.writable(x) is None:
+        return "torch", "autograd restricts views of this input"
+    return backend_for(x.device).name, checks.TAKEN[sized]

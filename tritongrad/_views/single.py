@@ -1,42 +1,82 @@
 """What the ops that return one view have in common."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from tritongrad._runtime import checks, gate, memo, private
+from tritongrad._routing import checks, private
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, Run
 from tritongrad._views import rules
-from tritongrad._views.canvas import embed_differentiably, prepare_embed
+from tritongrad._views.canvas import embed_differentiably, plan_embed
 from tritongrad._views.fusion import join_pool, leave_pool
 from tritongrad.strided._region import Region
 
 
-class SingleView(gate.RoutedFunction):
+class View(Function):
+    """torch's own view, whose gradient is written into a region of the base's. Views of one tensor share that base."""
+
+    least_bytes, history, before_node_hook = rules.LEAST_BYTES, private.writable, leave_pool
+
+    class Settings(NamedTuple):
+        take: Callable[..., Tensor]
+        args: tuple[Any, ...]
+        region: Region
+        is_alias: bool
+        writable: bool
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Tensor], tuple[Any, ...], Region, bool]) -> Tensor:
-        take, args, ctx.region, ctx.is_alias = call
-        ctx.set_materialize_grads(False)
+    def locate(*args: Any, **unused: Any) -> Region:
+        """The view's region, from the base's shape and the other arguments, which are valid."""
+        raise NotImplementedError
+
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, *args: Any, **unused: Any) -> checks.Verdict:
+        return rules.choose_view(sized, x, *args)
+
+    @classmethod
+    def settle(cls, x: Tensor, *args: Any) -> Settings:
+        private.under_function_modes((), cls.reference, x, *args)  # torch checks the arguments
+        region = cls.locate(x.shape, *args)
+        is_alias = region.whole and _skips_slices(args[0])
+        return cls.Settings(cls.reference, args, region, is_alias, bool(private.writable(x)))
+
+    @classmethod
+    def plan_backward(cls, settings: Settings, grad: Tensor) -> Run:
+        return plan_embed(settings.region, grad)
+
+    @classmethod
+    def run(cls, plan: Plan, x: Tensor) -> Tensor:
+        view = cls.under_node(x, plan)
+        private.grant((view,), plan.settings.writable)
+        join_pool(view.grad_fn, x, plan.settings.region)
+        return view
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: Plan) -> Tensor:
+        plan.keep(ctx)
         ctx.pool = ()
-        return take(x, *args)
+        return plan.settings.take(x, *plan.settings.args)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        region, pool = ctx.region, ctx.pool
+        plan, pool = ctx.plan, ctx.pool
+        region, is_alias = plan.settings.region, plan.settings.is_alias
         # Compiled autograd traces this with a stand-in for the node, and runs no pass of the engine.
         pooled = isinstance(ctx, BackwardCFunction) and len(pool) > 1
         if grad is None:
             own = None
-        elif ctx.is_alias and grad.shape == region.shape:
+        elif is_alias and grad.shape == region.shape:
             own = grad
-        elif ctx.is_alias:
+        elif is_alias:
             own = grad.view(region.shape) if checks.first_order(grad) else embed_differentiably(region, grad)
         elif pooled and not torch.is_anomaly_enabled() and checks.first_order(grad):
             return pool.leave(ctx, region, grad), None
-        elif run := memo.gradient_pass((prepare_embed, region), grad):
-            own = run(grad)[0]
+        elif results := plan.backward(grad):
+            own = results[0]
         else:
             own = embed_differentiably(region, grad)
         if pooled and (shared := pool.leave(ctx, region, None)) is not None:
@@ -51,36 +91,3 @@ def _skips_slices(key: Any) -> bool:
         item is None or item is Ellipsis or (type(item) is slice and not item.start and item.step in (None, 1))
         for item in items
     )
-
-
-def view_op(
-    name: str,
-    function: type[SingleView],
-    take: Callable[..., Tensor],
-    locate: Callable[..., Region],
-    choose: Callable[..., checks.Verdict] = rules.choose_view,
-    **options: Any,
-) -> gate.Op:
-    """The op whose torch form is `take(x, *args)` and whose region is `locate(x.shape, *args)`."""
-    apply = private.bare_apply(function)
-    private.before_node_hooks(function, leave_pool)
-
-    def bind(x: Tensor, *args: Any) -> Callable[[Tensor], Tensor]:
-        private.under_function_modes((), take, x, *args)  # torch checks the arguments
-        region = locate(x.shape, *args)
-        call = take, args, region, region.whole and _skips_slices(args[0])
-        fuses = private.works("fusion")
-
-        def run(x: Tensor) -> Tensor:
-            rights = private.view_rights(x)
-            if rights is None:
-                return take(x, *args)
-            view = apply(x, call)
-            private.grant(view, rights)
-            if fuses:
-                join_pool(view.grad_fn, x)
-            return view
-
-        return run
-
-    return gate.Op(name, take, gate.running(bind), choose, bind=bind, least_bytes=rules.LEAST_BYTES, **options)

@@ -6,99 +6,102 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime.arguments import numpy_keywords
-from tritongrad._runtime.checks import Verdict
-from tritongrad._runtime.gate import route
-from tritongrad._runtime.layout import Ints
+from tritongrad._launch.layout import Ints
+from tritongrad._routing.arguments import numpy_keywords
+from tritongrad._routing.checks import Verdict
+from tritongrad._routing.router import route
 from tritongrad._views import regions, rules
-from tritongrad._views.single import SingleView, view_op
-from tritongrad.distributed import _hooks as hooks
+from tritongrad._views.single import View
 from tritongrad.strided._region import Region
 
 
-class Slice(SingleView):
-    """`slice` without the size rule."""
+class Slice(View):
+    """A view of every `step`-th position from `start` to `end` along a dim."""
+
+    op_name, reference = "slice", torch.ops.aten.slice.Tensor
 
     @staticmethod
     def apply(input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
-        return route(_SLICE, (input, dim, start, end, step), True)
+        return route(Slice, (input, dim, start, end, step), True)
+
+    @staticmethod
+    def locate(shape: Ints, dim: int, start: int | None, end: int | None, step: int) -> Region:
+        return regions.along(shape, dim, (start, end, step))
 
 
-class Narrow(SingleView):
-    """`narrow` without the size rule."""
+class Narrow(View):
+    """A view of `length` positions from `start` along a dim."""
+
+    op_name, reference = "narrow", torch.narrow
 
     @staticmethod
     def apply(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
-        return route(_NARROW, (input, dim, start, length), True)
+        return route(Narrow, (input, dim, start, length), True)
+
+    @staticmethod
+    def locate(shape: Ints, dim: int, start: int, length: int) -> Region:
+        start = int(start) + (shape[dim] if start < 0 else 0)
+        return regions.along(shape, dim, (start, start + int(length), 1))
 
 
-class Select(SingleView):
-    """`select` without the size rule."""
+class Select(View):
+    """A view of one position along a dim, without that dim."""
+
+    op_name, reference, locate = "select", torch.select, regions.along
 
     @staticmethod
     def apply(input: Tensor, dim: int, index: int) -> Tensor:
-        return route(_SELECT, (input, dim, index), True)
+        return route(Select, (input, dim, index), True)
 
 
-class Index(SingleView):
-    """`index` without the size rule."""
+class Index(View):
+    """`input[key]` for a key of integers, slices, None and Ellipsis, under one node where torch makes one for each."""
+
+    op_name, reference = "index", operator.getitem
 
     @staticmethod
     def apply(input: Tensor, key: Any) -> Tensor:
-        return route(_INDEX, (input, key), True)
+        return route(Index, (input, key), True)
 
+    @staticmethod
+    def freeze(rest: tuple[Any, ...]) -> regions.Key | None:
+        return regions.basic_key(*rest)
 
-_EVERYTHING = {None, Ellipsis, (None, None, None)}
-
-
-def _choose_index(sized: bool, x: Tensor, key: Any) -> Verdict:
-    verdict = rules.choose_view(sized, x)
-    if verdict[0] == "torch":
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, key: Any) -> Verdict:
+        verdict = rules.choose_view(sized, x)
+        if verdict[0] == "torch":
+            return verdict
+        items = regions.basic_key(key)
+        if items is None:
+            return "torch", "the key is not a basic index"
+        if sized and {None, Ellipsis, (None, None, None)}.issuperset(items):
+            return "torch", "the key takes every element"
         return verdict
-    items = regions.basic_key(key)
-    if items is None:
-        return "torch", "the key is not a basic index"
-    if sized and _EVERYTHING.issuperset(items):
-        return "torch", "the key takes every element"
-    return verdict
 
-
-def _locate_index(shape: Ints, key: Any) -> Region:
-    return regions.of_index(shape, regions.basic_key(key))
-
-
-_SLICE = view_op("slice", Slice, torch.ops.aten.slice.Tensor, regions.of_slice, sharded=hooks.slice_)
-_NARROW = view_op("narrow", Narrow, torch.narrow, regions.of_narrow, sharded=hooks.narrow)
-_SELECT = view_op("select", Select, torch.select, regions.of_select, sharded=hooks.select)
-_INDEX = view_op(
-    "index",
-    Index,
-    operator.getitem,
-    _locate_index,
-    _choose_index,
-    sharded=hooks.index(regions.basic_key),
-    freeze=lambda args: regions.basic_key(*args),
-)
+    @staticmethod
+    def locate(shape: Ints, key: Any) -> Region:
+        return regions.of_index(shape, regions.basic_key(key))
 
 
 @numpy_keywords
 def slice(input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
     """`torch.ops.aten.slice`: a view of `start:end:step` along `dim`."""
-    return route(_SLICE, (input, dim, start, end, step))
+    return route(Slice, (input, dim, start, end, step))
 
 
 @numpy_keywords
 def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     """`torch.narrow`: a view of `length` positions from `start` along `dim`."""
-    return route(_NARROW, (input, dim, start, length))
+    return route(Narrow, (input, dim, start, length))
 
 
 @numpy_keywords
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """`torch.select`: a view of position `index` along `dim`, without that dim."""
-    return route(_SELECT, (input, dim, index))
+    return route(Select, (input, dim, index))
 
 
 def index(input: Tensor, key: Any) -> Tensor:
     """`input[key]`. Integers, slices, None and Ellipsis make one autograd node; other keys go to torch."""
-    return route(_INDEX, (input, key))
+    return route(Index, (input, key))

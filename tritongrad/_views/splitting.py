@@ -1,222 +1,211 @@
 """split, split_with_sizes, chunk, unbind and tensor_split."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import gate, memo, private
-from tritongrad._runtime.arguments import is_int, numpy_keywords
-from tritongrad._runtime.checks import Verdict
-from tritongrad._runtime.gate import Op, route
-from tritongrad._runtime.layout import Ints, dense_strides
-from tritongrad._runtime.plan import Buffer, Pass
-from tritongrad._views import regions, rules
-from tritongrad._views.single import SingleView, view_op
-from tritongrad.distributed import _hooks as hooks
+from tritongrad._launch.layout import Ints, dense_strides
+from tritongrad._routing import private
+from tritongrad._routing.arguments import is_int, numpy_keywords
+from tritongrad._routing.checks import Verdict
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, Run
+from tritongrad._routing.router import route
+from tritongrad._views import rules
+from tritongrad._views.single import View
+from tritongrad._views.slicing import Slice
 from tritongrad.strided._registry import backend_for
 
 Pieces = tuple[Tensor, ...]
 
 
-class _Partition(gate.RoutedFunction):
-    """Pieces that cover a dim in order, under one node."""
+class Partition(Function):
+    """torch's own views of pieces that cover a dim in order, under one node. The last argument is that dim.
+
+    Backward joins the pieces' gradients in one pass, with zeros for those that have none.
+    """
+
+    least_bytes, history = rules.LEAST_BYTES, private.writable
+
+    class Settings(NamedTuple):
+        args: tuple[Any, ...]
+        shape: Ints
+        dim: int
+        lengths: Ints
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple[Callable[..., Pieces], tuple[Any, ...], tuple[Any, ...]]) -> Pieces:
-        take, args, ctx.cut = call
-        ctx.set_materialize_grads(False)
-        return tuple(take(x, *args))
+    def count(size: int, first: int) -> int:
+        """About how many pieces there are, from the size of the dim and a first argument that does not list them."""
+        return min(size, first)
+
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, *args: Any) -> Verdict:
+        how, dim, shape = args[0], args[-1], x.shape
+        listed = isinstance(how, (list, tuple))
+        if not all(map(is_int, (*how, dim) if listed else args)) or not -len(shape) <= dim < len(shape):
+            return rules.NOT_INTEGERS
+        pieces = max(len(how) if listed else cls.count(shape[dim], int(how)), 1)
+        # torch's backward is one cat. That is slow for pieces narrower than a few sectors, and otherwise loses only
+        # where a piece is unused or misaligned. So wide pieces must be large enough to hide our host time for each.
+        narrow = math.prod(shape[dim:]) * x.itemsize < 64 * pieces
+        return rules.choose_view(sized, x, weight=min(1, 32 / pieces) if narrow else 4 / (12 + pieces))
+
+    @classmethod
+    def settle(cls, x: Tensor, *args: Any) -> Settings:
+        pieces, dim = private.under_function_modes((), cls.reference, x, *args), int(args[-1]) % x.ndim
+        lengths = tuple([piece.size(dim) if piece.ndim == x.ndim else 1 for piece in pieces])
+        return cls.Settings((lengths, dim) if isinstance(args[0], list) else args, tuple(x.shape), dim, lengths)
+
+    @classmethod
+    def plan_backward(cls, settings: Settings, *grads: Tensor | None) -> Run:
+        used = [grad for grad in grads if grad is not None]
+        buffer = settings.shape, _gradient_strides(settings.shape, used), used[0].dtype
+        join = backend_for(used[0].device)._joining(buffer, settings.dim, settings.lengths, grads)
+        return join if len(used) == len(grads) else lambda *grads: join(*[grad for grad in grads if grad is not None])
+
+    @classmethod
+    def run(cls, plan: Plan, x: Tensor) -> Pieces:
+        private.grant(pieces := cls.under_node(x, plan), False)
+        return pieces
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: Plan) -> Pieces:
+        plan.keep(ctx)
+        return tuple(plan.function.reference(x, *plan.settings.args))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         used = [grad for grad in grads if grad is not None]
         if not used:
             return None, None
-        present = None if len(used) == len(grads) else tuple([grad is not None for grad in grads])
-        if join := memo.gradient_pass((_prepare_join, *ctx.cut, present), *used):
-            return join(*used)[0], None
-        shape, dim, lengths = ctx.cut
-        return _join_differentiably(shape, dim, lengths, grads, used[0]), None
+        if results := ctx.plan.backward(*grads):
+            return results[0], None
+        _, shape, dim, lengths = ctx.plan.settings
+        parts = []
+        for length, grad in zip(lengths, grads, strict=True):
+            part = used[0].new_zeros((*shape[:dim], length, *shape[dim + 1 :])) if grad is None else grad
+            parts.append(part if part.ndim == len(shape) else part.unsqueeze(dim))
+        return torch.cat(parts, dim), None
 
 
-def _prepare_join(shape: Ints, dim: int, lengths: Ints, present: tuple[bool, ...] | None, *used: Tensor) -> Pass:
-    """`present` says which pieces have a gradient, unless all do."""
-    rest = iter(used)
-    pieces = used if present is None else [next(rest) if there else None for there in present]
-    buffer = _buffer(shape, used[0].dtype, _channels_last(shape, used))
-    return backend_for(used[0].device)._joining(buffer, dim, lengths, pieces)
+def _gradient_strides(shape: Ints, grads: Sequence[Tensor]) -> Ints:
+    """Row-major, except that channels-last gradients stay so, as they do through torch.cat."""
+    if len(shape) in (4, 5) and grads[0].ndim == len(shape):
+        telling = [grad for grad in grads if grad.size(1) > 1] or grads
+        if all(grad.stride(1) == 1 < grad.stride(-1) for grad in telling):
+            batch, *space, channels = dense_strides((shape[0], *shape[2:], shape[1]))
+            return batch, channels, *space
+    return dense_strides(shape)
 
 
-def _channels_last(shape: Ints, grads: Sequence[Tensor]) -> bool:
-    """Channels-last gradients stay so, as they do through torch.cat."""
-    if len(shape) not in (4, 5) or grads[0].ndim != len(shape):
-        return False
-    telling = [grad for grad in grads if grad.size(1) > 1] or grads
-    return all(grad.stride(1) == 1 < grad.stride(-1) for grad in telling)
+class Split(Partition):
+    """Pieces along a dim, of one size or of the listed sizes."""
 
-
-def _buffer(shape: Ints, dtype: torch.dtype, channels_last: bool) -> Buffer:
-    if not channels_last:
-        return shape, dense_strides(shape), dtype
-    batch, *space, channels = dense_strides((shape[0], *shape[2:], shape[1]))
-    return shape, (batch, channels, *space), dtype
-
-
-def _join_differentiably(
-    shape: Sequence[int], dim: int, lengths: Sequence[int], grads: Sequence[Tensor | None], like: Tensor
-) -> Tensor:
-    parts = []
-    for length, grad in zip(lengths, grads, strict=True):
-        part = (*shape[:dim], length, *shape[dim + 1 :])
-        parts.append(like.new_zeros(part) if grad is None else grad if grad.ndim == len(shape) else grad.unsqueeze(dim))
-    return torch.cat(parts, dim)
-
-
-def _choose_partition(count: Callable[[int, Any], int], sized: bool, x: Tensor, *args: Any) -> Verdict:
-    how, dim, shape = args[0], args[-1], x.shape
-    listed = isinstance(how, (list, tuple))
-    numbers = (*how, dim) if listed else args
-    if not ({int}.issuperset(map(type, numbers)) or all(map(is_int, numbers))) or not -len(shape) <= dim < len(shape):
-        return rules.NOT_INTEGERS
-    pieces = max(len(how) if listed else count(shape[dim], int(how)), 1)
-    # torch's backward is one cat. That is slow for pieces narrower than a few sectors, and otherwise loses only where a
-    # piece is unused or misaligned. So wide pieces must be large enough to hide our extra host time for each.
-    narrow = math.prod(shape[dim:]) * x.itemsize < 64 * pieces
-    return rules.choose_view(sized, x, weight=min(1, 32 / pieces) if narrow else 4 / (12 + pieces))
-
-
-def _partition_op(name: str, function: type[_Partition], take: Callable[..., Pieces], count: Callable[..., int]) -> Op:
-    """`count(size, first argument)` estimates the number of pieces where the arguments do not list them."""
-    apply = private.bare_apply(function)
-
-    def bind(x: Tensor, *args: Any) -> Callable[[Tensor], Pieces]:
-        checked = private.under_function_modes((), take, x, *args)  # torch checks the arguments
-        dim = int(args[-1]) % x.ndim
-        lengths = (1,) * len(checked) if take is torch.unbind else tuple([piece.size(dim) for piece in checked])
-        args = tuple(tuple(each) if isinstance(each, list) else each for each in args)  # the caller may change a list
-        call = take, args, (tuple(x.shape), dim, lengths)
-
-        def run(x: Tensor) -> Pieces:
-            if private.view_rights(x) is None:
-                return take(x, *args)
-            pieces = apply(x, call)
-            private.protect(pieces)
-            return pieces
-
-        return run
-
-    choose = functools.partial(_choose_partition, count)
-    sharded = hooks.partition(take)
-    return Op(name, take, gate.running(bind), choose, sharded=sharded, bind=bind, least_bytes=rules.LEAST_BYTES)
-
-
-class Split(_Partition):
-    """`split` without the size rule."""
+    op_name, reference = "split", torch.split
 
     @staticmethod
     def apply(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
-        return route(_SPLIT, (tensor, split_size_or_sections, dim), True)
+        return route(Split, (tensor, split_size_or_sections, dim), True)
+
+    @staticmethod
+    def count(size: int, first: int) -> int:
+        return size // max(first, 1)
 
 
-class SplitWithSizes(_Partition):
-    """`split_with_sizes` without the size rule."""
+class SplitWithSizes(Partition):
+    """Pieces of the listed sizes along a dim."""
+
+    op_name, reference = "split_with_sizes", torch.split_with_sizes
 
     @staticmethod
     def apply(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Pieces:
-        return route(_SPLIT_WITH_SIZES, (input, split_sizes, dim), True)
+        return route(SplitWithSizes, (input, split_sizes, dim), True)
 
 
-class Chunk(_Partition):
-    """`chunk` without the size rule."""
+class Chunk(Partition):
+    """At most `chunks` equal pieces along a dim."""
+
+    op_name, reference = "chunk", torch.chunk
 
     @staticmethod
     def apply(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
-        return route(_CHUNK, (input, chunks, dim), True)
+        return route(Chunk, (input, chunks, dim), True)
 
 
-class Unbind(_Partition):
-    """`unbind` without the size rule."""
+class Unbind(Partition):
+    """Each position along a dim, without that dim."""
+
+    op_name, reference = "unbind", torch.unbind
 
     @staticmethod
     def apply(input: Tensor, dim: int = 0) -> Pieces:
-        return route(_UNBIND, (input, dim), True)
+        return route(Unbind, (input, dim), True)
+
+    @staticmethod
+    def count(size: int, first: int) -> int:
+        return size
 
 
-class TensorSplit(SingleView):
-    """`tensor_split` without the size rule.
+class TensorSplit(View):
+    """That many near-equal pieces along a dim, or the pieces between the listed indices.
 
-    Its pieces may overlap and may be written in place, which autograd cannot track for the outputs of one node. So each
-    piece is a slice with a node of its own, and they share a gradient by fusion.
+    They may overlap and may be written in place, which autograd cannot track for the outputs of one node. So each piece
+    is a slice with a plan and a node of its own, and they share a gradient by fusion.
     """
+
+    op_name, reference = "tensor_split", torch.tensor_split
 
     @staticmethod
     def apply(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0) -> Pieces:
-        return route(_TENSOR_SPLIT, (input, indices_or_sections, dim), True)
+        return route(TensorSplit, (input, indices_or_sections, dim), True)
 
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
+        listed = isinstance(how, (list, tuple)) and all(map(is_int, how))
+        if is_int(dim) and (listed or is_int(how) or type(how) is Tensor):
+            return rules.choose_view(sized, x)
+        return rules.NOT_INTEGERS
 
-_bind_piece: Any = view_op("tensor_split", TensorSplit, torch.ops.aten.slice.Tensor, regions.of_slice).bind
+    @classmethod
+    def settle(cls, x: Tensor, *args: Any) -> Any:
+        (how, dim), count = args, len(torch.tensor_split(x.detach(), *args))  # torch checks the arguments
+        cuts = how.tolist() if isinstance(how, Tensor) else how
+        if is_int(cuts):
+            size, extra = divmod(x.size(dim), count)
+            cuts = [at * size + min(at, extra) for at in range(1, count)]
+        spans = zip([0, *cuts], [*cuts, None], strict=True)
+        return tuple(Plan(cls, Slice.settle(x, dim, *span, 1), True) for span in spans)
 
-
-def _bind_tensor_split(x: Tensor, how: int | Sequence[int] | Tensor, dim: int) -> Callable[[Tensor], Pieces]:
-    count = len(torch.tensor_split(x.detach(), how, dim))  # torch checks the arguments
-    cuts: Any = how.tolist() if isinstance(how, Tensor) else how
-    if is_int(cuts):
-        size, extra = divmod(x.size(dim), count)
-        cuts = [at * size + min(at, extra) for at in range(1, count)]
-    spans = list(zip([0, *cuts], [*cuts, None], strict=True))
-    if count > 4:  # the memo weighs a call by its arguments, which may be one number for any number of pieces
-        return lambda x: tuple([_bind_piece(x, dim, *span, 1)(x) for span in spans])
-    runs = [_bind_piece(x, dim, *span, 1) for span in spans]
-    return lambda x: tuple([run(x) for run in runs])
-
-
-def _choose_tensor_split(sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
-    listed = isinstance(how, (list, tuple)) and all(map(is_int, how))
-    if is_int(dim) and (listed or is_int(how) or type(how) is Tensor):
-        return rules.choose_view(sized, x)
-    return rules.NOT_INTEGERS
-
-
-_SPLIT = _partition_op("split", Split, torch.split, lambda size, each: size // max(each, 1))
-_SPLIT_WITH_SIZES = _partition_op("split_with_sizes", SplitWithSizes, torch.split_with_sizes, min)
-_CHUNK = _partition_op("chunk", Chunk, torch.chunk, min)
-_UNBIND = _partition_op("unbind", Unbind, torch.unbind, lambda size, dim: size)
-_TENSOR_SPLIT = Op(
-    "tensor_split",
-    torch.tensor_split,
-    gate.running(_bind_tensor_split),
-    _choose_tensor_split,
-    sharded=hooks.partition(torch.tensor_split),
-    bind=_bind_tensor_split,
-    least_bytes=rules.LEAST_BYTES,
-)
+    @classmethod
+    def run(cls, plan: Plan, x: Tensor) -> Any:
+        take = super().run
+        return tuple([take(piece, x) for piece in plan.settings])
 
 
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
     """`torch.split`: views of pieces along `dim`, of one size or of the listed sizes."""
-    return route(_SPLIT, (tensor, split_size_or_sections, dim))
+    return route(Split, (tensor, split_size_or_sections, dim))
 
 
 @numpy_keywords
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Pieces:
     """`torch.split_with_sizes`: views of pieces of the listed sizes along `dim`."""
-    return route(_SPLIT_WITH_SIZES, (input, split_sizes, dim))
+    return route(SplitWithSizes, (input, split_sizes, dim))
 
 
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
     """`torch.chunk`: views of at most `chunks` equal pieces along `dim`."""
-    return route(_CHUNK, (input, chunks, dim))
+    return route(Chunk, (input, chunks, dim))
 
 
 @numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> Pieces:
     """`torch.unbind`: a view of each position along `dim`, without that dim."""
-    return route(_UNBIND, (input, dim))
+    return route(Unbind, (input, dim))
 
 
 @numpy_keywords
@@ -229,4 +218,4 @@ def tensor_split(input: Tensor, indices_or_sections: Any = None, dim: int = 0, *
         if name not in ("sections", "indices", "tensor_indices_or_sections") or indices_or_sections is not None:
             raise TypeError(f"tensor_split() got an unexpected keyword argument {name!r}")
         indices_or_sections = value
-    return route(_TENSOR_SPLIT, (input, indices_or_sections, dim))
+    return route(TensorSplit, (input, indices_or_sections, dim))

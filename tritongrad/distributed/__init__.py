@@ -4,6 +4,9 @@ A mapping gives, for each axis of a tensor, the mesh dimension that shards it, o
 DTensors by themselves, so only code that plans layouts needs this module.
 """
 
+from typing import Any as _Any
+
+from tritongrad._routing import router as _router
 from tritongrad.distributed._mappings import to_mapping, to_placements
 from tritongrad.distributed._rule import Layouts, Rule
 from tritongrad.distributed._rules import (
@@ -29,3 +32,12 @@ __all__ = [
     "to_mapping",
     "to_placements",
 ]
+
+
+def _on_shards(*args: _Any) -> _Any:
+    from tritongrad.distributed._table import on_shards  # imports torch.distributed.tensor, which takes a second
+
+    return on_shards(*args)
+
+
+_router.on_shards = _on_shards

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tritongrad._runtime import checks, modes
-from tritongrad._runtime.layout import Ints
+from tritongrad._launch.layout import Ints
+from tritongrad._routing import checks, modes
+from tritongrad._routing.function import Function
+from tritongrad._views.gradients import Embedding
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import assembled, lent, moved, outline_of, owned, related, shard_of
 from tritongrad.distributed._layouts import Placements
@@ -116,10 +118,11 @@ class _LocalGradient:
         return torch.autograd.grad(used, base, [grad for grad in grads if grad is not None], retain_graph=True)[0]
 
 
-def view(
-    run: Callable[..., Any], take: Callable[..., Any], rule: Callable[..., Rule], x: DTensor, args: Sequence[Any]
+def as_view(
+    function: type[Function], run: Callable[..., Any], rule: Callable[..., Rule], x: DTensor, *args: Any
 ) -> Any:
-    """`take(x, *args)`, with the gradient of `run`."""
+    """The Function's views of `x`, with the gradient of `run`."""
+    take = function.reference
     outline = take(outline_of(x), *args)  # torch checks the arguments, alike on every rank
     if not _each(outline):
         return ()
@@ -136,15 +139,11 @@ def view(
     return views[0] if isinstance(outline, Tensor) else views
 
 
-def embedded(
-    run: Callable[..., Any],
-    take: Callable[..., Any],
-    rule: Callable[..., Rule],
-    grad: DTensor,
-    sizes: Sequence[int],
-    args: Sequence[Any],
+def as_embedding(
+    function: type[Embedding], run: Callable[..., Any], rule: Callable[..., Rule], grad: DTensor, sizes: Any, *args: Any
 ) -> DTensor:
-    """`run(grad, sizes, *args)`, the raw gradient of `take`."""
+    """`run(grad, sizes, *args)`, the raw gradient of a view."""
+    take = function.view.reference
     outline = take(torch.empty(sizes, device="meta"), *args)
     shape, args = tuple(map(int, sizes)), _frozen(args)
     op = _Map(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from tritongrad._routing.function import Function
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import Frame, unwrap, wrap
 from tritongrad.distributed._layouts import Placements, sharded_axes
@@ -30,7 +31,7 @@ def _made_up(x: Tensor, frame: Frame) -> Tensor:
     return torch.cat([x.flatten()[:0, None], x.new_zeros(math.prod(shape), 1)]).view(shape)
 
 
-def on_shards(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], args: Sequence[Any]) -> Any:
+def by_rule(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], args: Sequence[Any]) -> Any:
     """`run(*operands, *args)`. Every axis that `rule` lets stay sharded must be an axis of the outputs."""
     inputs, outputs = _layouts.forward(rule, operands)
     sides = frames(operands, inputs)
@@ -57,3 +58,7 @@ def on_shards(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], 
                 local = local.narrow(axis, 0, 0)
         results.append(wrap(local, Frame(operands[0].device_mesh, shape, placements, placements)))
     return results[0] if isinstance(result, Tensor) else type(result)(results)
+
+
+def locally(function: type[Function], run: Callable[..., Any], rule: Callable[..., Rule], *args: Any) -> Any:
+    return by_rule(run, rule(*args), args[: function.operands], args[function.operands :])

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tritongrad._runtime.layout import Ints
-from tritongrad._runtime.plan import Buffer, Pass, allocate
+from tritongrad._launch.launch import Buffer, allocate
+from tritongrad._launch.layout import Ints
+from tritongrad._routing.plan import Run
 from tritongrad.strided._region import Region
 
 
@@ -38,7 +39,7 @@ class Backend(abc.ABC):
         """`strided_copy` into a region of the fresh row-major `base`."""
         self.strided_copy(region.of(base), src, accumulate)
 
-    def _embedding(self, region: Region, like: Tensor) -> Pass:
+    def _embedding(self, region: Region, like: Tensor) -> Run:
         """From a tensor laid out `like` this one to a row-major base: the tensor inside the region and zero outside."""
 
         def embed(src: Tensor) -> tuple[Tensor, ...]:
@@ -49,7 +50,7 @@ class Backend(abc.ABC):
 
         return embed
 
-    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Pass:
+    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Run:
         """From pieces laid out `like` these to the dense `buffer` that they make along `dim`.
 
         None stands for zeros, and is left out of the call. A piece of length 1 may lack `dim`.
@@ -83,3 +84,6 @@ class PortableBackend(Backend):
             dst.add_(src)
         else:
             dst.copy_(src)
+
+
+PORTABLE = PortableBackend()

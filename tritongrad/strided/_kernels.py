@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from tritongrad._runtime.tiles import below, divide, load, offsets_along, store, widen
+from tritongrad._launch.tiles import below, divide, load, offsets_along, store, widen
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""Pure, cached planning: from sizes and strides to kernel launches."""
+"""Pure planning: from sizes and strides to kernel launches.
+
+The primitives and fusion come here on every call, without the router, so their planners have caches of their own.
+"""
 
 import functools
 import itertools
@@ -7,23 +10,24 @@ from typing import NamedTuple
 
 import torch
 
-from tritongrad._runtime import layout
-from tritongrad._runtime.launch import Bits, Launch
-from tritongrad._runtime.layout import PLANS, Dim, Ints, cdiv, divisor
-from tritongrad._runtime.plan import Buffer, Plan, Step
-from tritongrad._runtime.tuning import Tuning
+from tritongrad._launch import layout
+from tritongrad._launch.launch import Bits, Buffer, Launch, Launches
+from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, divisor
 from tritongrad.strided import _kernels
 from tritongrad.strided._region import Region
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """The type in which elements of each size are moved."""
 
+TILE_BYTES, WARPS, TRANSPOSE_SIDE = 8192, 4, 64
+"""Measured on an H100 and an H200."""
 
-def _tile(elements: int, itemsize: int, tuning: Tuning) -> tuple[int, int]:
+
+def _tile(elements: int, itemsize: int) -> tuple[int, int]:
     """A tile's elements, and the most that one access may move."""
     # Few elements may still lie far apart, as on a diagonal, so they are spread over more multiprocessors.
-    tile = min(tuning.copy_bytes // itemsize if elements > 1 << 16 else 32 * tuning.copy_warps, tuning.max_tile)
-    return tile, min(tuning.vector_bytes // itemsize, tile)
+    tile = min(TILE_BYTES // itemsize if elements > 1 << 16 else 32 * WARPS, layout.MAX_TILE)
+    return tile, min(layout.VECTOR_BYTES // itemsize, tile)
 
 
 def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
@@ -31,29 +35,30 @@ def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
 
 
 @functools.lru_cache(PLANS)
-def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int, tuning: Tuning) -> Launch:
+def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int) -> Launches:
     dims = _in_memory_order(shape, strides)
-    tile, vector = _tile(layout.count(dims), itemsize, tuning)
-    return Launch(
+    tile, vector = _tile(layout.count(dims), itemsize)
+    launch = Launch(
         _kernels.fill_kernel,
         cdiv(layout.count(dims), tile),
         (INTEGERS[itemsize],),
         (layout.flattened(dims), Bits(bits)),
-        wide=layout.needs_wide(dims, tuning),
-        warps=tuning.copy_warps,
+        wide=layout.needs_wide(dims),
+        warps=WARPS,
         TILE=tile,
         VECTOR=layout.vector_width(dims, 0, 0, vector),
     )
+    return Launches((), [launch])
 
 
 @functools.lru_cache(PLANS)
-def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate: bool, tuning: Tuning) -> Launch:
+def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate: bool) -> Launches:
     dims = _in_memory_order(shape, dst, src)
-    tile, vector = _tile(layout.count(dims), dtype.itemsize, tuning)
+    tile, vector = _tile(layout.count(dims), dtype.itemsize)
     turn = layout.fastest(dims, 1) or 0
     if turn:
         columns, rows = dims[:turn], dims[turn:]
-        tile = min(tuning.transpose_side**2, tuning.max_tile)
+        tile = min(TRANSPOSE_SIDE**2, layout.MAX_TILE)
         height = layout.extent_for(layout.count(rows), 1 << (tile.bit_length() - 1) // 2)
         width = layout.extent_for(layout.count(columns), tile // height)
     else:
@@ -64,13 +69,13 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
         layout.vector_width(dims, 0, 0, min(vector, width)),
         layout.vector_width(dims, turn, 1, min(vector, height if turn else width)),
     )
-    return Launch(
+    launch = Launch(
         _kernels.copy_kernel,
         cdiv(layout.count(rows), height) * column_tiles,
         (dtype if accumulate else INTEGERS[dtype.itemsize],) * 2,
         (layout.flattened(rows), layout.flattened(columns), divisor(column_tiles)),
-        wide=layout.needs_wide(dims, tuning),
-        warps=tuning.copy_warps * (2 if turn else 1),
+        wide=layout.needs_wide(dims),
+        warps=WARPS * (2 if turn else 1),
         packed=[at for at in (0, 1) if vectors[at] > 1],
         ROWS=height,
         COLUMNS=width,
@@ -79,12 +84,14 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
         SRC_VECTOR=vectors[1],
         ACCUMULATE=accumulate,
     )
+    return Launches((), [launch])
 
 
 @functools.lru_cache(PLANS)
-def plan_copy_into(region: Region, src: Ints, dtype: torch.dtype, accumulate: bool, tuning: Tuning) -> Launch:
+def plan_copy_into(region: Region, src: Ints, dtype: torch.dtype, accumulate: bool) -> Launches:
     """A copy into a region of a row-major base, which is not empty."""
-    return plan_copy(region.view_shape, region.strides, src, dtype, accumulate, tuning).starting_at(region.offset)
+    (copy,) = plan_copy(region.view_shape, region.strides, src, dtype, accumulate).steps
+    return Launches((), [copy.on(0, 1, start=region.offset)])
 
 
 class _Cut(NamedTuple):
@@ -119,19 +126,19 @@ def _cuts(region: Region, src: Ints) -> list[_Cut]:
 
 
 @functools.lru_cache(PLANS)
-def plan_embed(region: Region, src: Ints, dtype: torch.dtype, tuning: Tuning) -> Plan:
+def plan_embed(region: Region, src: Ints, dtype: torch.dtype) -> Launches:
     """From a view's gradient to its base's."""
-    steps: list[Step] = []
-    if launch := _embed_launch(region, src, dtype.itemsize, tuning):
-        steps.append((launch, (1, 0)))
+    steps: list[Launch] = []
+    if launch := _embed_launch(region, src, dtype.itemsize):
+        steps.append(launch.on(1, 0))
     elif 0 not in region.shape:
-        steps.append((plan_fill(region.shape, region.base_strides, dtype.itemsize, 0, tuning), (1,)))
+        steps.append(plan_fill(region.shape, region.base_strides, dtype.itemsize, 0).steps[0].on(1))
         if 0 not in region.view_shape:
-            steps.append((plan_copy_into(region, src, dtype, False, tuning), (1, 0)))
-    return Plan([(region.shape, region.base_strides, dtype)], steps)
+            steps.append(plan_copy_into(region, src, dtype, False).steps[0].on(1, 0, start=region.offset))
+    return Launches([(region.shape, region.base_strides, dtype)], steps)
 
 
-def _embed_launch(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> Launch | None:
+def _embed_launch(region: Region, src: Ints, itemsize: int) -> Launch | None:
     """None where a fill and a copy do better.
 
     That is for an empty view, for a large gradient that must be transposed, and for a sparse view of a large base whose
@@ -142,7 +149,7 @@ def _embed_launch(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> L
     if viewed == 0 or (layout.fastest(source, 0) and source[0].strides[0] and viewed * 16 > count):
         return None
     cuts = _cuts(region, src)
-    tile, vector = _tile(count, itemsize, tuning)
+    tile, vector = _tile(count, itemsize)
     first = cuts[0]
     run = math.gcd(vector, first.size)
     if count >= 1 << 24 and viewed * 16 <= count and run * itemsize < 4 * len(cuts):
@@ -156,8 +163,8 @@ def _embed_launch(region: Region, src: Ints, itemsize: int, tuning: Tuning) -> L
             count,
             tuple((divisor(c.size), c.start, (c.length - 1) * c.step + 1, divisor(c.step), c.stride) for c in cuts),
         ),
-        wide=layout.needs_wide([Dim(count, (1,))], tuning) or layout.needs_wide(source, tuning),
-        warps=tuning.copy_warps,
+        wide=layout.needs_wide([Dim(count, (1,))]) or layout.needs_wide(source),
+        warps=WARPS,
         TILE=tile,
         RUN=run,
         DST_VECTOR=math.gcd(vector, count),
@@ -179,12 +186,11 @@ class _Piece(NamedTuple):
     column_stride: int
 
 
-@functools.lru_cache(256)  # a key can hold thousands of pieces
-def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | None, ...], tuning: Tuning) -> Plan:
+def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | None, ...]) -> Launches:
     """From the pieces that have strides in `sources` to the buffer, with zeros for the others."""
     shape, dst, dtype = buffer
     if 0 in shape:
-        return Plan([buffer], [])
+        return Launches([buffer], [])
     base = len(sources) - sources.count(None)
     others = sorted((each for each in range(len(shape)) if each != dim), key=dst.__getitem__)
     inner = [each for each in others if dst[each] < dst[dim]]
@@ -201,7 +207,7 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
         return None if len(down) > 1 or len(across) > 1 or transposed else (down[0].strides[0], across[0].strides[0])
 
     runs: list[list[_Piece]] = [[]]
-    steps: list[Step] = []
+    steps: list[Launch] = []
     inputs, position = itertools.count(), 0
     for length, src in zip(lengths, sources, strict=True):
         number = base if src is None else next(inputs)  # a slot for zeros is never read
@@ -213,29 +219,26 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
                 piece = zeros._replace(width=zeros.width + piece.width)
             runs[-1].append(piece)
         elif length:  # no matrix, or a transposed one
-            copy = plan_copy((*shape[:dim], length, *shape[dim + 1 :]), dst, src, dtype, False, tuning)
-            steps.append((copy.starting_at(position * dst[dim]), (base, number)))
+            (copy,) = plan_copy((*shape[:dim], length, *shape[dim + 1 :]), dst, src, dtype, False).steps
+            steps.append(copy.on(base, number, start=position * dst[dim]))
             runs.append([])
         position += length
 
     for run in filter(None, runs):
         slots = 4 if len(run) <= 4 else 8 if len(run) <= 8 else 32
         for at in range(0, len(run), slots):
-            launch, numbers = _join_launch(run[at : at + slots], slots, rows, shape[dim] * unit, dtype.itemsize, tuning)
-            steps.append((launch, (base, *numbers)))
-    return Plan([buffer], steps)
+            steps.append(_join_launch(base, run[at : at + slots], slots, rows, shape[dim] * unit, dtype.itemsize))
+    return Launches([buffer], steps)
 
 
-def _join_launch(
-    pieces: list[_Piece], slots: int, rows: int, width: int, itemsize: int, tuning: Tuning
-) -> tuple[Launch, Ints]:
+def _join_launch(base: int, pieces: list[_Piece], slots: int, rows: int, width: int, itemsize: int) -> Launch:
     stop = pieces[-1].start + pieces[-1].width
     span = stop - pieces[0].start
-    tile, vector = _tile(rows * span, itemsize, tuning)
+    tile, vector = _tile(rows * span, itemsize)
     widths = [piece.width for piece in pieces]
     mixed = span * itemsize < len(pieces) * min(256, tile)
     # In a mixed tile every column searches the pieces, so a thread should have one column and many rows.
-    most = min(32 * tuning.copy_warps, tile) if mixed else tile
+    most = min(32 * WARPS, tile) if mixed else tile
     columns = layout.extent_for(span if mixed else max(span // len(pieces), 1), most)
     if not mixed and rows * columns < tile:
         columns = tile // layout.power_of_two(rows)
@@ -255,12 +258,12 @@ def _join_launch(
         cdiv(rows, tile // columns) * column_tiles,
         (INTEGERS[itemsize],) * (1 + slots),
         (rows, width, divisor(column_tiles), tuple(table + table[-1:] * spare)),
-        wide=any(layout.needs_wide(dims, tuning) for dims in reaches),
-        warps=tuning.copy_warps,
+        wide=any(layout.needs_wide(dims) for dims in reaches),
+        warps=WARPS,
         ROWS=tile // columns,
         COLUMNS=columns,
         DST_VECTOR=dst_vector,
         SRC_VECTOR=math.gcd(dst_vector, *edges) if packed else 1,
         MIXED=mixed,
     )
-    return launch, tuple(piece.number for piece in pieces + pieces[-1:] * spare)
+    return launch.on(base, *(piece.number for piece in pieces + pieces[-1:] * spare))

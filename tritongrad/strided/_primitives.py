@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import checks, modes
-from tritongrad._runtime.layout import PLANS, Ints
-from tritongrad.strided._backend import Backend
-from tritongrad.strided._registry import PORTABLE, backend_for
+from tritongrad._launch.layout import PLANS, Ints
+from tritongrad._routing import checks, modes
+from tritongrad.strided._backend import PORTABLE, Backend
+from tritongrad.strided._registry import backend_for
 
 
 def fill(dst: Tensor, value: complex) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tritongrad._runtime.layout import Ints, dense_strides
+from tritongrad._launch.layout import Ints, dense_strides
 
 
 class Window(NamedTuple):

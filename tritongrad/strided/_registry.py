@@ -4,11 +4,10 @@ import functools
 
 import torch
 
-from tritongrad._runtime import memo
-from tritongrad._runtime.compiler import has_kernels
-from tritongrad.strided._backend import Backend, PortableBackend
+from tritongrad._launch.compiler import has_kernels
+from tritongrad._routing.plan import cache
+from tritongrad.strided._backend import PORTABLE, Backend
 
-PORTABLE = PortableBackend()
 _registered: dict[str, Backend] = {}
 
 
@@ -25,7 +24,7 @@ def register_backend(device_type: str, backend: Backend | None) -> Backend | Non
     if backend is not None:
         _registered[device_type] = backend
     backend_for.cache_clear()
-    memo.known.clear()
+    cache.clear()
     return earlier
 
 

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tritongrad._runtime import tuning
-from tritongrad._runtime.compiler import KernelFailure
-from tritongrad._runtime.launch import DTYPES
-from tritongrad._runtime.layout import Ints
-from tritongrad._runtime.plan import Buffer, Pass
-from tritongrad.strided._backend import PortableBackend
+from tritongrad._launch.launch import DTYPES, Buffer
+from tritongrad._launch.layout import Ints
+from tritongrad._routing.plan import Run
+from tritongrad.strided._backend import PORTABLE, Backend
 from tritongrad.strided._plans import INTEGERS, plan_copy, plan_copy_into, plan_embed, plan_fill, plan_join
 from tritongrad.strided._region import Region
 
 
-class TritonBackend(PortableBackend):
+class TritonBackend(Backend):
     """Where a kernel does not compile or load, the portable form does its work."""
 
     name = "triton"
@@ -31,10 +29,7 @@ class TritonBackend(PortableBackend):
             # torch converts the value, and raises where it does not fit.
             bits = int(torch.empty(1, dtype=dst.dtype, device="cpu").fill_(value).view(INTEGERS[size]))
         if dst.numel():
-            try:
-                plan_fill(dst.shape, dst.stride(), size, bits, tuning.current)(dst)
-            except KernelFailure:
-                super().fill(dst, value)
+            plan_fill(dst.shape, dst.stride(), size, bits).run(lambda dst: PORTABLE.fill(dst, value), dst)
 
     def contiguous(self, src: Tensor) -> Tensor:
         dst = src.new_empty(src.shape)
@@ -48,22 +43,17 @@ class TritonBackend(PortableBackend):
         elif accumulate and (dtype == torch.bool or dtype not in DTYPES):
             dst.add_(src)
         elif dst.numel():
-            try:
-                plan_copy(dst.shape, dst.stride(), src.stride(), dtype, accumulate, tuning.current)(dst, src)
-            except KernelFailure:
-                super().strided_copy(dst, src, accumulate)
+            launches = plan_copy(dst.shape, dst.stride(), src.stride(), dtype, accumulate)
+            launches.run(lambda *_: PORTABLE.strided_copy(dst, src, accumulate), dst, src)
 
     def _copy_into(self, base: Tensor, region: Region, src: Tensor, accumulate: bool) -> None:
         if 0 not in region.view_shape:
-            try:
-                plan_copy_into(region, src.stride(), src.dtype, accumulate, tuning.current)(base, src)
-            except KernelFailure:
-                super().strided_copy(region.of(base), src, accumulate)
+            launches = plan_copy_into(region, src.stride(), src.dtype, accumulate)
+            launches.run(lambda *_: PORTABLE._copy_into(base, region, src, accumulate), base, src)
 
-    def _embedding(self, region: Region, like: Tensor) -> Pass:
-        return plan_embed(region, like.stride(), like.dtype, tuning.current).on(super()._embedding(region, like), like)
+    def _embedding(self, region: Region, like: Tensor) -> Run:
+        return plan_embed(region, like.stride(), like.dtype).or_else(PORTABLE._embedding(region, like))
 
-    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Pass:
+    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Run:
         strides = tuple([None if piece is None else piece.stride() for piece in like])
-        plan = plan_join(buffer, dim, lengths, strides, tuning.current)
-        return plan.on(super()._joining(buffer, dim, lengths, like), *[x for x in like if x is not None])
+        return plan_join(buffer, dim, lengths, strides).or_else(PORTABLE._joining(buffer, dim, lengths, like))

@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,7 +60,17 @@ def note(op: str, operands: Sequence[object], path: str, reason: str) -> None:
         log.append(Call(op, shapes, path, reason))
 
 
-def note_failure() -> None:
-    """Correct the last call: torch's ops did the work of its kernel."""
-    for log in listening.logs:
-        log[-1] = log[-1]._replace(path="torch", reason="a kernel did not compile or load")
+def note_out(op: str, x: torch.Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        note(op, (x,), "torch", "out= is given")
+
+
+def noted(op: str, operands: Sequence[object], path: str, reason: str, run: Callable[..., Any], args: Any) -> Any:
+    """Note a call and make it. If torch's ops have to do the work of its kernels, the note says so."""
+    note(op, operands, path, reason)
+    failures = listening.failures
+    result = run(*args)
+    if listening.failures > failures:
+        for log in listening.logs:
+            log[-1] = log[-1]._replace(path="torch", reason="a kernel did not compile or load")
+    return result

@@ -4,11 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tritongrad._runtime.tuning import Tuning
-
 Ints = tuple[int, ...]
 PLANS = 4096
-"""How many plans each planner remembers."""
+"""How many results a cached planner remembers."""
+
+# Tiles come from pure rules: autotuning would delay the first call, break graph capture and change the order of sums
+# between runs. Tests lower these limits, and each family's own, so that small inputs reach every schedule.
+MAX_TILE = 1 << 16
+"""No tile has more elements."""
+WIDE_FROM = 2**31 - 2**17
+"""An index or an offset from here on needs 64 bits, once it is padded to a whole tile."""
+VECTOR_BYTES = 16
 
 
 class Dim(NamedTuple):
@@ -80,11 +86,10 @@ def vector_width(dims: Sequence[Dim], at: int, operand: int, most: int) -> int:
     return math.gcd(most, dims[at].size, *others)
 
 
-def needs_wide(dims: Sequence[Dim], tuning: Tuning) -> bool:
-    """Whether an index or a reachable offset, padded to a whole tile, passes 31 bits."""
+def needs_wide(dims: Sequence[Dim]) -> bool:
     reach = [sum((dim.size - 1) * dim.strides[operand] for dim in dims) for operand in range(len(dims[0].strides))]
     strides = [stride for dim in dims for stride in dim.strides]
-    return tuning.wide or max(count(dims), *reach, *strides) >= 2**31 - 2**17
+    return max(count(dims), *reach, *strides) >= WIDE_FROM
 
 
 def divisor(size: int) -> Ints:

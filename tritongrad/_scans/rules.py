@@ -1,11 +1,11 @@
-"""The numbers behind the tile rules.
+"""The numbers behind the scans' tiles, measured on an H100 and an H200. Tile sizes are powers of two."""
 
-Planners are pure functions of a layout and a `Tuning`. There is no autotuning: it would delay the first call, break
-graph capture and change the order of sums between runs. Tests swap `current` so that small inputs reach every schedule.
-"""
-
-from dataclasses import dataclass
 from typing import NamedTuple
+
+SERIAL_TILES = 32
+"""Walking this many tiles takes less time than the two more launches that chunks need."""
+PROGRAMS = 8192
+"""How many programs the chunks of rows should make. Columns, which carry a state for each line, make a quarter."""
 
 
 class ScanShape(NamedTuple):
@@ -44,7 +44,7 @@ _HALF_COLUMNS = (256, ScanShape(2048, 4, 128, 4, 3))
 _MANY_ODD, _FEW_ODD = (768, ScanShape(1024, 4, 128)), (128, ScanShape(2048, 8, 64, ahead=True))
 _FEW_CROSSED = (128, ScanShape(2048, 8, 32, 2, 3))
 
-SCAN_RULES = {
+RULES = {
     # The axis is contiguous. One warp needs no barriers, which suits short rows and dear arithmetic.
     "rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW),
     "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
@@ -79,41 +79,3 @@ SCAN_RULES = {
         chunks=ScanShape(2048, 8, 32, 2),
     ),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Tuning:
-    """The defaults were measured on an H100 and an H200. Tile sizes are powers of two."""
-
-    max_tile: int = 1 << 16
-    """No tile has more elements."""
-    wide: bool = False
-    """Use 64-bit offsets even where 32 bits would do."""
-    vector_bytes: int = 16
-
-    copy_bytes: int = 8192
-    copy_warps: int = 4
-    transpose_side: int = 64
-
-    scan_rule: ScanRule | None = None
-    """For every scan, in place of its own from `SCAN_RULES`."""
-    scan_serial_tiles: int = 32
-    """Walking this many tiles takes less time than the two more launches that chunks need."""
-    scan_programs: int = 8192
-    """How many programs the chunks of rows should make. Columns, which carry a state for each line, make a quarter."""
-    repair_programs: int = 3 << 18
-    """At most this many mend a scatter with irregular indices, since nearly always they have nothing to do."""
-
-    norm_tile: int = 2048
-    norm_outer_tile: int = 4096
-    norm_outer_depth: int = 16
-    norm_warps: int = 4
-    norm_programs: int = 2048
-    """A reduction with few outputs is split until it has about this many programs ..."""
-    norm_serial_tiles: int = 8
-    """... but each keeps at least this many tiles."""
-    norm_cached: int = 1 << 21
-    """An operand with fewer elements stays in L2 however it is walked."""
-
-
-current = Tuning()

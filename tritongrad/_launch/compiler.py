@@ -1,6 +1,5 @@
 """Everything that is asked of Triton on the host: whether it can run here, and compiling and loading a kernel."""
 
-import copy
 import ctypes
 import functools
 import importlib.util
@@ -8,16 +7,13 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from tritongrad._runtime import calls
-from tritongrad._runtime.release import NEWEST_TRITON, OLDEST_TRITON
-
-Entry = tuple[Callable[..., None], tuple[Any, ...]]
-"""A function of (grid x, y, z, stream, *handles, *arguments) that launches a kernel, and those handles."""
+from tritongrad._routing import calls, private
+from tritongrad._routing.release import NEWEST_TRITON, OLDEST_TRITON
+from tritongrad._routing.shortcuts import Entry, entry_point
 
 
 class KernelFailure(Exception):
@@ -63,6 +59,22 @@ def has_kernels(device: torch.device) -> bool:
     return _accepts(version)
 
 
+@private.constant_while_tracing
+def _has_kernels(device: torch.device) -> bool:
+    return has_kernels(device)  # Dynamo would look through its cache
+
+
+def kernel_obstacle(x: torch.Tensor) -> str | None:
+    """Why no scan or distance kernel can read `x`, whatever its dtype."""
+    if not _has_kernels(x.device):
+        return f"no kernels for {x.device.type}"
+    if x.numel() == 0:
+        return "the input is empty"
+    if not x.is_cuda and torch.is_autocast_enabled(x.device.type):
+        return f"autocast on {x.device.type}"
+    return None
+
+
 class Variant(NamedTuple):
     """Everything that a compiled kernel depends on."""
 
@@ -91,26 +103,6 @@ class Variant(NamedTuple):
         return triton.compile(source, target=target, options=options)
 
 
-def _entry_point(compiled: Any) -> Entry:
-    """The quickest way to launch.
-
-    This skips Triton's wrapper and its hooks, as Inductor does. Where Triton's launcher only adds constants on the way
-    to its C function, which a dry run shows, it skips that too. Together they take as long as the launch itself.
-    """
-    spy, marks = copy.copy(compiled.run), (object(), object(), object())  # `run` loads the function
-    handles = compiled.function, compiled.packed_metadata, None, None, None
-    passed: list[Any] = []
-    if (
-        hasattr(spy, "launch")
-        and getattr(spy, "global_scratch_size", 1) == getattr(spy, "profile_scratch_size", 1) == 0
-    ):
-        spy.launch = lambda *args: passed.extend(args)
-        spy(1, 2, 3, marks[0], *handles, *marks[1:])
-        if passed[:4] == [1, 2, 3, marks[0]] and tuple(passed[-2:]) == marks[1:]:
-            return compiled.run.launch, tuple(passed[4:-2])
-    return compiled.run, handles
-
-
 def _zeros(types: Any) -> Any:
     return tuple(map(_zeros, types)) if isinstance(types, tuple) else 0.0 if types == "fp64" else 0
 
@@ -129,9 +121,9 @@ class _Slot:
             # Triton unloads a kernel that is collected, while plans and CUDA graphs keep only its handle. An ordinary
             # reference would still go at exit, when unloading fails with a traceback for each kernel.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(compiled))
-            run, handles = entry = _entry_point(compiled)
+            entry, arguments = entry_point(compiled), (*_zeros(variant.types), *[None] * len(variant.constants))
             # The launcher is no public API. An empty grid shows whether it takes our arguments, and runs nothing.
-            run(0, 1, 1, 0, *handles, *_zeros(variant.types), *[None] * len(variant.constants))
+            entry.launch(0, 1, 1, 0, *entry.handles, *((arguments,) if entry.bundled else arguments))
             self.entry = entry
         except Exception as error:
             self.error = f"{type(error).__name__}: {str(error)[-500:]}"

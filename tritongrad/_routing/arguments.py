@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
 import torch
@@ -34,17 +34,12 @@ def is_int(value: object) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
-def frozen(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """`args` with each list of integers as a tuple. None if anything else among them could change."""
-    items = []
-    for each in args:
-        if type(each) in (list, tuple) and {int}.issuperset(map(type, each)):
-            items.append(tuple(each))
-        elif type(each) in IMMUTABLE:
-            items.append(each)
-        else:
-            return None
-    return tuple(items)
+def frozen(value: Any) -> tuple[Any, ...] | None:
+    """`value` with its types, in a form that cannot change. None unless it is made of numbers, constants and lists."""
+    if isinstance(value, (list, tuple)):
+        items = tuple(value if {int}.issuperset(map(type, value)) else map(frozen, value))
+        return None if None in items else (type(value), items)
+    return (type(value), value) if type(value) in IMMUTABLE or isinstance(value, Real) else None
 
 
 def is_dim(dim: Any, rank: int) -> bool:

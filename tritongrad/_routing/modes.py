@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from tritongrad._runtime import private
+from tritongrad._routing import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> bool:
     """`hooked`: whether saved-tensor hooks are set, for Dynamo, which guards on an attribute but not on a call."""
     if name != "hooked":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return not private.works("routing") or private.saved_tensor_hooks(while_tracing=True)
+    return not private.can_route() or private.saved_tensor_hooks(while_tracing=True)
 
 
 class routing:

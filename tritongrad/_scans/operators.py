@@ -1,4 +1,7 @@
-"""Each scan as an operator for the engine: how an element enters, how states combine, and what is written."""
+"""Each scan as an operator for the engine: how an element enters, how states combine, and what is written.
+
+Each public function makes an operator for the widest dtype among a scan's floating-point operands.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -7,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongrad._runtime.checks import precise
-from tritongrad._runtime.tiles import convert, log1p, small_expm1, upper_half
+from tritongrad._launch.tiles import convert, log1p, small_expm1, upper_half
+from tritongrad._routing.checks import precise
 from tritongrad._scans import unbounded
 
 
@@ -66,7 +69,7 @@ def _leave_extremum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> t
     return best, at, (at == position).to(tl.uint8)
 
 
-def _extremum(dtype: torch.dtype, largest: bool) -> Operator:
+def extremum(dtype: torch.dtype, largest: bool) -> Operator:
     if dtype.is_floating_point:
         value, start = torch.float32 if dtype == torch.bfloat16 else dtype, -math.inf if largest else math.inf
     else:
@@ -95,7 +98,7 @@ def _leave_segment(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl
     return (tl.where(values[1] != 0, state[0], 0.0),)
 
 
-def _segment_sum(dtype: torch.dtype) -> Operator:
+def segment_sum(dtype: torch.dtype) -> Operator:
     state = (precise(dtype), torch.int32)
     return Operator(_enter_segment, _combine_segments, _leave_segment, (0, 0), state, (Read(0), Read(1), Read(1, -1)))
 
@@ -118,7 +121,7 @@ def _leave_sum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tup
     return state
 
 
-def _sum(dtype: torch.dtype) -> Operator:
+def running_sum(dtype: torch.dtype) -> Operator:
     return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),), ordered=True)
 
 
@@ -161,7 +164,7 @@ def _leave_unbounded(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> 
     return (unbounded.rounded(*state),)
 
 
-def _product(dtype: torch.dtype) -> Operator:
+def product(dtype: torch.dtype) -> Operator:
     if dtype == torch.float64:
         functions = _enter_unbounded, _combine_unbounded, _leave_unbounded
     else:
@@ -222,7 +225,7 @@ def _leave_unbounded_recurrence(state: tl.tuple, values: tl.tuple, position: tl.
     return (unbounded.rounded(_times(before, state[2]), exponent + state[3]),)
 
 
-def _product_gradient(dtype: torch.dtype) -> Operator:
+def product_gradient(dtype: torch.dtype) -> Operator:
     reads = (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
     if dtype == torch.float64:
         functions = _enter_unbounded_recurrence, _combine_unbounded_recurrences, _leave_unbounded_recurrence
@@ -258,7 +261,7 @@ def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -
     return peak + above, tl.where(x == float("-inf"), x, tl.where(x == peak, 0.0, x - peak) - above)
 
 
-def _log_sum(dtype: torch.dtype) -> Operator:
+def log_sum(dtype: torch.dtype) -> Operator:
     state = (precise(dtype),) * 2
     return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state, costly=True)
 
@@ -298,19 +301,6 @@ def _leave_shared(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.
     return (tl.where(log_share == float("-inf"), 0.0, tl.exp(log_share) * state[1]),)
 
 
-def _log_sum_gradient(dtype: torch.dtype) -> Operator:
+def log_sum_gradient(dtype: torch.dtype) -> Operator:
     state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(1, -1))
     return Operator(_enter_shared, _combine_shared, _leave_shared, (0, 0), state, reads, True)
-
-
-OPERATORS = {
-    "cummax": lambda dtype: _extremum(dtype, True),
-    "cummin": lambda dtype: _extremum(dtype, False),
-    "segment_sum": _segment_sum,
-    "cumsum": _sum,
-    "cumprod": _product,
-    "cumprod_backward": _product_gradient,
-    "logcumsumexp": _log_sum,
-    "logcumsumexp_backward": _log_sum_gradient,
-}
-"""Each makes the operator for the widest dtype among a scan's floating-point operands."""

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tritongrad._runtime import private
-from tritongrad._runtime.compiler import has_kernels
+from tritongrad._routing import private
+from tritongrad._routing.shortcuts import kinds_of
 
 Verdict = tuple[str, str]
 """A path ("torch" for the stock op) and the reason for taking it."""
 
-RESTRICTED = "torch", "autograd restricts views of this input"
-"""The one verdict that rests on a tensor's history, and so must not be remembered for others of its kind."""
+TOO_SMALL = "torch", "too small to gain"
+TAKEN = {True: "large enough to gain", False: "the size rule is off"}
+"""Why an op with a size rule takes a call, by whether that rule applies."""
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -28,27 +29,6 @@ def needs_grad(*tensors: Tensor) -> bool:
     return is_dynamo_compiling() or not (torch.is_inference_mode_enabled() or all(x.is_inference() for x in tensors))
 
 
-def kernel_obstacle(x: Tensor) -> str | None:
-    """Why no scan or distance kernel can read `x`, whatever its dtype."""
-    if not has_kernels(x.device):
-        return f"no kernels for {x.device.type}"
-    if x.numel() == 0:
-        return "the input is empty"
-    if not x.is_cuda and torch.is_autocast_enabled(x.device.type):
-        return f"autocast on {x.device.type}"
-    return None
-
-
-@private.constant_while_tracing
-def _has_kernels(device: torch.device) -> bool:
-    return has_kernels(device)
-
-
-def traces_kernels(x: Tensor) -> bool:
-    """`kernel_obstacle` for Dynamo: whether the graph may hold one of our opaque ops on `x`."""
-    return _has_kernels(x.device) and x.numel() > 0 and (x.is_cuda or not torch.is_autocast_enabled(x.device.type))
-
-
 def autocast_result(x: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The result's dtype for the ops that CUDA autocast runs in fp32."""
     return torch.promote_types(dtype, torch.float32) if x.is_cuda and torch.is_autocast_enabled("cuda") else dtype
@@ -61,13 +41,11 @@ def at_any_size(*operands: Tensor) -> Verdict:
 
 def readable(*grads: Tensor | None) -> bool:
     """Whether a kernel, which sees only memory, may take these incoming gradients."""
-    if is_compiling() or not private.works("routing") or private.transform() or private.in_dispatch_mode():
+    if is_compiling() or not private.can_route() or private.transform() or private.in_dispatch_mode():
         return False
     return all(grad is None or (type(grad) in private.PLAIN_TYPES and private.is_plain(grad)) for grad in grads)
 
 
 def first_order(*grads: Tensor) -> bool:
-    """Whether a kernel may run this backward: `readable`, and no graph of it is being built."""
-    if is_dynamo_compiling() or torch.is_grad_enabled():
-        return False
-    return private.kinds_of(grads) is not None or readable(*grads)
+    """Whether a kernel may run this backward: the gradients are `readable`, and no graph of it is being built."""
+    return not (is_dynamo_compiling() or torch.is_grad_enabled()) and kinds_of(grads) is not None

@@ -1,6 +1,5 @@
 """dist on DTensors. A p-norm is the p-norm of its parts' p-norms, so the ranks exchange only those."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,28 +10,44 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from tritongrad._distances import engine, formulas
+from tritongrad._distances import formulas
+from tritongrad._distances.function import Norm
+from tritongrad._distances.norms import Dist
 from tritongrad._distances.problem import Problem, broadcast
-from tritongrad._runtime import checks, gate
+from tritongrad._routing import checks
+from tritongrad._routing.plan import Plan, run_planned
+from tritongrad._routing.router import route
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import Frame, assembled, moved, shard_of, unwrap, wrap
-from tritongrad.distributed._local import frames, on_shards
-from tritongrad.distributed._rules import dist_rule, elementwise_rule, reduced_axes
-
-Part = tuple[list[Tensor], bool]
-"""A rank's norm, then its number of ties if they share the gradient; and whether the kernels measured them."""
+from tritongrad.distributed._local import by_rule, frames
+from tritongrad.distributed._rule import Rule
+from tritongrad.distributed._rules import elementwise_rule, reduced_axes
 
 
-def _by_kernels(a: Tensor, b: Tensor, problem: Problem) -> Part:
-    return engine.measure(a, b, problem, True), True
+class _Part(Norm):
+    """A rank's norm, then its number of ties if they share the gradient; and whether the kernels measured them."""
 
+    op_name, saves = "dist", False
 
-def _by_torch(a: Tensor, b: Tensor, problem: Problem) -> Part:
-    shape = broadcast(a.shape, b.shape) or ()
-    if 0 not in shape:
-        return formulas.measure(problem, a, b), False
-    norm = a.new_full(problem.result_shape(shape), math.inf if problem.p < 0 else 0, dtype=problem.real)
-    return [norm, torch.zeros_like(norm)][: 1 + problem.shares_ties], False
+    @classmethod
+    def reference(cls, a: Tensor, b: Tensor, problem: Problem) -> tuple[Sequence[Tensor], bool]:
+        shape = broadcast(a.shape, b.shape) or ()
+        if 0 not in shape:
+            return formulas.measure(problem, a, b), False
+        norm = a.new_full(problem.result_shape(shape), math.inf if problem.p < 0 else 0, dtype=problem.real)
+        return [norm, torch.zeros_like(norm)][: 1 + problem.shares_ties], False
+
+    @classmethod
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, problem: Problem) -> checks.Verdict:
+        return Dist.choose(sized, a, b, problem.p, problem.dims, problem.keepdim)
+
+    @classmethod
+    def settle(cls, a: Tensor, b: Tensor, problem: Problem) -> Problem:
+        return problem
+
+    @classmethod
+    def run(cls, plan: Plan, a: Tensor, b: Tensor) -> tuple[Sequence[Tensor], bool]:
+        return plan.forward(a, b), True
 
 
 def _gathered(part: Tensor, mesh: DeviceMesh, mesh_dims: list[int]) -> Tensor:
@@ -63,11 +78,8 @@ class _AcrossRanks(torch.autograd.Function):
     """The unrounded norm over axes that are sharded. Backward needs only that norm and the local operands."""
 
     @staticmethod
-    def forward(
-        ctx: Any, a: DTensor, b: DTensor, measure: gate.Op, problem: Problem, frame: Frame, mesh_dims: list[int]
-    ) -> DTensor:
-        # Beside a collective, host time is no reason to use torch: the size rule is off.
-        part, ctx.kernels = gate.route(measure, (shard_of(a), shard_of(b), problem), True)
+    def forward(ctx: Any, a: DTensor, b: DTensor, problem: Problem, frame: Frame, mesh_dims: list[int]) -> DTensor:
+        part, ctx.kernels = route(_Part, (shard_of(a), shard_of(b), problem), True)
         norm, *ties = _merged(_gathered(torch.stack(part), frame.mesh, mesh_dims), problem)
         result = assembled(norm, frame.mesh, frame.value, frame.shape)
         ctx.set_materialize_grads(False)
@@ -80,17 +92,17 @@ class _AcrossRanks(torch.autograd.Function):
         a, b, norm, *ties = ctx.saved_tensors
         problem, wanted = ctx.problem, ctx.needs_input_grad[:2]
         if grad is None or problem.p == 0:
-            return (None,) * 6
+            return (None,) * 5
         sides = frames((a, b), (a.placements, b.placements))
         x, y = unwrap(a, sides[0]), unwrap(b, sides[1])
         weight, norm = unwrap(grad, ctx.frame), unwrap(norm, ctx.frame)
-        results: Sequence[Any]
         if ctx.kernels and checks.first_order(weight, x, y):
-            results = engine.gradients(weight, x, y, [norm, *ties], problem, wanted)
+            saved = *problem.as_saved(x, y), norm, *ties
+            results = run_planned(Dist.plan_backward, problem._replace(wanted=wanted), weight, *saved)
         else:
             results = formulas.gradients(problem, weight, x, y, norm, *ties)
-        grads = zip(results, sides, wanted, strict=True)
-        return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None, None
+        grads = zip((results[0], results[-1]), sides, wanted, strict=True)
+        return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None
 
 
 def _miniature(x: Tensor) -> Tensor:
@@ -99,41 +111,26 @@ def _miniature(x: Tensor) -> Tensor:
 
 def _magnitudes(a: DTensor, b: DTensor) -> tuple[DTensor, DTensor]:
     """Real operands that are as far apart as the complex ones."""
-    d = on_shards(lambda x, y: (x - y).abs(), elementwise_rule(a.shape, b.shape), (a, b), ())
+    d = by_rule(lambda x, y: (x - y).abs(), elementwise_rule(a.shape, b.shape), (a, b), ())
     everywhere = (Replicate(),) * d.device_mesh.ndim
     return d, assembled(shard_of(d).new_zeros(()), d.device_mesh, everywhere, ())
 
 
-def dist(
-    run: Callable[..., Tensor],
-    stock: Callable[..., Tensor],
-    choose: Callable[..., checks.Verdict],
-    a: DTensor,
-    b: DTensor,
-    p: float,
-    dim: Any,
-    keepdim: bool,
-) -> DTensor:
+def across_ranks(function: type[Dist], run: Callable[..., Tensor], rule_of: Callable[..., Rule], *args: Any) -> DTensor:
+    a, b, p, dim, keepdim = args
     # torch checks the arguments here, so that every rank raises, and before any collective.
-    dtype = checks.autocast_result(a, stock(_miniature(a), _miniature(b), p, dim, keepdim).dtype)
-    rule = dist_rule(a.shape, b.shape, dim, keepdim)
+    dtype = checks.autocast_result(a, function.reference(_miniature(a), _miniature(b), p, dim, keepdim).dtype)
+    rule = rule_of(*args)
     inputs, (output,) = _layouts.forward(rule, (a, b))
     partial = _layouts.of_gradient(output, inputs)
     mesh_dims = [mesh_dim for mesh_dim, each in enumerate(partial) if each.is_partial()]
     if not mesh_dims:
-        return on_shards(run, rule, (a, b), (p, dim, keepdim))
+        return by_rule(run, rule, (a, b), (p, dim, keepdim))
 
     mesh, shape = a.device_mesh, broadcast(a.shape, b.shape) or ()
     a, b = moved(a, inputs[0]), moved(b, inputs[1])
     if a.is_complex() or b.is_complex():
         a, b = _magnitudes(a, b)
-    problem = Problem("dist", float(p), checks.precise(dtype), reduced_axes(len(shape), dim), keepdim)
-    measure = gate.Op("dist", _by_torch, _by_kernels, functools.partial(_choose, choose), operands=2)
+    problem = Problem(float(p), checks.precise(dtype), (True, True), reduced_axes(len(shape), dim), keepdim)
     frame = Frame(mesh, problem.result_shape(shape), output, partial)
-    return _AcrossRanks.apply(a, b, measure, problem, frame, mesh_dims).to(dtype)
-
-
-def _choose(
-    choose: Callable[..., checks.Verdict], sized: bool, a: Tensor, b: Tensor, problem: Problem
-) -> checks.Verdict:
-    return choose(sized, a, b, problem.p, problem.dims, problem.keepdim)
+    return _AcrossRanks.apply(a, b, problem, frame, mesh_dims).to(dtype)

@@ -1,19 +1,20 @@
 """A remembered plan must never serve a call that differs from the one it was made for."""
 
 import contextlib
-import warnings
+import gc
+import weakref
 
 import pytest
 import torch
-from public import CASES, SAVING, VIEWS, close, each, operands, scalar, step, tensors
-from support import LAYOUTS
+from public import CASES, SAVING, VIEWS, close, each, named, operands, scalar, step, tensors
+from support import LAYOUTS, forget_probes
 from torch import func
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
-from tritongrad._runtime import gate, launch, memo, private
-from tritongrad._runtime.plan import Plan
+from tritongrad._launch.launch import Launch
+from tritongrad._routing import plan, shortcuts
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +30,18 @@ def warmed(case, device):
     return operands(device)
 
 
+@pytest.mark.parametrize("watched", [contextlib.nullcontext, tritongrad.record, tritongrad.enabled])
 @each(CASES)
-def test_a_repeated_step_plans_nothing(case, device, launches, monkeypatch):
+def test_a_repeated_step_plans_nothing(case, watched, device, launches, monkeypatch):
     x, y = warmed(case, device)
+    expected = step(case.torch, x, y)
     launches.clear()
-    monkeypatch.setattr(gate, "_route_in_full", None)
-    monkeypatch.setattr(memo, "remember", None)
-    close(step(case.function, x, y), step(case.torch, x, y))
+    monkeypatch.setattr(Launch, "__init__", None)
+    for name in ("choose", "settle", "plan_forward", "plan_backward"):
+        monkeypatch.setattr(getattr(tritongrad, case.title), name, None)
+    with watched():
+        result = case.function(x, y)
+    close(step(lambda *_: result, x, y), expected)
     assert launches
 
 
@@ -75,10 +81,23 @@ OTHER_KINDS = {
 }
 
 
+@pytest.fixture(params=["guards", "no guards"])
+def recognition(request, monkeypatch):
+    """Each way to tell one kind of tensor from another. Without Dynamo's guards there must be exactly one warning."""
+    if request.param == "no guards":
+        monkeypatch.setattr(shortcuts, "_guard", lambda x: lambda other: True)
+        forget_probes(shortcuts.can_guard)
+        request.addfinalizer(lambda: forget_probes(shortcuts.can_guard))
+        with pytest.warns(RuntimeWarning, match="more host time") as caught:
+            for _ in range(2):
+                tritongrad.cummax(torch.ones(2), 0), tritongrad.cummax(torch.ones(3), 0)
+        assert len(caught) == 1
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("change", [*NOT_FOR_KERNELS, *OTHER_KINDS])
-@each([case for case in CASES if case.name in ("index", "chunk", "cummax", "cumprod", "dist")])
-def test_forward_notices(case, change, device, launches):
+@each(named("index chunk cummax cumprod dist"))
+def test_forward_notices(case, change, recognition, device, launches):
     if change == "jit" and not hasattr(torch.jit, "trace"):
         pytest.skip("this torch has no jit tracing")
     x, y = warmed(case, device)
@@ -90,8 +109,8 @@ def test_forward_notices(case, change, device, launches):
 
 
 @pytest.mark.parametrize("change", ["transposed", "misaligned", "constant", "negated"])
-@each([case for case in CASES if case.name in ("narrow", "split", "cummin", "logcumsumexp", "cdist")])
-def test_backward_notices_another_gradient(case, change, device, launches):
+@each(named("narrow split cummin logcumsumexp cdist"))
+def test_backward_notices_another_gradient(case, change, recognition, device, launches):
     x, y = warmed(case, device)
     ours, stock = ([out for out in tensors(form(x, y)) if out.requires_grad] for form in (case.function, case.torch))
     incoming = [{**LAYOUTS, "negated": torch._neg_view}[change](torch.randn_like(out)) for out in stock]
@@ -118,8 +137,23 @@ def test_a_tensor_with_restricted_views_is_told_from_others_of_its_kind(case, de
         blind = base[:]
     for operand in (blind, base, blind, base):
         launches.clear()
-        close(step(case.function, operand, y), step(case.torch, operand, y))
-        assert bool(launches) == (operand is base)
+        with tritongrad.record() as calls:
+            close(step(case.function, operand, y), step(case.torch, operand, y))
+        assert bool(launches) == (calls[0].path == "triton") == (operand is base)
+
+
+@each(named("split views"))
+def test_each_set_of_used_pieces_gets_its_own_gradient(case, device, launches):
+    x, y = operands(device)
+    for used in ([0], [1], [0, 1], [1], [0]):
+        launches.clear()
+        close(
+            *(
+                step(lambda x, y, f=f, used=used: [f(x, y)[at] for at in used], x, y)
+                for f in (case.function, case.torch)
+            )
+        )
+        assert launches
 
 
 def test_arguments_that_compare_equal_or_change_later(device):
@@ -140,76 +174,37 @@ def test_arguments_that_compare_equal_or_change_later(device):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_a_nested_tensor_reaches_no_guard():
-    assert private.kinds_of([torch.ones(2, 2)]) and not private.kinds_of([torch.nested.nested_tensor([torch.ones(2)])])
+    """One would abort the process."""
+    rows = [torch.ones(2), torch.zeros(2)]
+    tritongrad.unbind(torch.stack(rows))
+    close(tritongrad.unbind(torch.nested.nested_tensor(rows)), rows)
 
 
-@pytest.mark.parametrize("pieces, most", [(2, 80), (200, 6)])
-def test_the_memo_is_bounded_by_weight_and_keeps_no_tensor(pieces, most, monkeypatch):
-    monkeypatch.setattr(memo, "PLANS", 16)
-    monkeypatch.setattr(memo, "known", {})
-    x, counts = torch.ones(400, requires_grad=True), []
-    for first in range(100):
-        tritongrad.split(x, [first, *[1] * (pieces - 2), 402 - first - pieces])
-        counts.append(len(memo.known))
+@pytest.mark.parametrize("pieces, most", [(2, 40), (200, 3)])
+def test_old_plans_are_freed_by_weight_without_the_collector_and_keep_no_tensor(pieces, most, monkeypatch):
+    monkeypatch.setattr(plan.cache, "capacity", 1024)
+    plan.cache.clear()
+    x, living, counts = torch.ones(400, requires_grad=True), weakref.WeakSet(), []
+    gc.disable()
+    try:
+        for first in range(100):
+            living.add(tritongrad.split(x, [first, *[1] * (pieces - 2), 402 - first - pieces])[0].grad_fn.plan)
+            counts.append(len(living))
+    finally:
+        gc.enable()
     assert most // 2 < max(counts) <= most and x._use_count() == 1
 
 
 @pytest.mark.parametrize("name, args", [("narrow", (1, 0, 2)), ("chunk", (2, 1))])
-def test_a_function_mode_sees_a_view_once_whether_or_not_it_is_remembered(name, args, monkeypatch):
+def test_a_function_mode_sees_a_view_once_whether_or_not_it_is_remembered(name, args):
     class Listing(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             seen.append(func)
             return func(*args, **kwargs or {})
 
-    monkeypatch.setattr(memo, "known", {})
+    plan.cache.clear()
     x, seen = torch.ones(3, 4, requires_grad=True), []
     with Listing():
         for calls in (1, 2):
             getattr(tritongrad, name)(x, *args)
             assert seen.count(getattr(torch, name)) == calls
-
-
-@pytest.mark.parametrize("broken", [lambda: False, lambda: torch._C._no_such_function()], ids=["changed", "gone"])
-def test_the_kernels_still_run_if_the_guards_fail(broken, device, launches, monkeypatch, request):
-    monkeypatch.setitem(private._PROBES, "kinds", (broken, private._PROBES["kinds"][1]))
-    private.works.cache_clear()
-    private.works("routing")
-    request.addfinalizer(private.works.cache_clear)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for case in (VIEWS[0], SAVING[0]):
-            x, y = operands(device)
-            launches.clear()
-            close(step(case.function, x, y), step(case.torch, x, y))
-            assert launches
-    assert ["more host time" in str(warning.message) for warning in caught] == [True]
-
-
-@pytest.mark.parametrize("start", [0, 1, 4])
-@pytest.mark.parametrize("skipped", [0, 1])
-def test_a_flattened_plan_launches_as_the_plan_does(start, skipped, monkeypatch):
-    """With a stand-in for Triton's launcher, so that it needs no GPU."""
-    calls, pool = [], torch.empty(3, 16)
-
-    class Spy(launch.Launch):
-        def entry(self, device, aligned):
-            self._ready[device, aligned] = lambda *args: calls.append(args), ("handle", aligned)
-            return self._ready[device, aligned]
-
-    def spy(programs, pointers):
-        made = Spy(None, programs, (torch.float32,) * pointers, (7, 8), wide=False, warps=1)
-        made.entry(-1, False), made.entry(-1, True)
-        return made
-
-    def fresh(shape, *unused, **also_unused):
-        return pool[shape[0]]
-
-    for name, stand_in in [("current_device", lambda: -1), ("current_stream", str), ("empty_on_current_gpu", fresh)]:
-        monkeypatch.setattr(private, name, stand_in)
-    monkeypatch.setattr(torch.Tensor, "new_empty_strided", lambda self, *args, **kwargs: fresh(*args))
-    steps = [(spy(5, 1), [2]), (spy(6, 3).starting_at(start), [1, 0, 2])]
-    plan = Plan([((0,), (1,), torch.float32)], steps, [((1,), (1,), torch.float32)])
-    outputs = [run(pool[2, skipped:]) for run in (plan, plan._flattened(-1, 1, plan))]
-    assert [[x.data_ptr() for x in each] for each in outputs] == [[pool.data_ptr()]] * 2
-    assert len(calls) == 4 and calls[:2] == calls[2:]
-    assert calls[1][5:7] == (start != 1 and not skipped, (pool[0, start:].data_ptr(), *calls[1][6][1:]))

@@ -1,7 +1,7 @@
-"""Every use of private torch API.
+"""The private torch API that tritongrad needs. What only saves time is in `shortcuts`.
 
-Each group is probed on first use, for behaviour as well as presence. Callers ask `works(group)` first and use the
-torch op when the answer is no.
+Each group is probed on first use, for behaviour as well as presence. Callers ask its probe first, and use the torch op
+when the answer is no.
 """
 
 import contextlib
@@ -20,7 +20,33 @@ _C: Any = torch._C
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# The state of the calling thread: the group "routing".
+
+def probe(consequence: str) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
+    """Decorates a check, which then runs once and warns of `consequence` if it fails or raises."""
+
+    def passes(check: Callable[[], bool]) -> bool:
+        # A new thread has none of the caller's grad mode, hooks, transforms or modes.
+        outcome: list[object] = []
+
+        def attempt() -> None:
+            try:
+                outcome.append(check())
+            except Exception as error:
+                outcome.append(error)
+
+        thread = threading.Thread(target=attempt)
+        thread.start()
+        thread.join()
+        if outcome[0] is not True:
+            cause = repr(outcome[0]) if outcome[0] else "it behaves differently"
+            message = f"tritongrad cannot use a private API of torch {torch.__version__} ({cause}), so {consequence}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return outcome[0] is True
+
+    return lambda check: functools.cache(functools.partial(passes, check))
+
+
+# The state of the calling thread.
 
 
 def transform() -> str | None:
@@ -117,12 +143,8 @@ def _disguises() -> int:
 any_function_mode: Callable[[], bool] = getattr(_C, "_is_torch_function_mode_enabled", lambda: True)
 
 
-def bare_apply(function: Any) -> Callable[..., Any]:
-    """`Function.apply` without its Python wrapper, whose checks the gate has already made."""
-    return super(torch.autograd.Function, function).apply
-
-
-def _probe_routing() -> bool:
+@probe("every call uses the torch op")
+def can_route() -> bool:
     x = torch.ones(2, dtype=torch.complex64)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         sees_hooks = saved_tensor_hooks()
@@ -130,91 +152,36 @@ def _probe_routing() -> bool:
         sees_mode = not under_function_modes((), function_modes) and len(function_modes()) == 1
     outside_transforms(transform)  # the forward AD level is shared between threads, so any answer may be right
     has_tangent(x)
-    _skip_frames(_probe_routing)
+    _skip_frames(lambda: None)
     idle = not (jit_tracing() or in_dispatch_mode() or saved_tensor_hooks() or function_modes())
     disguised = (x.conj(), x.conj().imag, x.real.to_sparse(), torch._efficientzerotensor(2))
     return sees_hooks and sees_mode and idle and is_plain(x) and not any(map(is_plain, disguised))
 
 
-# Recognising a tensor in one call: the group "kinds".
+# In-place writes to the views that a Function returns.
 
-Kind = Callable[[Tensor], bool]
-"""Whether a tensor has one type, shape, strides, dtype, device and `requires_grad`, and one set of dispatch keys.
-
-Those keys include the thread's own, so they also tell of autocast, torch.func and jit tracing. A key that the thread
-excludes, as a dispatch handler does that of lazy negation, counts no more here than it does for torch's ops.
-"""
-
-_kinds: dict[torch.Size, tuple[Kind, ...]] = {}
+_WRITABLE, _PROTECTED = (
+    getattr(getattr(getattr(_C, "_autograd", None), "CreationMeta", None), name, None)
+    for name in ("DEFAULT", "MULTI_OUTPUT_NODE")
+)
 
 
-def kinds_of(tensors: Sequence[Any]) -> tuple[Kind, ...] | None:
-    """The kind of each tensor. None unless all are plain, and there is no transform, jit tracing or dispatch mode."""
-    found = []
-    for x in tensors:
-        if type(x) not in PLAIN_TYPES:
-            return None
-        try:
-            candidates = _kinds.get(x.shape, ())
-        except (RuntimeError, TypeError):  # a nested tensor, on which a Kind would abort, or symbolic sizes
-            return None
-        for kind in candidates:
-            if kind(x):
-                break
-        else:
-            if not (works("routing") and works("kinds")):
-                return None
-            if transform() or jit_tracing() or in_dispatch_mode() or not is_plain(x):
-                return None
-            if len(_kinds) >= 4096:
-                _kinds.clear()
-            kind = _new_kind(x)
-            _kinds[x.shape] = (*candidates[-31:], kind)
-        found.append(kind)
-    return None if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0 else tuple(found)
+def writable(x: Tensor) -> bool | None:
+    """Whether a new view of `x` may be written in place. None where only torch's own view op records it rightly."""
+    return _writable(x) if can_view() else None
 
 
-def _new_kind(x: Tensor) -> Kind:
-    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def _probe_kinds() -> bool:
-    x = torch.ones(2, 2, dtype=torch.complex64)
-    kind = _new_kind(x)
-    same = kind(x.clone())
-    others = x.conj(), x._neg_view(), x.t(), x[:1], x.to(torch.complex128), x.to("meta"), x.clone().requires_grad_()
-    mistaken = list(map(kind, others))
-    for key in ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer"):
-        with _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(key)):
-            mistaken.append(kind(x))
-    torch.set_autocast_enabled("cpu", True)  # for this thread, which ends here
-    return same and not any(mistaken) and not kind(x)
-
-
-# In-place writes to the views that a Function returns: the group "views".
-
-
-_DEFAULT_RIGHTS = getattr(getattr(getattr(_C, "_autograd", None), "CreationMeta", None), "DEFAULT", None)
-
-
-def view_rights(x: Tensor) -> object:
-    """What a new view of `x` inherits, or None where only torch's own view op records it rightly."""
+def _writable(x: Tensor) -> bool | None:
     if not x._is_view():
-        return _DEFAULT_RIGHTS
+        return True
     rights = _C._autograd._get_creation_meta(x)
-    return rights if rights == _DEFAULT_RIGHTS or rights == _C._autograd.CreationMeta.MULTI_OUTPUT_NODE else None
+    return True if rights == _WRITABLE else False if rights == _PROTECTED else None
 
 
-def grant(view: Tensor, rights: object) -> None:
-    """Let a view be written in place as torch's would be, by its base's `view_rights`. A Function's views refuse."""
-    _C._autograd._set_creation_meta(view, rights)
-
-
-def protect(views: tuple[Tensor, ...]) -> None:
-    """Make `views` refuse in-place writes in the words that torch uses for split."""
-    rights = _C._autograd.CreationMeta.MULTI_OUTPUT_NODE
+def grant(views: Sequence[Tensor], writable: bool) -> None:
+    """Let `views` be written in place, which a Function's refuse, or make them refuse in the words of torch's split."""
     for view in views:
-        _C._autograd._set_creation_meta(view, rights)
+        _C._autograd._set_creation_meta(view, _WRITABLE if writable else _PROTECTED)
 
 
 class _Head(torch.autograd.Function):
@@ -227,20 +194,21 @@ class _Head(torch.autograd.Function):
         return torch.cat([grad, torch.zeros(1)])
 
 
-def _probe_views() -> bool:
+@probe("views use the torch ops")
+def can_view() -> bool:
     leaf = torch.ones(2, requires_grad=True)
     base = leaf * 1
-    view = bare_apply(_Head)(base)
-    grant(view, view_rights(base))
+    view = _Head.apply(base)
+    grant([view], True)
     view.mul_(3)
     with torch.no_grad():
         blind = base[:1]
-    protect((view,))
-    inherited = view_rights(view) == view_rights(base.unbind()[0]) and view_rights(blind) is None
+    grant([view], False)
+    inherited = list(map(_writable, (base[:1], view, base.unbind()[0], blind))) == [True, False, False, None]
     return inherited and torch.autograd.grad(base.sum(), leaf)[0].tolist() == [3, 1]
 
 
-# The autograd engine: the group "fusion".
+# The autograd engine.
 
 
 def graph_task() -> int:
@@ -272,9 +240,10 @@ def will_run(node: Any) -> bool:
     return _C._will_engine_execute_node(node)
 
 
-def _probe_fusion() -> bool:
+@probe("separate view calls do not share a gradient")
+def can_fuse() -> bool:
     leaf = torch.ones(2, requires_grad=True)
-    used, also_used, unused = (bare_apply(_Head)(leaf) for _ in range(3))
+    used, also_used, unused = (_Head.apply(leaf) for _ in range(3))
     seen: list[object] = []
 
     def look(grad: Tensor) -> None:
@@ -285,50 +254,3 @@ def _probe_fusion() -> bool:
     used.register_hook(look)
     torch.autograd.grad((used + also_used).sum(), leaf)
     return seen == [True, True, False, True, "ended"]
-
-
-# Short cuts that Inductor takes too. Each saves about 4 us over the public form, which stands in where it is missing.
-
-current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Callable[[int], int] = getattr(
-    _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-empty_on_current_gpu: Callable[..., Tensor] = getattr(
-    getattr(getattr(_C, "_dynamo", None), "guards", None),
-    "_empty_strided_cuda",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
-)
-
-
-_PROBES = {
-    "routing": (_probe_routing, "every call uses the torch op"),
-    "kinds": (_probe_kinds, "every call takes more host time"),
-    "views": (_probe_views, "views use the torch ops"),
-    "fusion": (_probe_fusion, "separate view calls do not share a gradient"),
-}
-
-
-@functools.cache
-def works(group: str) -> bool:
-    probe, consequence = _PROBES[group]
-    _kinds.clear()
-    outcome: list[object] = []
-
-    def attempt() -> None:
-        try:
-            outcome.append(probe())
-        except Exception as error:
-            outcome.append(error)
-
-    # A new thread has none of the caller's grad mode, hooks, transforms or modes.
-    thread = threading.Thread(target=attempt)
-    thread.start()
-    thread.join()
-    if outcome[0] is not True:
-        cause = repr(outcome[0]) if outcome[0] else "it behaves differently"
-        warnings.warn(
-            f"tritongrad cannot use a private API of torch {torch.__version__} ({cause}), so {consequence}.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return outcome[0] is True

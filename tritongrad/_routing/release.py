@@ -4,7 +4,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-from tritongrad._runtime import private
+from tritongrad._routing import private
 
 VERSION = "0.2.0"
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritongrad._runtime.compiler import interpreting
+from tritongrad._launch.compiler import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
 _FIRST_LEADS = tl.constexpr(triton.__version__.startswith("3.6."))

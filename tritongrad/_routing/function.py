@@ -1,0 +1,95 @@
+"""The base of every op."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tritongrad._routing import arguments, private, shortcuts
+from tritongrad._routing.checks import Verdict
+from tritongrad._routing.plan import Plan, Run
+
+
+class _Meta(torch.autograd.function.FunctionMeta):
+    """Dynamo traces `forward` of a class whose metaclass is exactly FunctionMeta. This one sends it through `apply`."""
+
+    def __init__(cls: Any, name: str, bases: tuple[type, ...], own: dict[str, Any]) -> None:
+        super().__init__(name, bases, own)
+        if not cls.__module__.startswith("tritongrad.") and {"forward", "backward"} & own.keys():
+            raise TypeError(f"{name}.apply would ignore this forward or backward: write a Function of your own")
+        cls.under_node = shortcuts.bare_apply(cls)
+        if cls.before_node_hook:
+            private.before_node_hooks(cls, cls.before_node_hook)
+        # A compiled training step calls backward with Dynamo watching, which would trade the kernels for formulas.
+        if "backward" in own:
+            private.never_a_frame(cls.backward)
+
+
+class Function(torch.autograd.Function, metaclass=_Meta):
+    """An op: torch's form of it, the calls that we take, how those are planned, and their forward and backward.
+
+    `apply` goes through the router, and so accepts whatever the torch op does. `forward` takes the operands and
+    a `Plan`. Below, `args` are all the arguments of `apply`, and `settings` is what `settle` makes of them.
+
+    The router asks `choose` and `settle` once for each kind of call. So they may read only the operands' shapes,
+    strides, dtypes, devices and `requires_grad`, grad mode, autocast, `history`, and the other arguments.
+    """
+
+    op_name: ClassVar[str]
+    operands: ClassVar[int] = 1
+    """How many of the leading arguments are tensors."""
+    saves: ClassVar[bool] = False
+    """Whether forward computes and saves tensors. A checkpoint must find the same ones whoever recomputes them."""
+    backward_reads: ClassVar[int | None] = None
+    """How many of the incoming gradients and saved tensors, in that order, backward's kernels take. None is all."""
+    least_bytes: ClassVar[tuple[int, int] | None] = None
+    """Off a GPU and on one: the size rule refuses any smaller input, before the router looks for a plan."""
+    history: ClassVar[Callable[[Tensor], Hashable] | None] = None
+    """What the plan depends on in the first operand's past."""
+    traced: ClassVar[Callable[..., Any] | None] = None
+    """What torch.compile traces, if not the reference."""
+    before_node_hook: ClassVar[Callable[[Any], None] | None] = None
+    """Called with a node when a hook is registered on it."""
+    under_node: ClassVar[Callable[..., Any]]
+    """Calls `forward` with the operands and a plan, and records the node."""
+
+    @classmethod
+    def reference(cls, *args: Any, **unused: Any) -> Any:
+        """The op in torch. It also raises for every bad argument, so the errors are torch's own."""
+        raise NotImplementedError
+
+    @classmethod
+    def choose(cls, sized: bool, *args: Any, **unused: Any) -> Verdict:
+        """The path for a call on plain tensors, without raising. `sized` says whether the size rule applies."""
+        raise NotImplementedError
+
+    @classmethod
+    def settle(cls, *args: Any, **unused: Any) -> Any:
+        """The settings of a call that we take. They must hold no tensor, and no list of the caller's."""
+        raise NotImplementedError
+
+    @classmethod
+    def plan_forward(cls, settings: Any, *operands: Any, **unused: Any) -> Run:
+        """Forward's kernels, for any operands laid out like these."""
+        raise NotImplementedError
+
+    @classmethod
+    def by_torch(cls, settings: Any, *operands: Any, **unused: Any) -> Any:
+        """For an op that `saves`: the results of those kernels, from torch's ops."""
+        raise NotImplementedError
+
+    @classmethod
+    def plan_backward(cls, settings: Any, *tensors: Any, **unused: Any) -> Run:
+        """Backward's kernels, for any incoming gradients and saved tensors laid out like these."""
+        raise NotImplementedError
+
+    @classmethod
+    def run(cls, plan: Plan, *operands: Any, **unused: Any) -> Any:
+        """The op's result, as the caller gets it."""
+        return (cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[0]
+
+    @staticmethod
+    def freeze(rest: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The arguments after the operands as a key, or None. Equal keys must make equal calls."""
+        return arguments.frozen(rest)

@@ -1,0 +1,124 @@
+"""The router, which sends each call to a plan of ours or to the torch op."""
+
+import functools
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from tritongrad._routing import calls, modes, private
+from tritongrad._routing.arguments import IMMUTABLE
+from tritongrad._routing.checks import TOO_SMALL, Verdict, needs_grad
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, TorchPlan, cache
+from tritongrad._routing.shortcuts import kinds_of
+
+on_shards: Any = None
+"""Takes a Function, that op for local tensors, and arguments with a DTensor among them. `distributed` supplies it."""
+
+
+class Switch(TorchFunctionMode):
+    """The base of `enabled`, by which the router knows it."""
+
+
+def switch_among(stack: Sequence[object]) -> bool:
+    return any(isinstance(mode, Switch) for mode in stack)
+
+
+@private.never_a_frame
+def route(function: type[Function], args: tuple[Any, ...], forced: bool = False) -> Any:
+    """Run an op. `forced` skips the size rule. A repeated call stays in this frame, for the reason in `shortcuts`."""
+    x, operands, rest = args[0], args[: function.operands], args[function.operands :]
+    if is_dynamo_compiling():
+        return function.traced(*args) if function.traced and _traceable(operands) else function.reference(*args)
+    if private.any_function_mode() and private.can_route() and switch_among(stack := private.function_modes()):
+        # Come back with the switch lifted, or it would reroute the torch calls made below.
+        others = [mode for mode in stack if not isinstance(mode, Switch)]
+        return private.under_function_modes(others, route, function, args, forced)
+
+    mode = modes.current.mode
+    sized = mode == "auto" and not forced
+    try:
+        small = sized and function.least_bytes and type(x) is Tensor and x.nbytes < function.least_bytes[x.is_cuda]
+    except RuntimeError:  # a sparse tensor has no such size
+        small = False
+    if small:
+        verdict, ours = TOO_SMALL, None
+    else:
+        kinds, types, key = kinds_of(operands), tuple(map(type, rest)), None  # the types tell 1 from 1.0 and True
+        fixed = rest if IMMUTABLE.issuperset(types) else function.freeze(rest)
+        if kinds and None not in kinds and fixed is not None:
+            past = function.history and function.history(x)
+            hooked = sized or private.saved_tensor_hooks()  # they matter only to a call without the size rule
+            key = function, kinds, fixed, types, past, torch.is_grad_enabled(), mode, sized, hooked
+        elif mode != "never" and any_dtensor(operands) and private.can_route() and not is_compiling():
+            return on_shards(function, lambda *local: route(function, local, forced), args)
+        verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)
+
+    run, given = (ours, operands) if ours else (function.reference, args)
+    return calls.noted(function.op_name, operands, *verdict, run, given) if calls.listening.logs else run(*given)
+
+
+def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:
+    """The verdict, and the planned op as a function of the operands, or None for torch's. A `key` remembers them."""
+    operands, settings, ours = args[: function.operands], None, None
+    if obstacle := _obstacle(operands):
+        verdict = "torch", obstacle
+    elif detour := _detour(mode):
+        verdict = "torch", detour
+        if _recomputable_by_us(function, args, sized):
+            twin = TorchPlan(function, settings := function.settle(*args), True)
+            ours = functools.partial(private.outside_transforms, function.run, twin)
+    elif (verdict := function.choose(sized, *args))[0] != "torch":
+        plan = Plan(function, settings := function.settle(*args), needs_grad(*operands))
+        ours = functools.partial(function.run, plan)
+    return (verdict, ours) if key is None else cache.remember(key, (verdict, ours), settings)
+
+
+def _obstacle(operands: tuple[Any, ...]) -> str | None:
+    """Why no plan can take these operands."""
+    if not private.can_route():
+        return "a private torch API changed"
+    if private.jit_tracing():
+        return "inside torch.jit.trace"
+    transform = private.transform()
+    for x in operands:
+        if type(x) not in private.PLAIN_TYPES:
+            return transform or f"the input is a {type(x).__name__}"
+        if not private.is_plain(x) or (transform and private.has_tangent(x)):
+            return transform or "the input is not plain strided memory"
+    return None
+
+
+def _detour(mode: str) -> str | None:
+    """Why this thread may run no kernel just now."""
+    if mode == "never":
+        return "routing is 'never'"
+    return private.transform() or ("a dispatch mode is active" if private.in_dispatch_mode() else None)
+
+
+def _recomputable_by_us(function: type[Function], args: tuple[Any, ...], sized: bool) -> bool:
+    """Whether a call on a detour may be one of a checkpoint's two passes, and the other one ours.
+
+    Only one of them need be under the routing, the dispatch mode or the transform, as in a vmap over `autograd.grad`.
+    """
+    if not (function.saves and private.saved_tensor_hooks() and needs_grad(*args[: function.operands])):
+        return False
+    return function.choose(sized, *args)[0] != "torch"
+
+
+def _traceable(operands: tuple[Any, ...]) -> bool:
+    if private.exporting() or private.transform() or not all(type(x) in private.PLAIN_TYPES for x in operands):
+        return False
+    # A checkpoint around a compiled function must recompute with the same graph, whatever the routing then is.
+    return (modes.DEFAULT if modes.hooked else modes.current.mode) != "never"
+
+
+def any_dtensor(operands: tuple[Any, ...]) -> bool:
+    # No DTensor exists before its module is imported, and importing it takes a second.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(isinstance(x, module.DTensor) for x in operands)

@@ -1,0 +1,136 @@
+"""Tricks that save host time, which decides every call that takes the GPU under about 300 us.
+
+Backward runs on another thread, and on many hosts each hand-over leaves the CPU's caches cold. A line of Python then
+costs several times what a microbenchmark shows, so what counts is how many frames and different C calls a step touches.
+Each trick here saves at least 3 us of a call's forward and backward. docs/architecture.md has the figures.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tritongrad._routing import private
+from tritongrad._routing.private import PLAIN_TYPES
+
+_C: Any = torch._C
+
+# One of Dynamo's guards recognises a tensor in one C call, where a key of its attributes takes a dozen.
+
+Kind = Callable[[Tensor], bool]
+"""Whether a tensor has one type, shape, strides, dtype, device and `requires_grad`, and one set of dispatch keys.
+
+Those keys include the thread's own, so they also tell of autocast, inference mode, torch.func and jit tracing. A key
+that the thread excludes, as a dispatch handler does that of lazy negation, counts no more here than for torch's ops.
+"""
+
+_kinds: dict[torch.Size, tuple[Kind, ...]] = {}
+
+
+def kinds_of(tensors: Sequence[Any]) -> tuple[Kind | None, ...] | None:
+    """The kind of each that is not None. None unless all are plain, with no transform, jit tracing or dispatch mode."""
+    found: list[Kind | None] = []
+    for x in tensors:
+        if type(x) not in PLAIN_TYPES:
+            if x is not None:
+                return None
+            found.append(None)
+            continue
+        try:
+            candidates = _kinds.get(x.shape, ())
+        except (RuntimeError, TypeError):  # a nested tensor, on which a guard would abort, or symbolic sizes
+            return None
+        for kind in candidates:
+            if kind(x):
+                break
+        else:
+            if not private.can_route() or not private.is_plain(x):
+                return None
+            if private.transform() or private.jit_tracing() or private.in_dispatch_mode():
+                return None
+            if len(_kinds) >= 4096:
+                _kinds.clear()
+            kind = _guard(x) if can_guard() else _comparison(x)
+            _kinds[x.shape] = (*candidates[-31:], kind)
+        found.append(kind)
+    return None if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0 else tuple(found)
+
+
+def _guard(x: Tensor) -> Kind:
+    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _comparison(x: Tensor) -> Kind:
+    def describe(x: Tensor) -> tuple[Any, ...]:
+        modes = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"), torch.is_inference_mode_enabled()
+        tensor = private.is_plain(x) and (x.stride(), x.dtype, x.device, x.requires_grad, x.is_inference())
+        return tensor, modes, private.transform(), private.jit_tracing()
+
+    description = describe(x)
+    return lambda other: describe(other) == description
+
+
+@private.probe("every call takes more host time")
+def can_guard() -> bool:
+    x = torch.ones(2, 2, dtype=torch.complex64)
+    kind = _guard(x)
+    same = kind(x.clone())
+    others = x.conj(), x._neg_view(), x.t(), x[:1], x.to(torch.complex128), x.to("meta"), x.clone().requires_grad_()
+    mistaken = list(map(kind, others))
+    for key in ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer"):
+        with _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(key)):
+            mistaken.append(kind(x))
+    with torch.inference_mode(), torch.enable_grad():
+        mistaken.append(kind(x))
+    torch.set_autocast_enabled("cpu", True)  # for this thread, which ends here
+    return same and not any(mistaken) and not kind(x)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` without its Python wrapper, whose checks the router has already made."""
+    return super(torch.autograd.Function, function).apply
+
+
+# Inductor takes these three too. The public form stands in where one is missing.
+
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+empty_on_current_gpu: Callable[..., Tensor] = getattr(
+    getattr(getattr(_C, "_dynamo", None), "guards", None),
+    "_empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+
+class Entry(NamedTuple):
+    """`launch(x, y, z, stream, *handles, *arguments)` runs a kernel on that grid."""
+
+    launch: Callable[..., None]
+    handles: tuple[Any, ...]
+    bundled: bool = False
+    """Whether the arguments go as one tuple, as they do to the C function from Triton 3.7."""
+
+
+def entry_point(compiled: Any) -> Entry:
+    """The quickest way to launch one of Triton's compiled kernels.
+
+    This skips Triton's wrapper and its hooks, as Inductor does. Where Triton's launcher only adds constants on the way
+    to its C function, which a dry run shows, it skips that too.
+    """
+    spy, stream, arguments = copy.copy(compiled.run), object(), (object(), object())  # `run` loads the function
+    handles = compiled.function, compiled.packed_metadata, None, None, None
+    passed: list[Any] = []
+    scratch = [getattr(spy, f"{name}_scratch_size", None) for name in ("global", "profile")]
+    if hasattr(spy, "launch") and scratch == [0, 0]:
+        spy.launch = lambda *args: passed.extend(args)
+        spy(1, 2, 3, stream, *handles, *arguments)
+    if passed[:4] == [1, 2, 3, stream] and passed[-1] == arguments:
+        return Entry(compiled.run.launch, tuple(passed[4:-1]), True)
+    if passed[:4] == [1, 2, 3, stream] and tuple(passed[-2:]) == arguments:
+        return Entry(compiled.run.launch, tuple(passed[4:-2]))
+    return Entry(compiled.run, handles)

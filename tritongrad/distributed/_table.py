@@ -1,0 +1,101 @@
+"""The sharding rule of each op, and the way in which it runs on shards."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tritongrad._distances.norms import Dist
+from tritongrad._distances.pairwise import CDist, PDist
+from tritongrad._routing import private
+from tritongrad._routing.function import Function
+from tritongrad._routing.modes import routing
+from tritongrad._scans.cumulative import Cumulative
+from tritongrad._scans.extrema import Extremum
+from tritongrad._scans.scatter import Scatter
+from tritongrad._views.diagonals import Diagonal
+from tritongrad._views.gradients import DiagonalEmbedding, SelectEmbedding, SliceEmbedding
+from tritongrad._views.many import Views
+from tritongrad._views.regions import basic_key
+from tritongrad._views.slicing import Index, Narrow, Select, Slice
+from tritongrad._views.splitting import Partition, TensorSplit, Unbind
+from tritongrad.distributed import _rules
+from tritongrad.distributed._dist import across_ranks
+from tritongrad.distributed._layouts import mesh_of
+from tritongrad.distributed._linear import as_embedding, as_view
+from tritongrad.distributed._local import locally
+from tritongrad.distributed._outside import without_shards
+from tritongrad.distributed._rule import Rule
+
+
+class Sharding(NamedTuple):
+    way: Callable[..., Any]
+    """Takes the Function, the op for local tensors, `rule` and the op's arguments."""
+    rule: Callable[..., Rule]
+    """Takes the op's arguments. A view's are valid, and its base's shape and number of results replace the base."""
+    covers: Callable[..., bool] = lambda *args: True
+
+
+def _of_diagonal(shape: Sequence[int], _: int, offset: int, dim1: int, dim2: int) -> Rule:
+    return _rules.diagonal_rule(len(shape), dim1, dim2)
+
+
+def _of_select(shape: Sequence[int], _: int, dim: int, index: int) -> Rule:
+    return _rules.select_rule(len(shape), dim)
+
+
+def _of_slice(shape: Sequence[int], _: int, dim: int, start: int | None, end: int | None, step: int) -> Rule:
+    return _rules.index_rule(shape, [((None, None, None),) * (dim % len(shape)) + ((start, end, step),)])
+
+
+def _of_pieces(shape: Sequence[int], pieces: int, how: Any, dim: int) -> Rule:
+    return _rules.split_rule(len(shape), dim, pieces)
+
+
+def _of_keys(shape: Sequence[int], _: int, keys: Any) -> Rule:
+    return _rules.index_rule(shape, [basic_key(key) or () for key in keys])
+
+
+def _all_basic(x: Tensor, keys: Any) -> bool:
+    return None not in map(basic_key, keys)
+
+
+def _of_scatter(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Rule:
+    if grad.shape == input.shape == indices.shape:
+        return _rules.scan_rule(grad.ndim, dim, 3, 1)
+    return _rules.whole_rule((grad.ndim, input.ndim, indices.ndim), input.ndim)
+
+
+TABLE: dict[type, Sharding] = {
+    Diagonal: Sharding(as_view, _of_diagonal),
+    Select: Sharding(as_view, _of_select),
+    Slice: Sharding(as_view, _of_slice),
+    Narrow: Sharding(as_view, lambda shape, _, dim, start, length: _rules.slice_rule(len(shape), dim)),
+    Index: Sharding(as_view, lambda shape, _, key: _of_keys(shape, 1, [key]), lambda x, key: _all_basic(x, [key])),
+    Views: Sharding(as_view, _of_keys, _all_basic),
+    Partition: Sharding(as_view, _of_pieces),
+    TensorSplit: Sharding(as_view, _of_pieces),
+    Unbind: Sharding(as_view, lambda shape, pieces, dim: _rules.unbind_rule(len(shape), dim, pieces)),
+    DiagonalEmbedding: Sharding(as_embedding, _of_diagonal),
+    SelectEmbedding: Sharding(as_embedding, _of_select),
+    SliceEmbedding: Sharding(as_embedding, _of_slice),
+    Extremum: Sharding(locally, lambda x, dim, reverse, indices: _rules.scan_rule(x.ndim, dim, 1, 1 + indices)),
+    Cumulative: Sharding(locally, lambda x, dim, *options: _rules.scan_rule(x.ndim, dim, 1, 1)),
+    Scatter: Sharding(locally, _of_scatter),
+    Dist: Sharding(across_ranks, lambda a, b, p, dim, keepdim: _rules.dist_rule(a.shape, b.shape, dim, keepdim)),
+    CDist: Sharding(locally, lambda a, b, p, mode: _rules.cdist_rule(a.shape, b.shape)),
+    PDist: Sharding(locally, lambda x, p: _rules.whole_rule((x.ndim,), 1)),
+}
+"""An op takes the row of its nearest class. With none, DTensor's own op serves it."""
+
+
+def on_shards(function: type[Function], run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    sharding = next((TABLE[each] for each in function.__mro__ if each in TABLE), None)
+    if sharding and sharding.covers(*args):
+        mesh = mesh_of(operands := args[: function.operands])
+        if not private.transform():
+            if mesh.get_coordinate() is None:
+                return without_shards(run, operands, args[function.operands :])
+            return sharding.way(function, run, sharding.rule, *args)
+    with routing("never"):
+        return run(*args)
