@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tritongrad._distances import tiling
+from tritongrad._distances import tiling as norms
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Launches, allocate
 from tritongrad._routing import plan, shortcuts
-from tritongrad._scans import rules
+from tritongrad._scans import tiling as scans
 from tritongrad.strided import Backend
 
 ROOT = Path(__file__).parent.parent
@@ -34,12 +34,12 @@ CUT = {
 _LIMITS = {
     "max_tile": (layout, "MAX_TILE"),
     "wide_from": (layout, "WIDE_FROM"),
-    "scan_rules": (rules, "RULES"),
-    "scan_serial_tiles": (rules, "SERIAL_TILES"),
-    "scan_programs": (rules, "PROGRAMS"),
-    "norm_serial_tiles": (tiling, "SERIAL_TILES"),
-    "norm_programs": (tiling, "PROGRAMS"),
-    "norm_cached": (tiling, "CACHED"),
+    "scan_rules": (scans, "RULES"),
+    "scan_serial_tiles": (scans, "SERIAL_TILES"),
+    "scan_programs": (scans, "PROGRAMS"),
+    "norm_serial_tiles": (norms, "SERIAL_TILES"),
+    "norm_programs": (norms, "PROGRAMS"),
+    "norm_cached": (norms, "CACHED"),
 }
 _DEFAULTS = {name: getattr(*place) for name, place in _LIMITS.items()}
 

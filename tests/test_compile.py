@@ -245,7 +245,7 @@ def test_the_disk_cache_does_not_serve_the_backward_of_another_release(tmp_path)
 
     assert [run(), run()] == ["[3.0, 2.0, 1.0] 0", "[3.0, 2.0, 1.0] 1"]
     with (tmp_path / "tritongrad/_scans/cumulative.py").open("a") as source:
-        source.write("CumSum.backward = staticmethod(lambda ctx, grad: (None, grad))")
+        source.write("CumSum.backward = staticmethod(lambda ctx, grad: (grad, None))")
     assert run() == "[1.0, 1.0, 1.0] 0"
 
 

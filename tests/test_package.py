@@ -52,8 +52,10 @@ LAYERS = [
     "_views _scans _distances",
     "_ops distributed nn",
     "_switch _selfcheck",
+    "_demo",
+    "__init__",
+    "__main__",
 ]
-LAYERS += ["_demo", "__init__", "__main__"]
 
 
 def test_imports_run_one_way():

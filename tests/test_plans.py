@@ -38,7 +38,7 @@ def test_a_repeated_step_plans_nothing(case, watched, device, launches, monkeypa
     launches.clear()
     monkeypatch.setattr(Launch, "__init__", None)
     for name in ("choose", "settle", "plan_forward", "plan_backward"):
-        monkeypatch.setattr(getattr(tritongrad, case.title), name, None)
+        monkeypatch.setattr(getattr(tritongrad, case.title), name, None, raising=name != "plan_forward")
     with watched():
         result = case.function(x, y)
     close(step(lambda *_: result, x, y), expected)

@@ -22,8 +22,7 @@ from support import (
 
 import tritongrad
 from tritongrad._scans import tiling
-from tritongrad._scans.rules import RULES as SCAN_RULES
-from tritongrad._scans.rules import ScanRule
+from tritongrad._scans.tiling import RULES, ScanRule
 
 SCHEDULES = {"rows": (SERIAL, 1), "columns": (SERIAL, 0), "chunks": (CUT, 1)}
 
@@ -95,15 +94,15 @@ _RULES = {
     "odd crossed columns": ((37, 131), 0, "transposed", torch.float32),
     "crossed lines": ((35, 3, 67), 1, "transposed", torch.float32),
 }
-_TILES = [(name, shape, False) for name, rule in SCAN_RULES.items() for _, shape in rule.shapes]
-_TILES += [(name, SCAN_RULES[name].chunks, True) for name in ("odd rows", "columns", "crossed rows")]
+_TILES = [(name, shape, False) for name, rule in RULES.items() for _, shape in rule.shapes]
+_TILES += [(name, RULES[name].chunks, True) for name in ("odd rows", "columns", "crossed rows")]
 
 
 @pytest.mark.parametrize("rule, tile, cut", thinned(_TILES, 14), ids=lambda x: x if isinstance(x, str) else None)
 def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     shape, dim, layout, dtype = _RULES[rule]
     only = ScanRule(((1 << 30 if cut else 0, tile),), tile)
-    tune(scan_rules=dict.fromkeys(SCAN_RULES, only), scan_serial_tiles=0, scan_programs=1)
+    tune(scan_rules=dict.fromkeys(RULES, only), scan_serial_tiles=0, scan_programs=1)
     chosen, choose = [], tiling.rule_name
     monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     name = "logcumsumexp" if "costly" in rule else "cumsum" if "ordered" in rule else "cummax"

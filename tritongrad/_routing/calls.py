@@ -65,12 +65,13 @@ def note_out(op: str, x: torch.Tensor) -> None:
         note(op, (x,), "torch", "out= is given")
 
 
-def noted(op: str, operands: Sequence[object], path: str, reason: str, run: Callable[..., Any], args: Any) -> Any:
-    """Note a call and make it. If torch's ops have to do the work of its kernels, the note says so."""
-    note(op, operands, path, reason)
-    failures = listening.failures
-    result = run(*args)
-    if listening.failures > failures:
-        for log in listening.logs:
+def noting_failure(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, which now corrects the last call if torch's ops have to do the work of its kernels."""
+
+    def watched(*operands: torch.Tensor) -> Any:
+        failures, result = listening.failures, run(*operands)
+        for log in listening.logs if listening.failures > failures else ():
             log[-1] = log[-1]._replace(path="torch", reason="a kernel did not compile or load")
-    return result
+        return result
+
+    return watched

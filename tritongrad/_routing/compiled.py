@@ -37,7 +37,7 @@ class _OpaquePlan(Plan):
         return tuple(self._forward(operands, *self.settings, fingerprint()))
 
     def backward(self, *tensors: Tensor | None) -> Sequence[Tensor] | None:
-        if torch.is_grad_enabled():
+        if not self._intact(tensors) or torch.is_grad_enabled():
             return None
         return self._backward(tensors[: self.function.backward_reads], *self.settings, fingerprint())
 

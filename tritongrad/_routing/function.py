@@ -32,11 +32,26 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     `apply` goes through the router, and so accepts whatever the torch op does. `forward` takes the operands and
     a `Plan`. Below, `args` are all the arguments of `apply`, and `settings` is what `settle` makes of them.
 
-    The router asks `choose` and `settle` once for each kind of call. So they may read only the operands' shapes,
+    The router asks `choose` and `settle` once for each sort of call. So they may read only the operands' shapes,
     strides, dtypes, devices and `requires_grad`, grad mode, autocast, `history`, and the other arguments.
     """
 
+    # What an op defines.
     op_name: ClassVar[str]
+    reference: ClassVar[Callable[..., Any]]
+    """(*args): the op in torch. It also raises for every bad argument, so the errors are torch's own."""
+    choose: ClassVar[Callable[..., Verdict]]
+    """(sized, *args): the path for a call on plain tensors, without raising. With `sized`, the size rule applies."""
+    settle: ClassVar[Callable[..., Any]]
+    """(*args): the settings of a call that we take. They must hold no tensor, and no list of the caller's."""
+    plan_forward: ClassVar[Callable[..., Run]]
+    """(settings, *operands): forward's kernels, for any operands laid out like these. A view has none."""
+    plan_backward: ClassVar[Callable[..., Run]]
+    """(settings, *gradients, *saved): backward's kernels, likewise."""
+    by_torch: ClassVar[Callable[..., Any]]
+    """(settings, *operands): for an op that `saves`, the results of forward's kernels from torch's ops."""
+
+    # What it may change.
     operands: ClassVar[int] = 1
     """How many of the leading arguments are tensors."""
     saves: ClassVar[bool] = False
@@ -47,49 +62,17 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     """Off a GPU and on one: the size rule refuses any smaller input, before the router looks for a plan."""
     history: ClassVar[Callable[[Tensor], Hashable] | None] = None
     """What the plan depends on in the first operand's past."""
+    freeze: ClassVar[Callable[..., tuple[Any, ...] | None]] = arguments.frozen
+    """The arguments after the operands as a key, or None. Equal keys must make equal calls."""
     traced: ClassVar[Callable[..., Any] | None] = None
     """What torch.compile traces, if not the reference."""
     before_node_hook: ClassVar[Callable[[Any], None] | None] = None
     """Called with a node when a hook is registered on it."""
+
     under_node: ClassVar[Callable[..., Any]]
-    """Calls `forward` with the operands and a plan, and records the node."""
-
-    @classmethod
-    def reference(cls, *args: Any, **unused: Any) -> Any:
-        """The op in torch. It also raises for every bad argument, so the errors are torch's own."""
-        raise NotImplementedError
-
-    @classmethod
-    def choose(cls, sized: bool, *args: Any, **unused: Any) -> Verdict:
-        """The path for a call on plain tensors, without raising. `sized` says whether the size rule applies."""
-        raise NotImplementedError
-
-    @classmethod
-    def settle(cls, *args: Any, **unused: Any) -> Any:
-        """The settings of a call that we take. They must hold no tensor, and no list of the caller's."""
-        raise NotImplementedError
-
-    @classmethod
-    def plan_forward(cls, settings: Any, *operands: Any, **unused: Any) -> Run:
-        """Forward's kernels, for any operands laid out like these."""
-        raise NotImplementedError
-
-    @classmethod
-    def by_torch(cls, settings: Any, *operands: Any, **unused: Any) -> Any:
-        """For an op that `saves`: the results of those kernels, from torch's ops."""
-        raise NotImplementedError
-
-    @classmethod
-    def plan_backward(cls, settings: Any, *tensors: Any, **unused: Any) -> Run:
-        """Backward's kernels, for any incoming gradients and saved tensors laid out like these."""
-        raise NotImplementedError
+    """(*operands, plan): calls `forward` and records the node."""
 
     @classmethod
     def run(cls, plan: Plan, *operands: Any, **unused: Any) -> Any:
         """The op's result, as the caller gets it."""
         return (cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[0]
-
-    @staticmethod
-    def freeze(rest: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The arguments after the operands as a key, or None. Equal keys must make equal calls."""
-        return arguments.frozen(rest)

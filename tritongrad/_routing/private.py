@@ -168,14 +168,11 @@ _WRITABLE, _PROTECTED = (
 
 def writable(x: Tensor) -> bool | None:
     """Whether a new view of `x` may be written in place. None where only torch's own view op records it rightly."""
-    return _writable(x) if can_view() else None
-
-
-def _writable(x: Tensor) -> bool | None:
-    if not x._is_view():
-        return True
-    rights = _C._autograd._get_creation_meta(x)
-    return True if rights == _WRITABLE else False if rights == _PROTECTED else None
+    try:
+        rights = x._is_view() and _C._autograd._get_creation_meta(x)
+    except (AttributeError, TypeError):  # the router asks before the probe has run, and that reports it
+        return None
+    return True if rights is False or rights == _WRITABLE else False if rights == _PROTECTED else None
 
 
 def grant(views: Sequence[Tensor], writable: bool) -> None:
@@ -204,7 +201,7 @@ def can_view() -> bool:
     with torch.no_grad():
         blind = base[:1]
     grant([view], False)
-    inherited = list(map(_writable, (base[:1], view, base.unbind()[0], blind))) == [True, False, False, None]
+    inherited = list(map(writable, (base[:1], view, base.unbind()[0], blind))) == [True, False, False, None]
     return inherited and torch.autograd.grad(base.sum(), leaf)[0].tolist() == [3, 1]
 
 

@@ -32,23 +32,23 @@ def switch_among(stack: Sequence[object]) -> bool:
 @private.never_a_frame
 def route(function: type[Function], args: tuple[Any, ...], forced: bool = False) -> Any:
     """Run an op. `forced` skips the size rule. A repeated call stays in this frame, for the reason in `shortcuts`."""
-    x, operands, rest = args[0], args[: function.operands], args[function.operands :]
     if is_dynamo_compiling():
-        return function.traced(*args) if function.traced and _traceable(operands) else function.reference(*args)
+        return function.traced(*args) if function.traced and _traceable(function, args) else function.reference(*args)
     if private.any_function_mode() and private.can_route() and switch_among(stack := private.function_modes()):
         # Come back with the switch lifted, or it would reroute the torch calls made below.
         others = [mode for mode in stack if not isinstance(mode, Switch)]
         return private.under_function_modes(others, route, function, args, forced)
 
-    mode = modes.current.mode
+    x, mode, least = args[0], modes.current.mode, function.least_bytes
     sized = mode == "auto" and not forced
     try:
-        small = sized and function.least_bytes and type(x) is Tensor and x.nbytes < function.least_bytes[x.is_cuda]
+        small = sized and least and type(x) is Tensor and x.nbytes < least[x.is_cuda]
     except RuntimeError:  # a sparse tensor has no such size
         small = False
     if small:
         verdict, ours = TOO_SMALL, None
     else:
+        operands, rest = args[: function.operands], args[function.operands :]
         kinds, types, key = kinds_of(operands), tuple(map(type, rest)), None  # the types tell 1 from 1.0 and True
         fixed = rest if IMMUTABLE.issuperset(types) else function.freeze(rest)
         if kinds and None not in kinds and fixed is not None:
@@ -59,8 +59,10 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
             return on_shards(function, lambda *local: route(function, local, forced), args)
         verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)
 
-    run, given = (ours, operands) if ours else (function.reference, args)
-    return calls.noted(function.op_name, operands, *verdict, run, given) if calls.listening.logs else run(*given)
+    if calls.listening.logs:
+        calls.note(function.op_name, args[: function.operands], *verdict)
+        ours = ours and calls.noting_failure(ours)
+    return ours(*operands) if ours else function.reference(*args)
 
 
 def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:
@@ -111,8 +113,9 @@ def _recomputable_by_us(function: type[Function], args: tuple[Any, ...], sized: 
     return function.choose(sized, *args)[0] != "torch"
 
 
-def _traceable(operands: tuple[Any, ...]) -> bool:
-    if private.exporting() or private.transform() or not all(type(x) in private.PLAIN_TYPES for x in operands):
+def _traceable(function: type[Function], args: tuple[Any, ...]) -> bool:
+    plain = all(type(x) in private.PLAIN_TYPES for x in args[: function.operands])
+    if private.exporting() or private.transform() or not plain:
         return False
     # A checkpoint around a compiled function must recompute with the same graph, whatever the routing then is.
     return (modes.DEFAULT if modes.hooked else modes.current.mode) != "never"

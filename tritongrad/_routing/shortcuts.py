@@ -2,7 +2,7 @@
 
 Backward runs on another thread, and on many hosts each hand-over leaves the CPU's caches cold. A line of Python then
 costs several times what a microbenchmark shows, so what counts is how many frames and different C calls a step touches.
-Each trick here saves at least 3 us of a call's forward and backward. docs/architecture.md has the figures.
+docs/architecture.md has what the larger tricks save.
 """
 
 import copy

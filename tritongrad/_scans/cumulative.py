@@ -23,6 +23,10 @@ class Cumulative(Function):
 
     saves = True
     torch_op: ClassVar[Callable[..., Tensor]]
+    operators: ClassVar[Callable[[], tuple[Any, Any]]]
+    """Gives forward's operator, and backward's, which reads the incoming gradient and what is `kept`."""
+    gradient: ClassVar[Callable[..., Tensor]]
+    """(settings, grad, *kept), in differentiable torch ops. It must also serve with only what `backward_reads`."""
     autocasts: ClassVar[bool] = True
     """Whether CUDA autocast makes the result fp32."""
 
@@ -36,11 +40,6 @@ class Cumulative(Function):
         for_backward: bool
 
     @staticmethod
-    def operators() -> tuple[Any, Any]:
-        """From `operators`: forward's, and backward's, which reads the incoming gradient and what was saved."""
-        raise NotImplementedError
-
-    @staticmethod
     def second_result(dtype: torch.dtype) -> list[torch.dtype]:
         """The dtype of what forward's kernel writes for backward beside the result, if anything."""
         return []
@@ -48,11 +47,6 @@ class Cumulative(Function):
     @staticmethod
     def kept(x: Tensor, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return ()
-
-    @staticmethod
-    def gradient(settings: Settings, grad: Tensor, *saved: Any, **unused: Any) -> Tensor:
-        """In torch ops. It is differentiable, and must also serve with only what `backward_reads`."""
-        raise NotImplementedError
 
     @classmethod
     def reference(cls, x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Tensor:

@@ -13,8 +13,7 @@ from tritongrad._launch.layout import Dim, Ints, cdiv, divisor
 from tritongrad._launch.tiles import triton_type
 from tritongrad._scans import kernel
 from tritongrad._scans.operators import Operator, Read
-from tritongrad._scans.rules import ScanShape
-from tritongrad._scans.tiling import INNER, OUTER, STEP, ScanTile, Space, space_of, tile_for
+from tritongrad._scans.tiling import INNER, OUTER, STEP, ScanShape, ScanTile, Space, space_of, tile_for
 
 
 def _launch(

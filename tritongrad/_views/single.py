@@ -1,7 +1,7 @@
 """What the ops that return one view have in common."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,18 +20,14 @@ class View(Function):
     """torch's own view, whose gradient is written into a region of the base's. Views of one tensor share that base."""
 
     least_bytes, history, before_node_hook = rules.LEAST_BYTES, private.writable, leave_pool
+    locate: ClassVar[Callable[..., Region]]
+    """The view's region, from the base's shape and the other arguments, which are valid."""
 
     class Settings(NamedTuple):
-        take: Callable[..., Tensor]
         args: tuple[Any, ...]
         region: Region
         is_alias: bool
         writable: bool
-
-    @staticmethod
-    def locate(*args: Any, **unused: Any) -> Region:
-        """The view's region, from the base's shape and the other arguments, which are valid."""
-        raise NotImplementedError
 
     @classmethod
     def choose(cls, sized: bool, x: Tensor, *args: Any, **unused: Any) -> checks.Verdict:
@@ -42,7 +38,7 @@ class View(Function):
         private.under_function_modes((), cls.reference, x, *args)  # torch checks the arguments
         region = cls.locate(x.shape, *args)
         is_alias = region.whole and _skips_slices(args[0])
-        return cls.Settings(cls.reference, args, region, is_alias, bool(private.writable(x)))
+        return cls.Settings(args, region, is_alias, bool(private.writable(x)))
 
     @classmethod
     def plan_backward(cls, settings: Settings, grad: Tensor) -> Run:
@@ -59,7 +55,7 @@ class View(Function):
     def forward(ctx: Any, x: Tensor, plan: Plan) -> Tensor:
         plan.keep(ctx)
         ctx.pool = ()
-        return plan.settings.take(x, *plan.settings.args)
+        return plan.function.reference(x, *plan.settings.args)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:

@@ -177,7 +177,7 @@ class TensorSplit(View):
             size, extra = divmod(x.size(dim), count)
             cuts = [at * size + min(at, extra) for at in range(1, count)]
         spans = zip([0, *cuts], [*cuts, None], strict=True)
-        return tuple(Plan(cls, Slice.settle(x, dim, *span, 1), True) for span in spans)
+        return tuple(Plan(Slice, Slice.settle(x, dim, *span, 1), True) for span in spans)
 
     @classmethod
     def run(cls, plan: Plan, x: Tensor) -> Any:

@@ -39,18 +39,18 @@ class Rule:
         """
         return self._infer(self._outputs, outputs, "output")
 
-    def _infer(self, tensors: tuple[Labels, ...], mappings: Sequence[Sequence[int]], kind: str) -> Layouts:
+    def _infer(self, tensors: tuple[Labels, ...], mappings: Sequence[Sequence[int]], side: str) -> Layouts:
         if len(mappings) != len(tensors):
-            raise ValueError(f"expected a mapping for each of {len(tensors)} {kind}s, but got {len(mappings)}")
+            raise ValueError(f"expected a mapping for each of {len(tensors)} {side}s, but got {len(mappings)}")
         claims: dict[int, int] = {}
         for at, (labels, mapping) in enumerate(zip(tensors, mappings, strict=True)):
             if len(mapping) != len(labels):
-                raise ValueError(f"{kind} {at} has {len(labels)} axes, but its mapping is {list(mapping)}")
+                raise ValueError(f"{side} {at} has {len(labels)} axes, but its mapping is {list(mapping)}")
             for axis, (label, mesh_dim) in enumerate(zip(labels, checked(mapping), strict=True)):
                 if label is not None and mesh_dim >= 0 and claims.setdefault(label, mesh_dim) != mesh_dim:
                     raise ValueError(
-                        f"axis {axis} of {kind} {at} is sharded on mesh dimension {mesh_dim}, "
-                        f"but an earlier {kind} shards that axis on mesh dimension {claims[label]}"
+                        f"axis {axis} of {side} {at} is sharded on mesh dimension {mesh_dim}, "
+                        f"but an earlier {side} shards that axis on mesh dimension {claims[label]}"
                     )
         owners: dict[int, int] = {}
         for label, mesh_dim in claims.items():

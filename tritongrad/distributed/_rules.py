@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
+from tritongrad._distances.problem import broadcast
 from tritongrad.distributed._rule import Labels, Rule
+from tritongrad.strided._region import Region
 
 
 def wrapped(dim: int, ndim: int) -> int:
@@ -47,26 +48,13 @@ def diagonal_rule(ndim: int, dim1: int = 0, dim2: int = 1) -> Rule:
     return Rule((_axes(ndim),), ((*_axes(ndim, dim1, dim2), dim1),), frozenset({dim1, dim2}))
 
 
-def index_rule(shape: Sequence[int], keys: Sequence[tuple[Any, ...]]) -> Rule:
-    """For valid basic indices, with (start, stop, step) for each slice. An axis that any key cuts must be whole."""
+def region_rule(shape: Sequence[int], regions: Sequence[Region]) -> Rule:
+    """For basic indices. An axis that any of them cuts must be whole. One that takes all of it takes all of a shard."""
     outputs, whole = [], set()
-    for key in keys:
-        labels: list[int | None] = []
-        axis = 0
-        for item in key:
-            if item is None:
-                labels.append(None)
-            elif item is Ellipsis:
-                skipped = len(shape) - sum(each is not None and each is not Ellipsis for each in key)
-                labels += range(axis, axis + skipped)
-                axis += skipped
-            else:
-                # A slice that takes all of an axis also takes all of any shard of it.
-                if type(item) is not tuple or len(range(shape[axis])[slice(*item)]) < shape[axis]:
-                    whole.add(axis)
-                labels += [axis] if type(item) is tuple else []
-                axis += 1
-        outputs.append((*labels, *range(axis, len(shape))))
+    for region in regions:
+        walked = {window.axis: dim for dim, window in enumerate(region.windows) if window.axis is not None}
+        outputs.append(tuple(map(walked.get, range(len(region.view_shape)))))
+        whole |= set(range(len(shape))) - {dim for axis, dim in walked.items() if region.view_shape[axis] == shape[dim]}
     return Rule((_axes(len(shape)),), tuple(outputs), frozenset(whole))
 
 
@@ -86,19 +74,11 @@ def cummin_rule(ndim: int, dim: int) -> Rule:
 
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[Labels, Labels]:
     """Each operand's axes, named by their place in the broadcast shape. An axis that is stretched gets no name."""
-    ndim = max(len(a), len(b))
-    pairs = list(zip((1,) * (ndim - len(a)) + tuple(a), (1,) * (ndim - len(b)) + tuple(b), strict=True))
-    for axis, (x, y) in enumerate(pairs):
-        if x != y and 1 not in (x, y):
-            raise RuntimeError(
-                f"The size of tensor a ({x}) must match the size of tensor b ({y}) at non-singleton dimension {axis}"
-            )
-
-    def labels(shape: Sequence[int]) -> Labels:
-        sizes = enumerate(shape, ndim - len(shape))
-        return tuple(None if size == 1 and pairs[axis] != (1, 1) else axis for axis, size in sizes)
-
-    return labels(a), labels(b)
+    shape = broadcast(a, b)
+    if shape is None:
+        raise RuntimeError(f"The size of tensor a {list(a)} must match the size of tensor b {list(b)}, or broadcast")
+    first, second = ([at if n == shape[at] else None for at, n in enumerate(x, len(shape) - len(x))] for x in (a, b))
+    return tuple(first), tuple(second)
 
 
 def elementwise_rule(a: Sequence[int], b: Sequence[int]) -> Rule:

@@ -1,12 +1,13 @@
 """The sharding rule of each op, and the way in which it runs on shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tritongrad._distances.norms import Dist
 from tritongrad._distances.pairwise import CDist, PDist
+from tritongrad._launch.layout import Ints
 from tritongrad._routing import private
 from tritongrad._routing.function import Function
 from tritongrad._routing.modes import routing
@@ -36,24 +37,24 @@ class Sharding(NamedTuple):
     covers: Callable[..., bool] = lambda *args: True
 
 
-def _of_diagonal(shape: Sequence[int], _: int, offset: int, dim1: int, dim2: int) -> Rule:
+def _of_diagonal(shape: Ints, _: int, offset: int, dim1: int, dim2: int) -> Rule:
     return _rules.diagonal_rule(len(shape), dim1, dim2)
 
 
-def _of_select(shape: Sequence[int], _: int, dim: int, index: int) -> Rule:
+def _of_select(shape: Ints, _: int, dim: int, index: int) -> Rule:
     return _rules.select_rule(len(shape), dim)
 
 
-def _of_slice(shape: Sequence[int], _: int, dim: int, start: int | None, end: int | None, step: int) -> Rule:
-    return _rules.index_rule(shape, [((None, None, None),) * (dim % len(shape)) + ((start, end, step),)])
+def _of_slice(shape: Ints, _: int, *args: Any) -> Rule:
+    return _rules.region_rule(shape, [Slice.locate(shape, *args)])
 
 
-def _of_pieces(shape: Sequence[int], pieces: int, how: Any, dim: int) -> Rule:
+def _of_pieces(shape: Ints, pieces: int, how: Any, dim: int) -> Rule:
     return _rules.split_rule(len(shape), dim, pieces)
 
 
-def _of_keys(shape: Sequence[int], _: int, keys: Any) -> Rule:
-    return _rules.index_rule(shape, [basic_key(key) or () for key in keys])
+def _of_keys(shape: Ints, _: int, keys: Any) -> Rule:
+    return _rules.region_rule(shape, [Index.locate(shape, key) for key in keys])
 
 
 def _all_basic(x: Tensor, keys: Any) -> bool:
