@@ -244,8 +244,8 @@ def test_the_disk_cache_does_not_serve_the_backward_of_another_release(tmp_path)
         return run_python(tmp_path / "step.py", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).strip()
 
     assert [run(), run()] == ["[3.0, 2.0, 1.0] 0", "[3.0, 2.0, 1.0] 1"]
-    with (tmp_path / "tritongrad/_scans/cumulative.py").open("a") as source:
-        source.write("CumSum.backward = staticmethod(lambda ctx, grad: (grad, None))")
+    source = tmp_path / "tritongrad/_scans/cumulative.py"
+    source.write_text(source.read_text().replace("plan.backward(grad)", "[grad]"))
     assert run() == "[1.0, 1.0, 1.0] 0"
 
 

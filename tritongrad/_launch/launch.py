@@ -8,6 +8,7 @@ import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
@@ -118,6 +119,8 @@ class Launch:
 
 def allocate(like: Tensor, buffers: Sequence[Buffer]) -> tuple[Tensor, ...]:
     """Uninitialised tensors on the device of `like`."""
+    if like.is_cuda and like.get_device() == shortcuts.current_device():
+        return tuple(starmap(shortcuts.empty_on_current_gpu, buffers))
     return tuple([like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in buffers])
 
 

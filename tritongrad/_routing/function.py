@@ -18,7 +18,7 @@ class _Meta(torch.autograd.function.FunctionMeta):
         super().__init__(name, bases, own)
         if not cls.__module__.startswith("tritongrad.") and {"forward", "backward"} & own.keys():
             raise TypeError(f"{name}.apply would ignore this forward or backward: write a Function of your own")
-        cls.under_node = shortcuts.bare_apply(cls)
+        cls.under_node = shortcuts.unwrapped(cls)
         if cls.before_node_hook:
             private.before_node_hooks(cls, cls.before_node_hook)
         # A compiled training step calls backward with Dynamo watching, which would trade the kernels for formulas.

@@ -89,8 +89,12 @@ def can_guard() -> bool:
     return same and not any(mistaken) and not kind(x)
 
 
-def bare_apply(function: Any) -> Callable[..., Any]:
-    """`Function.apply` without its Python wrapper, whose checks the router has already made."""
+def unwrapped(function: Any) -> Callable[..., Any]:
+    """`Function.apply` without its Python wrapper, whose checks the router has already made.
+
+    The nodes lose theirs too, which only chooses between `backward` and `vjp`.
+    """
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 
