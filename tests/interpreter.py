@@ -141,6 +141,13 @@ def _new_tensor(original, self, handle, kind):
     vars(self).update(_tensor_fields[kind.name], handle=handle)
 
 
+def _same_shape(original, self, left, right):
+    """Most operands need no broadcasting, and finding that out is a third of the interpreter's time."""
+    if left.type.is_block() and right.type.is_block() and left.handle.data.shape == right.handle.data.shape:
+        return left, right
+    return original(self, left, right)
+
+
 def _combine(self, inputs, earlier, later):
     operands = [
         self.to_tensor(data, x.dtype) for side in (earlier, later) for data, x in zip(side, inputs, strict=True)
@@ -193,3 +200,4 @@ def install():
     _wrap(interpreter, "_get_np_dtype", _numpy_type)
     _wrap(tl.block_type, "__init__", _new_block_type)
     _wrap(tl.tensor, "__init__", _new_tensor)
+    _wrap(type(interpreter.interpreter_semantic), "broadcast_impl_value", _same_shape)
