@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from public import CASES, SAVING, VIEWS, close, each, named, operands, raw_gradients, scalar, step, tensors
+from public import CASE, CASES, SAVING, VIEWS, close, each, named, operands, raw_gradients, scalar, step, tensors
 from support import ROOT, run_python
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
@@ -97,9 +97,39 @@ def test_an_op_compiles_on_its_own(case, device):
     close(step(lambda *inputs: fast(*inputs[: case.operands], *case.args), x, y), step(case.torch, x, y))
 
 
-def test_without_gradients(device, launches):
+def _filled_through_a_view(x):
+    buffer = torch.ones_like(x)
+    buffer[:2].copy_(x[:2])
+    return buffer
+
+
+def _viewed_before_it_is_filled(x):
+    buffer = torch.zeros_like(x)
+    view = buffer[:]
+    buffer.add_(x)
+    return view
+
+
+@pytest.mark.parametrize("fill", [_filled_through_a_view, _viewed_before_it_is_filled])
+@pytest.mark.parametrize("name", [*(case.name for case in OPAQUE), "narrowing"])
+def test_an_operand_that_needs_a_gradient_only_through_an_alias(name, fill, device, launches):
+    """Dynamo still believes that it needs none."""
+
+    def model(x, y):
+        if name == "narrowing":
+            return tritongrad.cumsum(fill(x).double(), 1, dtype=torch.float32), x * y
+        return CASE[name].function(fill(x), y), x * y
+
     x, y = operands(device)
-    with torch.no_grad():
+    found = step(compiled(model), x, y)
+    assert len(launches) >= 2
+    close(found, step(tritongrad.routing("never")(model), x, y))
+
+
+@pytest.mark.parametrize("without", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(without, device, launches):
+    x, y = operands(device)
+    with without():
         close(
             tensors(compiled(lambda x, y: [case.function(x, y) for case in OPAQUE])(x, y)),
             tensors([case.torch(x, y) for case in OPAQUE]),

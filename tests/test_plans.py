@@ -195,6 +195,35 @@ def test_old_plans_are_freed_by_weight_without_the_collector_and_keep_no_tensor(
     assert most // 2 < max(counts) <= most and x._use_count() == 1
 
 
+def test_each_piece_of_tensor_split_weighs_as_a_plan(monkeypatch):
+    monkeypatch.setattr(plan.cache, "capacity", 1024)
+    plan.cache.clear()
+    for pieces in range(100, 110):
+        tritongrad.tensor_split(torch.ones(400, requires_grad=True), pieces)
+        assert len(plan.cache) <= 2
+
+
+@each(named("dist cdist"))
+def test_planning_allocates_no_gradient_that_nobody_wants(case, device, launches, monkeypatch):
+    x, y = operands(device)[0][:1], torch.randn(7, 4, device=device)
+    result, made, empty_like = case.function(x, y), [], torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda *args, **named: made.append(empty_like(*args, **named)) or made[-1])
+    launches.clear()
+    close(step(lambda x: result, x), step(lambda x: case.torch(x, y), x))
+    assert launches and not [each for each in made if each.shape == y.shape and not each.is_meta]
+
+
+@each(VIEWS)
+def test_inference_mode_is_told_from_a_call_below_autograd(case, device):
+    """The two set the same dispatch keys."""
+    x, y = operands(device)
+    with torch._C._AutoDispatchBelowAutograd():
+        case.function(x, y)
+    with _inference_with_grad(), tritongrad.record() as calls:
+        case.function(x, y)
+    assert [call.path for call in calls] == ["torch"]
+
+
 @pytest.mark.parametrize("name, args", [("narrow", (1, 0, 2)), ("chunk", (2, 1))])
 def test_a_function_mode_sees_a_view_once_whether_or_not_it_is_remembered(name, args):
     class Listing(torch.overrides.TorchFunctionMode):

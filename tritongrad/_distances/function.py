@@ -12,7 +12,6 @@ from torch import Tensor
 
 from tritongrad._distances import formulas
 from tritongrad._distances.problem import Problem
-from tritongrad._routing import checks
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 
@@ -20,10 +19,6 @@ from tritongrad._routing.plan import Plan, Run
 def is_exponent(p: Any) -> bool:
     """Whether `p` is a number that stays itself in fp32."""
     return (type(p) in (int, float) or isinstance(p, Real)) and (p == 0 or 1e-30 < abs(p) < 1e30 or abs(p) == math.inf)
-
-
-def wanted(a: Tensor, b: Tensor) -> tuple[bool, bool]:
-    return (a.requires_grad, b.requires_grad) if checks.needs_grad(a, b) else (False, False)
 
 
 class Norm(Function):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._distances.function import Norm, is_exponent, wanted
+from tritongrad._distances.function import Norm, is_exponent
 from tritongrad._distances.problem import Problem, broadcast
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._launch.launch import DTYPES
@@ -56,8 +56,7 @@ class Dist(Norm):
         if a.device != b.device and main is a and not _is_host_scalar(b, a):
             return "torch", "the operands are on different devices"
         for x in (a, b):
-            promoted = x.dtype in DTYPES and x.dtype != torch.bool and _result_dtype(a, b) in FLOATS
-            if x.dtype not in FLOATS and not promoted:
+            if x.dtype not in DTYPES or x.dtype == torch.bool or not (a.is_floating_point() or b.is_floating_point()):
                 return "torch", f"no kernel for {x.dtype}"
         shape = broadcast(a.shape, b.shape)
         if shape is None or 0 in shape:
@@ -69,7 +68,7 @@ class Dist(Norm):
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Problem:
         dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
-        return Problem(float(p), dtype, wanted(a, b), _reduced(dim, max(a.ndim, b.ndim)) or (), keepdim)
+        return Problem(float(p), dtype, checks.wanted(a, b), _reduced(dim, max(a.ndim, b.ndim)) or (), keepdim)
 
     @classmethod
     def run(cls, plan: Plan, a: Tensor, b: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._distances.function import Norm, is_exponent, wanted
+from tritongrad._distances.function import Norm, is_exponent
 from tritongrad._distances.problem import Problem, broadcast
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._routing import checks, private
@@ -63,7 +63,7 @@ class CDist(Norm):
 
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, mode: str) -> Problem:
-        return Problem(float(p), checks.autocast_result(a, a.dtype), wanted(a, b), pairs=True)
+        return Problem(float(p), checks.autocast_result(a, a.dtype), checks.wanted(a, b), pairs=True)
 
 
 @kept_in_graphs

@@ -165,7 +165,7 @@ def plan_gradients(problem: Problem, grad: Tensor, first: Tensor, second: Tensor
     ):
         raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
 
-    targets = [torch.empty_like(x) for x in given]
+    targets = [torch.empty_like(x, device="meta") for x in given]
     reads, writes = ([_strides_along(shape, x) for x in each] for each in (operands, problem.aligned(*targets)))
     counts, inputs = [x.numel() for x in given], 3 + len(norms)
     sides = [side for side in (0, 1) if problem.wanted[side]]

@@ -9,7 +9,7 @@ from tritongrad._launch.layout import Dim, cdiv, extent_for, power_of_two
 TARGET = 2
 """The operand that a kernel writes, after the two that it subtracts. It reduces wherever this one stands still."""
 
-# Measured on an H100 and an H200. NormTile sizes are powers of two.
+# Measured on an H100 and an H200. Tile sizes are powers of two.
 TILE, OUTER_TILE, OUTER_DEPTH, WARPS = 2048, 4096, 16, 4
 PROGRAMS = 2048
 """A reduction with few outputs is split until it has about this many programs ..."""

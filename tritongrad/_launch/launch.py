@@ -86,7 +86,7 @@ class Launch:
         self.start = 0
 
     def on(self, *tensors: int, start: int = 0) -> "Launch":
-        """The same launch on other tensors of its `Launches`, from `start` elements into the first, which is dense."""
+        """The same launch on other tensors of its `Launches`, `start` elements into the first: a fresh, dense one."""
         moved = copy.copy(self)
         moved.tensors, moved.start = tensors, start
         return moved

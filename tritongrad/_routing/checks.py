@@ -29,6 +29,11 @@ def needs_grad(*tensors: Tensor) -> bool:
     return is_dynamo_compiling() or not (torch.is_inference_mode_enabled() or all(x.is_inference() for x in tensors))
 
 
+def wanted(*operands: Tensor) -> tuple[bool, ...]:
+    """Which of an op's operands get a gradient."""
+    return tuple([x.requires_grad and needs_grad(*operands) for x in operands])
+
+
 def autocast_result(x: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The result's dtype for the ops that CUDA autocast runs in fp32."""
     return torch.promote_types(dtype, torch.float32) if x.is_cuda and torch.is_autocast_enabled("cuda") else dtype

@@ -76,9 +76,9 @@ def _define(name: str, settings: Any, real: Callable[..., Any], fake: Callable[.
 def kept_in_graphs(cls: _Class) -> _Class:
     """Decorates a Function whose `forward` returns a tuple.
 
-    Its `Settings` is a named tuple of `_SCHEMA_TYPES`. Its `empty_results` and `empty_gradients` take what
-    `plan_forward` and `plan_backward` do, and give tensors laid out as the kernels'. Dynamo traces its `choose`,
-    `settle` and `run`.
+    Its `Settings` is a named tuple of `_SCHEMA_TYPES`, in which only `wanted` depends on who needs a gradient. Its
+    `empty_results` and `empty_gradients` take what `plan_forward` and `plan_backward` do, and give tensors laid out as
+    the kernels'. Dynamo traces its `choose`, `settle` and `run`.
     """
     function: Any = cls
     name, settings = function.op_name, function.Settings
@@ -88,15 +88,17 @@ def kept_in_graphs(cls: _Class) -> _Class:
     backward = _define(f"{name}_backward", settings, run_backward, function.empty_gradients)
 
     def under_node(settings: Any, *operands: Tensor) -> Sequence[Tensor]:
-        return function.under_node(*operands, _OpaquePlan(function, settings, forward, backward))
+        # Only here is `requires_grad` true. Dynamo misses that a write through an alias has set it.
+        wanted = tuple(at < function.operands and needs_grad(x) for at, x in enumerate(operands))
+        plan = _OpaquePlan(function, settings._replace(wanted=wanted), forward, backward)
+        return function.under_node(*operands, plan) if any(wanted) else plan.forward(*operands)
 
     both = _define(name, settings, under_node, None)
 
     def traced(*args: Any) -> Any:
-        operands = args[: function.operands]
         if function.choose(False, *args)[0] == "torch":
             return function.reference(*args)
-        return function.run(_InGraph(both if needs_grad(*operands) else forward, function.settle(*args)), *operands)
+        return function.run(_InGraph(both, function.settle(*args)), *args[: function.operands])
 
     function.traced = staticmethod(traced)
     return cls

@@ -33,7 +33,7 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     a `Plan`. Below, `args` are all the arguments of `apply`, and `settings` is what `settle` makes of them.
 
     The router asks `choose` and `settle` once for each sort of call. So they may read only the operands' shapes,
-    strides, dtypes, devices and `requires_grad`, grad mode, autocast, `history`, and the other arguments.
+    strides, dtypes, devices and `requires_grad`, grad and inference mode, autocast, `history`, and the other arguments.
     """
 
     # What an op defines.

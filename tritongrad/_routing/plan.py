@@ -33,9 +33,11 @@ class Plan:
 
     def keep(self, ctx: Any, *saved: Tensor) -> None:
         """Leave this plan and the `saved` tensors on the node."""
-        ctx.plan, ctx.to_save, ctx.materialize_grads = self, saved, False  # all that ctx's own two methods do
-        if saved and not self.saved:
-            self.saved = [(x.shape, x.dtype, x.device) for x in saved]
+        ctx.plan = self
+        ctx.set_materialize_grads(False)
+        if saved:
+            ctx.save_for_backward(*saved)
+            self.saved = self.saved or [(x.shape, x.dtype, x.device) for x in saved]
 
     def backward(self, *tensors: Tensor | None) -> Sequence[Tensor] | None:
         """Run the kernels on the incoming gradients and then the saved tensors. None if torch's ops must do the work.
@@ -92,6 +94,7 @@ class Cache(dict[Hashable, Any]):
 
 
 def _items(value: Any) -> int:
+    value = value.settings if isinstance(value, Plan) else value
     return 1 + sum(map(_items, value)) if isinstance(value, tuple) else 1
 
 

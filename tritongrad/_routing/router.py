@@ -54,7 +54,8 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
         if kinds and None not in kinds and fixed is not None:
             past = function.history and function.history(x)
             hooked = sized or private.saved_tensor_hooks()  # they matter only to a call without the size rule
-            key = function, kinds, fixed, types, past, torch.is_grad_enabled(), mode, sized, hooked
+            recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+            key = function, kinds, fixed, types, past, recording, mode, sized, hooked
         elif mode != "never" and any_dtensor(operands) and private.can_route() and not is_compiling():
             return on_shards(function, lambda *local: route(function, local, forced), args)
         verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)

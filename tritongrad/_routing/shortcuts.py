@@ -5,6 +5,7 @@ costs several times what a microbenchmark shows, so what counts is how many fram
 docs/architecture.md has what the larger tricks save.
 """
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -94,7 +95,8 @@ def unwrapped(function: Any) -> Callable[..., Any]:
 
     The nodes lose theirs too, which only chooses between `backward` and `vjp`.
     """
-    function._backward_cls.apply = function.backward
+    with contextlib.suppress(AttributeError):
+        function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 

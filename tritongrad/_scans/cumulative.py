@@ -37,7 +37,7 @@ class Cumulative(Function):
         """The input's, as the kernel gets it."""
         dtype: torch.dtype
         """The result's."""
-        for_backward: bool
+        wanted: tuple[bool, ...]
 
     @staticmethod
     def second_result(dtype: torch.dtype) -> list[torch.dtype]:
@@ -64,11 +64,11 @@ class Cumulative(Function):
         dtype = dtype or (checks.autocast_result(x, x.dtype) if cls.autocasts else x.dtype)
         # torch casts the input first. Only a narrowing cast shows in the result, so only that one is made.
         given = x.dtype if torch.promote_types(x.dtype, dtype) == dtype else dtype
-        return cls.Settings(wrap_dim(dim, x), reverse, given, dtype, checks.needs_grad(x))
+        return cls.Settings(wrap_dim(dim, x), reverse, given, dtype, checks.wanted(x))
 
     @classmethod
     def dtypes(cls, settings: Settings) -> list[torch.dtype]:
-        return [settings.dtype, *(cls.second_result(settings.dtype) if settings.for_backward else ())]
+        return [settings.dtype, *(cls.second_result(settings.dtype) if any(settings.wanted) else ())]
 
     @classmethod
     def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
@@ -95,7 +95,7 @@ class Cumulative(Function):
     @classmethod
     def run(cls, plan: Plan, x: Tensor) -> Tensor:
         if x.dtype != plan.settings.given:
-            x = (x if plan.settings.for_backward else x.detach()).to(plan.settings.given)
+            x = x.to(plan.settings.given)
         return (cls.under_node(x, plan) if plan.differentiable else plan.forward(x))[0]
 
     @staticmethod

@@ -33,10 +33,10 @@ class Extremum(Function):
         dim: int
         reverse: bool
         indices: bool
-        records: bool
+        wanted: tuple[bool, ...]
 
         def dtypes(self, x: Tensor) -> tuple[torch.dtype | None, ...]:
-            return x.dtype, torch.int64 if self.indices else None, torch.bool if self.records else None
+            return x.dtype, torch.int64 if self.indices else None, torch.bool if any(self.wanted) else None
 
     @classmethod
     def reference(cls, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
@@ -63,7 +63,7 @@ class Extremum(Function):
 
     @classmethod
     def settle(cls, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Settings:
-        return cls.Settings(wrap_dim(dim, x), reverse, return_indices, checks.needs_grad(x))
+        return cls.Settings(wrap_dim(dim, x), reverse, return_indices, checks.wanted(x))
 
     @classmethod
     def plan_forward(cls, settings: Settings, x: Tensor) -> Run:

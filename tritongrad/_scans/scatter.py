@@ -40,7 +40,7 @@ class Scatter(Function):
 
         find, repair = plan_scatter(dim, grad, indices)
         flags = grad.new_empty(grad.shape, dtype=torch.bool)
-        segment_sum = Extremum.plan_backward(Extremum.Settings(dim, False, True, True), grad, flags)
+        segment_sum = Extremum.plan_backward(Extremum.Settings(dim, False, True, (True,)), grad, flags)
 
         def scatter(grad: Tensor, indices: Tensor) -> list[Tensor]:
             records, irregular = grad.new_empty(grad.shape, dtype=torch.bool), grad.new_zeros(1, dtype=torch.int32)

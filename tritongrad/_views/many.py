@@ -1,17 +1,20 @@
 """views."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tritongrad._launch.layout import Ints
 from tritongrad._routing import checks, private
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
 from tritongrad._views import regions, rules
 from tritongrad._views.canvas import Canvas, embed_differentiably
+from tritongrad._views.slicing import Index
 from tritongrad.strided._region import Region
 from tritongrad.strided._registry import backend_for
 
@@ -23,7 +26,12 @@ class Views(Function):
 
     class Settings(NamedTuple):
         keys: tuple[Any, ...]
-        regions: tuple[Region, ...]
+        shape: Ints
+
+        def used(self, grads: Sequence[Tensor | None]) -> list[tuple[int, Region]]:
+            """The number and region of each view that has a gradient. Forward has shown that the keys are valid."""
+            numbers = [at for at, grad in enumerate(grads) if grad is not None]
+            return [(at, Index.locate(self.shape, self.keys[at])) for at in numbers]
 
     @staticmethod
     def apply(input: Tensor, *keys: Any) -> tuple[Tensor, ...]:
@@ -47,12 +55,11 @@ class Views(Function):
 
     @classmethod
     def settle(cls, x: Tensor, keys: tuple[Any, ...]) -> Settings:
-        private.under_function_modes((), cls.reference, x, keys)  # torch checks the keys
-        return cls.Settings(keys, tuple(regions.of_index(x.shape, regions.basic_key(key)) for key in keys))
+        return cls.Settings(keys, x.shape)
 
     @classmethod
     def plan_backward(cls, settings: Settings, *grads: Tensor | None) -> Run:
-        used = [(at, settings.regions[at]) for at, grad in enumerate(grads) if grad is not None]
+        used = settings.used(grads)
 
         def paint(*grads: Tensor) -> tuple[Tensor]:
             canvas = Canvas(used[0][1], grads[used[0][0]])
@@ -73,17 +80,13 @@ class Views(Function):
         return Views.reference(x, plan.settings.keys)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
-        pairs = zip(ctx.plan.settings.regions, grads, strict=True)
-        used = [(region, grad) for region, grad in pairs if grad is not None]
-        if not used:
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, None]:
+        if all(grad is None for grad in grads):
             return None, None
         if results := ctx.plan.backward(*grads):
             return results[0], None
-        total = embed_differentiably(*used[0])
-        for region, grad in used[1:]:
-            total = total + embed_differentiably(region, grad)
-        return total, None
+        parts = (embed_differentiably(region, grads[at]) for at, region in ctx.plan.settings.used(grads))
+        return functools.reduce(operator.add, parts), None
 
 
 def _keeps_other_dims(region: Region) -> bool:
