@@ -117,7 +117,7 @@ def test_an_operand_that_needs_a_gradient_only_through_an_alias(name, fill, devi
 
     def model(x, y):
         if name == "narrowing":
-            return tritongrad.cumsum(fill(x).double(), 1, dtype=torch.float32), x * y
+            return tritongrad.cumsum(fill(x.double()), 1, dtype=torch.float32), x * y
         return CASE[name].function(fill(x), y), x * y
 
     x, y = operands(device)
