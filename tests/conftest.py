@@ -32,6 +32,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and every test case
+    gc.set_threshold(20_000)  # the interpreter makes small objects by the million
 
 
 def pytest_sessionfinish():

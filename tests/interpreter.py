@@ -19,6 +19,7 @@ _patched = set()
 _numpy_types = {}
 _block_types = {}
 _tensor_fields = {}
+_NEVER_PROMOTED = {"int32", "int64", "fp32", "fp64"}
 
 
 def _runs(data, axis, length):
@@ -148,6 +149,13 @@ def _same_shape(original, self, left, right):
     return original(self, left, right)
 
 
+def _same_type(original, self, left, right, *options, **named):
+    """Likewise for promotion, which leaves two operands of one of these types as they are."""
+    if type(left) is type(right) is tl.tensor and left.dtype is right.dtype and left.dtype.name in _NEVER_PROMOTED:
+        return self.broadcast_impl_value(left, right)
+    return original(self, left, right, *options, **named)
+
+
 def _combine(self, inputs, earlier, later):
     operands = [
         self.to_tensor(data, x.dtype) for side in (earlier, later) for data, x in zip(side, inputs, strict=True)
@@ -201,3 +209,4 @@ def install():
     _wrap(tl.block_type, "__init__", _new_block_type)
     _wrap(tl.tensor, "__init__", _new_tensor)
     _wrap(type(interpreter.interpreter_semantic), "broadcast_impl_value", _same_shape)
+    _wrap(type(interpreter.interpreter_semantic), "binary_op_type_checking_impl", _same_type)
