@@ -19,8 +19,10 @@ def paths(output):
 
 
 def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
+    # Triton's interpreter is slow as it ships, so this takes one layout. The tests below take them all.
+    program = f"from tritongrad import _selfcheck as c; c.LAYOUTS = {{'strided': c.LAYOUTS['strided']}}; {_RUN}"
     output = run_python(
-        "-W", "error", "-m", "tritongrad", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None, TRITONGRAD="never"
+        "-W", "error", "-c", program, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None, TRITONGRAD="never"
     )
     assert paths(output) == dict.fromkeys(CHECKED, "triton")
     assert (
