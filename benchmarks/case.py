@@ -9,14 +9,26 @@ import torch
 
 Shape = tuple[int, ...]
 Forward = Callable[..., Any]
+Pick = Callable[[Any, Any], Any]  # (real, toy) -> the one in use
 
 MIB = 2**20
 
-TABLES = {"scans": "Scans", "distances": "Distances", "views": "Views", "steps": "Whole steps", "cpu": "On the CPU"}
+TABLES = {
+    "scans": "Scans",
+    "distances": "Distances",
+    "views": "Views",
+    "everyday": "Everyday sizes",
+    "steps": "Whole steps",
+    "cpu": "On the CPU",
+}
 
-# How often a step must cross its inputs and its floating-point outputs, where a gradient counts as a crossing of its
-# tensor. That is once each for a view, and twice each for any other op unless its backward must read them again.
-_CROSSINGS = {"cumprod": (3, 2), "logcumsumexp": (3, 3), "dist": (3, 3), "cdist": (3, 3), "pdist": (3, 3)}
+# How often a scan or a distance must cross its inputs and its floating-point outputs, where a gradient counts as a
+# crossing of its tensor: twice each, unless backward must read them again. A view crosses each once.
+_CROSSINGS = {
+    **dict.fromkeys(("cummax", "cummin", "cumsum"), (2, 2)),
+    "cumprod": (3, 2),
+    **dict.fromkeys(("logcumsumexp", "dist", "cdist", "pdist"), (3, 3)),
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Case:
     seed: int | None = None  # of the sweep that drew it
     memory_bound: bool = True  # if not, the floor says nothing
     eager_elements: int = 0  # of eager's largest temporary, where that dwarfs the inputs
+    calls: int = 1  # independent ones in a step. The sizes above are those of one
 
     @property
     def nbytes(self) -> int:
@@ -42,18 +55,18 @@ class Case:
     @property
     def reference(self) -> str:
         """What results are checked against. Views only copy, so stock torch is exact in any dtype."""
-        if self.table in ("scans", "distances"):
+        if self.op in _CROSSINGS:
             return "float64"
         return "eager" if "eager" in self.peers else "rewritten"
 
     @property
     def footprint(self) -> int:
         """Roughly the bytes that checking needs, so that parallel checks can share one device."""
-        return self.elements * (64 if self.reference == "float64" else 24) + self.eager_elements * 32
+        return (self.elements * (64 if self.reference == "float64" else 24) + self.eager_elements * 32) * self.calls
 
     def least_traffic(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> int:
         """Bytes moved in a step if each input is read once and each output written once in each direction."""
-        over_inputs, over_outputs = _CROSSINGS.get(self.op, (1, 1) if self.table == "views" else (2, 2))
+        over_inputs, over_outputs = _CROSSINGS.get(self.op, (1, 1))
         return over_inputs * sum(x.nbytes for x in inputs) + sum(
             y.nbytes * (over_outputs if y.is_floating_point() else 1) for y in outputs
         )

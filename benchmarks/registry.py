@@ -9,10 +9,9 @@ import torch
 
 import tritongrad
 from benchmarks import calls
-from benchmarks.case import Case, Shape, near_one, tensor_case
+from benchmarks.case import Case, Pick, Shape, near_one, tensor_case
+from benchmarks.everyday import everyday
 from benchmarks.examples import attention, corner_pooling, gaussian_process, huggingface, recurrent, state_space
-
-Pick = Callable[[Any, Any], Any]  # (real, toy) -> the one in use
 
 BF16 = torch.bfloat16
 SQUARE = (8192, 8192), (4, 8)
@@ -151,5 +150,6 @@ def table_cases(toy: bool = False) -> list[Case]:
     def pick(real: Any, small: Any) -> Any:
         return small if toy else real
 
-    tables = {"scans": _scans, "distances": _distances, "views": _views, "steps": _steps, "cpu": _cpu}
+    tables = {"scans": _scans, "distances": _distances, "views": _views, "everyday": everyday}
+    tables |= {"steps": _steps, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

@@ -63,7 +63,7 @@ def test_every_case_runs_our_code_and_is_right(case, device) -> None:
 
 
 def test_a_run_replaces_only_its_own_rows_and_they_reach_the_page(out: Path, capsys) -> None:
-    assert main(["run", "--name", "cumprod", "--peer", "eager", *QUICK, "--out", str(out)]) == 0
+    assert main(["run", "--name", CUMPROD, "--peer", "eager", *QUICK, "--out", str(out)]) == 0
     assert [row["name"] for row in results.read(out)] == [row["name"] for row in results.read(results.COMMITTED)]
     (row,) = changed(out)
     assert row["name"] == CUMPROD and CUMPROD in capsys.readouterr().out
@@ -101,7 +101,7 @@ def test_a_run_writes_nothing_unasked(in_process, out: Path, monkeypatch) -> Non
 )
 def test_a_bad_result_of_ours_fails_the_run(cumprod, cells, in_process, out: Path, monkeypatch, capsys) -> None:
     monkeypatch.setattr(tritongrad, "cumprod", cumprod)
-    assert main(["run", "--name", "cumprod", "--peer", "eager", *QUICK, "--out", str(out)]) == 1
+    assert main(["run", "--name", CUMPROD, "--peer", "eager", *QUICK, "--out", str(out)]) == 1
     assert f"ours in {CUMPROD}" in capsys.readouterr().out
     assert [row["ours_us"] for row in changed(out)] == cells
 
@@ -190,6 +190,15 @@ def test_floors_at_three_terabytes_a_second(name: str, microseconds: int) -> Non
     inputs = case.inputs("meta")
     traffic = case.least_traffic(inputs, as_sequence(case.eager(*inputs)))
     assert traffic / 3e6 == pytest.approx(microseconds, abs=2.1)
+
+
+def test_a_small_everyday_step_holds_independent_calls() -> None:
+    cases = [case for case in CASES.values() if case.table == "everyday"]
+    assert len(cases) >= 20 and (min(c.nbytes for c in cases), max(c.nbytes for c in cases)) == (1024, 256 * MIB)
+    for case in cases:
+        inputs = case.inputs("meta")
+        assert len(set(inputs)) == len(inputs) == case.calls * (2 if case.op in ("dist", "cdist") else 1)
+        assert case.calls == (16 if case.nbytes < 16 * MIB else 1)
 
 
 def test_the_sweep_is_seeded_and_covers_the_ground() -> None:
