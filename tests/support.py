@@ -43,15 +43,15 @@ _LIMITS = {
 }
 _DEFAULTS = {name: getattr(*place) for name, place in _LIMITS.items()}
 
-FEW = os.environ.get("TRITONGRAD_TEST_CASES", "few" if torch.cuda.is_available() else "all") == "few"
-"""On a GPU each new kernel variant takes seconds to compile, so sweeps are thinned unless the variable says "all"."""
+_CASES = os.environ.get("TRITONGRAD_TEST_CASES", "few" if torch.cuda.is_available() else "all")
+FEW, HALF = _CASES == "few", _CASES == "half"
+"""Sweeps are thinned on a GPU, where each new kernel variant takes seconds to compile, and halved in CI."""
 
 
 def thinned(cases, count):
     """All of `cases`, or `count` of them where kernels are compiled. Golden-ratio steps fall in with no period."""
     cases = list(cases)
-    if not FEW:
-        return cases
+    count = count if FEW else max(len(cases) // 2, 4) if HALF else len(cases)
     return [cases[at] for at in sorted(sorted(range(len(cases)), key=lambda at: at * 0.6180339887 % 1)[:count])]
 
 

@@ -125,11 +125,11 @@ def test_subnormal_differences(p, norm):
         assert_accurate(found, expected)
 
 
-@pytest.mark.parametrize(
-    "dtype, p, kind",
-    [(torch.bfloat16, p, "rough") for p in (1.01, 1.5, 3, 64)] + [(torch.float32, p, "whole") for p in range(3, 8)],
-    ids=name_of,
-)
+_QUICKER = [(torch.bfloat16, p, "rough") for p in (1.01, 1.5, 3, 64)]
+_QUICKER += [(torch.float32, p, "whole") for p in range(3, 8)]
+
+
+@pytest.mark.parametrize("dtype, p, kind", thinned(_QUICKER, len(_QUICKER)), ids=name_of)
 def test_the_quicker_powers_are_as_accurate(dtype, p, kind, norm, rig):
     lines = [*_LINES, *_RANGES, [2.0**-130, 0, -(2.0**-131)], [1, 0.996, -1.008], [inf, 1, 0]]
     for d in [torch.randn(51).to(dtype), *(spread(line, dtype) for line in lines)]:

@@ -10,13 +10,13 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from records import BY_NAME, Sample, check
-from support import CUT, FEW, FLOATS, LAYOUTS, SERIAL
+from support import CUT, FEW, FLOATS, HALF, LAYOUTS, SERIAL
 
 seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=2 if FEW else 25,
+    max_examples=2 if FEW else 12 if HALF else 25,
     phases=[Phase.generate] if FEW else [Phase.generate, Phase.shrink],  # each step of shrinking would compile
     suppress_health_check=list(HealthCheck),
 )
@@ -104,7 +104,7 @@ def test_views(name, rig, tune, data):
 
 
 @pytest.mark.parametrize("name", ["cummax", "cummin", "cumsum", "cumprod", "logcumsumexp", "cummaxmin_backward"])
-@settings(seeded, max_examples=1 if FEW else 10)
+@settings(seeded, max_examples=1 if FEW else 5 if HALF else 10)
 @given(data=st.data())
 def test_scans(name, rig, tune, data):
     shape = data.draw(shapes(1, elements=100) | st.tuples(st.integers(17, 40), st.integers(1, 3)))
