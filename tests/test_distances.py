@@ -6,7 +6,7 @@ from math import inf, nan
 import pytest
 import torch
 from records import BY_NAME, Sample, check, doubles
-from support import CUT, FLOATS, LAYOUTS, SERIAL, assert_accurate, name_of, reached, thinned
+from support import CUT, FEW, FLOATS, LAYOUTS, SERIAL, assert_accurate, name_of, reached, thinned
 
 import tritongrad
 
@@ -241,8 +241,12 @@ _PAIRWISE = {
 }
 
 
+_NORMS = list(itertools.product(_PAIRWISE, [1.5, 2, 3, 0.5, 1, inf]))
+"""Never halved, since they hold expected failures."""
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
-@pytest.mark.parametrize("name, p", thinned(itertools.product(_PAIRWISE, [1.5, 2, 3, 0.5, 1, inf]), 5))
+@pytest.mark.parametrize("name, p", thinned(_NORMS, 5) if FEW else _NORMS)
 @pytest.mark.parametrize("far", [3e38, inf])
 def test_a_distance_that_is_not_used_may_be_infinite(name, p, far, create_graph, rig, request):
     if (p, far, create_graph) == (2, inf, False):
