@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report, results, startup
+from benchmarks import changing, report, results, startup
 from benchmarks.case import TABLES
 from benchmarks.checking import OURS
 from benchmarks.runner import Runner
@@ -49,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--seconds", type=float, default=seconds, help="of timing, per case and contender")
     first_calls = commands.add_parser("startup", parents=[measuring], help="import time and first-call time")
     first_calls.add_argument("--op", nargs="+", choices=startup.CALLS, default=list(startup.CALLS))
+    lengths = commands.add_parser("changing", parents=[measuring], help="steps with a new length each time")
+    lengths.add_argument("--name", type=re.compile, default="", help="only cases that match this regular expression")
     write = commands.add_parser("report", help="rewrite the tables and the chart in docs/ from the results")
     write.add_argument("--results", type=Path, default=results.COMMITTED)
     write.add_argument("--docs", type=Path, default=report.DOCS)
@@ -102,6 +104,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.out:
             results.update(args.out, rows)
         print(report.startup_table(rows))
+    elif args.command == "changing":
+        cases = list(filter(args.name.search, changing.CASES)) or sys.exit("No case matches.")
+        rows = changing.measure_changing(cases, _device(args.toy), args.toy, args.workers)
+        if args.out:
+            results.update(args.out, rows)
+        print(report.changing_table(rows))
     else:
         return _measure(args)
     return 0

@@ -40,6 +40,10 @@ def _scans(pick: Pick) -> Iterator[Case]:
         yield _case(f"{op} 8192x8192 last dim", square, calls.call(op, -1))
         yield _case(f"{op} 8192x8192 dim 0", square, calls.call(op, 0))
     yield _case("cumprod 8192x8192 last dim", square, calls.call("cumprod", -1), data=near_one)
+    for op in ("cumsum", "logcumsumexp", "cumprod"):
+        fields: dict[str, Any] = {"data": near_one if op == "cumprod" else None, "peers": ("eager",)}
+        yield _case(f"{op} 2^24", [pick((2**24,), (32,))], calls.call(op, 0), **fields)
+        yield _case(f"{op} 64x2^20 last dim", [pick((64, 2**20), (2, 16))], calls.call(op, -1), **fields)
 
 
 def _distances(pick: Pick) -> Iterator[Case]:

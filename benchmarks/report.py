@@ -123,6 +123,18 @@ def startup_table(rows: Sequence[Row]) -> str:
     )
 
 
+def changing_table(rows: Sequence[Row]) -> str:
+    return _markdown(
+        [
+            {"A new length T each step": row["name"], "Kernels": row["kernels"], "Compiling, s": row["compiling_s"]}
+            | {title: _number(_value(row, f"{name}_us")) for name, title in (("ours", "Ours"), ("eager", "Eager"))}
+            | {"Lead": _number(_ratio(row, "eager_us", "ours_us"))}
+            for row in rows
+            if row["table"] == "changing"
+        ]
+    )
+
+
 def _losses(rows: Sequence[Row]) -> str:
     timed = sorted((row for row in rows if lead(row) > 0), key=lead)
     slower, much_slower = (sum(lead(row) < limit for row in timed) for limit in (1, 0.9))

@@ -24,6 +24,7 @@ COLUMNS = (
     *("table", "seed", "name", "bytes"),
     *(f"{name}_us" for name in CONTENDERS),  # wall time, or a word for why there is none
     *("gpu_us", "floor_us", "ours_peak_bytes", "eager_peak_bytes", "ours_error", "eager_error", "path"),
+    *("kernels", "compiling_s"),  # of a case whose shape changes
     *("copy_tb_s", "library", *SETUP),
 )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CUT, as_tuple, log_launches, set_limits
+from support import CUT, TUNED, as_tuple, log_launches, set_limits
 
 import tritongrad
 from tritongrad._ops import OPS
@@ -21,7 +21,7 @@ f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float6
 
 def step(op, shapes, *args, dtype=f32, backward=True, tiles=None, **kwargs):
     def run(device):
-        set_limits(**(tiles or {}))
+        set_limits(**(TUNED if tiles is None else tiles))
         operands = [torch.randn(shape, device=device).to(dtype).requires_grad_(backward) for shape in shapes]
         with tritongrad.routing("always"):
             outputs = [output for output in as_tuple(op(*operands, *args, **kwargs)) if output.requires_grad]
@@ -46,6 +46,9 @@ EACH_KERNEL = [
     step(_primitives, [(70, 70)], dtype=bf16, backward=False),
     step(tritongrad.diagonal, [(3, 37, 41)], 1, 1, 2),
     step(tritongrad.split, [(37, 72)], [8, 24, 40], 1, dtype=f16),
+    step(tritongrad.unbind, [(301, 11)], 1, dtype=f16),
+    step(tritongrad.cumprod, [(7, 30, 9)], 1, tiles={}),
+    step(tritongrad.cummax, [(2_001, 5)], 0, backward=False, tiles={**TUNED, "scan_serial_tiles": 1}),
     step(_stray_indices, [(5, 37, 3)], dtype=bf16, backward=False),
     step(tritongrad.cummax, [(3, 150_004)], 1, backward=False),
     step(tritongrad.dist, [(300, 132), (132,)], dtype=bf16),
@@ -54,7 +57,9 @@ EACH_OPERATOR = [
     step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),
     step(tritongrad.cumsum, [(7, 1000)], 1, dtype=f16, backward=False, tiles={"wide_from": 0}),
     step(tritongrad.cumprod, [(7, 100, 6)], 1, dtype=bf16),
-    step(tritongrad.cumprod, [(7, 100)], 1, dtype=f64),
+    step(tritongrad.cumprod, [(40_001,)], 0, dtype=f64),
+    step(tritongrad.cumsum, [(2, 40_000)], 1, backward=False),
+    step(tritongrad.cummin, [(40_000,)], 0, dtype=f16, backward=False),
     step(lambda x: tritongrad.cumsum(x.t(), 0), [(33, 20_001)], backward=False),
     step(lambda a, b: tritongrad.dist(a.t(), b), [(67, 131), (131, 67)], dtype=bf16),
     step(tritongrad.logcumsumexp, [(9, 1001)], 1, dtype=f64),
@@ -102,15 +107,15 @@ def compile_all(target):
             step(op.public, op.shapes, *op.calls[0])("cpu")
 
     def seen(constant):
-        return {each.constants[constant] for each in launches if constant in each.constants}
+        return {each.kernel.constants[constant] for each in launches if constant in each.kernel.constants}
 
     exponents = 0, 0.5, 1, 1.5, 2, 3, -3, inf, -inf
     problems = [
         Problem(p, dtype, (), pairs=pairs) for p in exponents for dtype in (f16, f32) for pairs in (False, True)
     ]
     combines = {x for name, x in vars(operators).items() if name.startswith("_combine")}
-    assert {each.kernel.__name__ for each in launches} == kernels, kernels
-    assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 3 and len(seen("INDEX")) == 2
+    assert {each.kernel.function.__name__ for each in launches} == kernels, kernels
+    assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 4 and len(seen("INDEX")) == 2
     assert seen("METHOD") == {problem.method for problem in problems}
     variants = dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches))
     for variant in variants:

@@ -8,7 +8,7 @@ from math import inf, nan
 
 import torch
 from numpy import s_
-from support import CUT, LAYOUTS, SERIAL, as_tuple, assert_accurate, assert_same_bits, reached
+from support import BACK, CUT, LAYOUTS, SERIAL, as_tuple, assert_accurate, assert_same_bits, reached
 
 import tritongrad
 
@@ -159,6 +159,8 @@ _SCANS = [
     cut((75,), 0, reaches="chunks"),
     cut((2, 48), 1, reverse=True, reaches="chunks"),
     cut((19, 3), 0, reverse=True, reaches="chunks"),
+    Sample((123,), 0, tiles=BACK, reaches="look_back"),
+    Sample((2, 64), 1, reverse=True, tiles={**BACK, "wide_from": 0}, reaches="wide look_back"),
     wide((2, 13, 3), 1, reaches="wide chunks"),
     S((2, 1, 3), 1),
     S((), -1),

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,28 +14,39 @@ from tritongrad._launch.launch import Launches, allocate
 from tritongrad._routing import plan, shortcuts
 from tritongrad._scans import tiling as scans
 from tritongrad.strided import Backend
+from tritongrad.strided import _plans as copies
 
 ROOT = Path(__file__).parent.parent
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+TUNED = {"scan_small": 0, "norm_small": 0, "pairs_small": 0, "copy_small": 0}
+"""Small inputs get the tiles and vectors of large ones. Any smaller `max_tile` implies it."""
 SERIAL = {"max_tile": 16, "scan_serial_tiles": 1 << 20, "norm_serial_tiles": 1 << 20}
 """Small inputs span several tiles, and one program walks a whole line."""
 CUT = {
     "max_tile": 16,
     "scan_serial_tiles": 1,
     "scan_programs": 16,
+    "looks_back": False,
     "norm_serial_tiles": 1,
     "norm_programs": 16,
     "norm_cached": 2,
 }
 """Small inputs are scanned in chunks, and their reductions are split."""
+BACK = {**CUT, "looks_back": True}
+"""Small rows are scanned in one pass, by programs that look back through windows of three tiles."""
 _LIMITS = {
     "max_tile": (layout, "MAX_TILE"),
     "wide_from": (layout, "WIDE_FROM"),
     "scan_rules": (scans, "RULES"),
     "scan_serial_tiles": (scans, "SERIAL_TILES"),
     "scan_programs": (scans, "PROGRAMS"),
+    "scan_small": (scans, "SMALL"),
+    "looks_back": (scans, "LOOKS_BACK"),
+    "copy_small": (copies, "SMALL"),
+    "norm_small": (norms, "SMALL"),
+    "pairs_small": (norms, "SMALL_PAIRS"),
     "norm_serial_tiles": (norms, "SERIAL_TILES"),
     "norm_programs": (norms, "PROGRAMS"),
     "norm_cached": (norms, "CACHED"),
@@ -57,14 +67,16 @@ def thinned(cases, count):
 
 def forget_plans():
     plan.cache.clear()
-    for planner in vars(sys.modules.get("tritongrad.strided._plans", sys)).values():
-        if hasattr(planner, "cache_clear"):
-            planner.cache_clear()
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.")):
+            for planner in vars(module).values():
+                if hasattr(planner, "cache_clear") and planner.cache_parameters()["maxsize"]:
+                    planner.cache_clear()
 
 
 def set_limits(**limits):
     """Plan from now on with these numbers of the tile rules, and the defaults for the rest."""
-    for name, value in {**_DEFAULTS, **limits}.items():
+    for name, value in {**_DEFAULTS, **(TUNED if "max_tile" in limits else {}), **limits}.items():
         setattr(*_LIMITS[name], value)
     forget_plans()
 
@@ -143,20 +155,10 @@ def assert_accurate(actual, expected, *, exact=False, scale=None, slack=1):
 
 def log_launches(monkeypatch, seen, run=Launches.run):
     """Append each kernel launch to `seen`, from any thread. With `run=None` it is only logged."""
-    inside = threading.local()
 
     def logged(self, by_torch, *inputs):
-        if run is None:
-            seen.extend(self.steps)
-            return allocate(inputs[0], self.buffers[: self.outputs])
-        if getattr(inside, "running", None) is self:  # it has loaded its kernels, and starts over
-            return run(self, by_torch, *inputs)
         seen.extend(self.steps)
-        inside.running = self
-        try:
-            return run(self, by_torch, *inputs)
-        finally:
-            inside.running = None
+        return run(self, by_torch, *inputs) if run else allocate(inputs[0], self.buffers[: self.outputs])
 
     monkeypatch.setattr(Launches, "run", logged)
     plan.cache.clear()  # its plans hold the method that they were made with
@@ -166,10 +168,11 @@ def reached(launches):
     """The names of the kernels and of the schedules among `launches`."""
     names = set()
     for each in launches:
-        name, constants = each.kernel.__name__.strip("_").removesuffix("_kernel"), each.constants
+        name, constants = each.kernel.function.__name__.strip("_").removesuffix("_kernel"), each.kernel.constants
         names |= {name, "wide" if constants["INDEX"].primitive_bitwidth == 64 else "narrow"}
         if name == "scan":
-            names.add("chunks" if constants["PHASE"] else "columns" if constants["INNERS"] > 1 else "rows")
+            whole = "rows" if constants["READS"][0].axis == scans.STEP else "columns"
+            names.add((whole, "chunks", "chunks", "look_back")[constants["PHASE"]])
         elif name == "merge":
             names.add("split")
         elif name == "norm":

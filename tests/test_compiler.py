@@ -89,7 +89,7 @@ def broken(fresh, poisoned, tune, monkeypatch):
         raise RuntimeError("no assembler")
 
     def interpret_or_fail(self, tensors):
-        if re.search(state.pattern, self.kernel.__name__):
+        if re.search(state.pattern, self.kernel.function.__name__):
             compiler.load(self.variant(True), -1)
         interpret(self, tensors)
 
@@ -218,7 +218,7 @@ def test_a_launch_skips_tritons_wrapper_unless_that_has_work_to_do(bundled, scra
     for name, stand_in in {"current_device": lambda: -1, "current_stream": str}.items():
         monkeypatch.setattr(shortcuts, name, stand_in)
     monkeypatch.setattr(shortcuts, "empty_on_current_gpu", lambda shape, *layout: memory[shape[0]])
-    step = launch.Launch(_several_views, 5, (torch.float32,) * 2, (7,), wide=False, warps=1)
+    step = launch.Launch(launch.Kernel(_several_views, (torch.float32,) * 2, wide=False, warps=1), 5, (7,))
     planned = launch.Launches(
         [((0,), (1,), torch.float32)], [step.on(2, 0, start=4), step], [((1,), (1,), torch.float32)]
     )

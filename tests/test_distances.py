@@ -137,7 +137,7 @@ def test_the_quicker_powers_are_as_accurate(dtype, p, kind, norm, rig):
         assert_accurate(result, expected * top)
         if not d.isinf().any():
             assert_accurate(grad, gradient, slack=4)
-        assert rig.work[0].constants["METHOD"] == kind
+        assert rig.work[0].kernel.constants["METHOD"] == kind
 
 
 def _peak(d):

@@ -33,7 +33,7 @@ def test_pdist_reaches_a_strided_gradient_with_wide_offsets(stride, wide, device
     result = tritongrad.pdist(x)
     launches.clear()
     torch.autograd.grad(result, x, result.new_empty_strided(result.shape, (stride,)))
-    assert {launch.wide for launch in launches} == {wide}
+    assert {launch.kernel.wide for launch in launches} == {wide}
 
 
 def test_an_exponent_beyond_fp32_goes_to_torch(rig):

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
-from tritongrad._launch.launch import Launch
+from tritongrad._launch.launch import Launches
 from tritongrad._routing import plan, shortcuts
 
 
@@ -36,7 +36,7 @@ def test_a_repeated_step_plans_nothing(case, watched, device, launches, monkeypa
     x, y = warmed(case, device)
     expected = step(case.torch, x, y)
     launches.clear()
-    monkeypatch.setattr(Launch, "__init__", None)
+    monkeypatch.setattr(Launches, "__init__", None)
     for name in ("choose", "settle", "plan_forward", "plan_backward"):
         monkeypatch.setattr(getattr(tritongrad, case.title), name, None, raising=name != "plan_forward")
     with watched():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from records import BY_NAME
 from support import (
+    BACK,
     CUT,
     FLOATS,
     INTEGERS,
@@ -24,10 +25,10 @@ import tritongrad
 from tritongrad._scans import tiling
 from tritongrad._scans.tiling import RULES, ScanRule
 
-SCHEDULES = {"rows": (SERIAL, 1), "columns": (SERIAL, 0), "chunks": (CUT, 1)}
+SCHEDULES = {"rows": (SERIAL, 1), "columns": (SERIAL, 0), "chunks": (CUT, 1), "look_back": (BACK, 1)}
 
 
-@pytest.fixture(params=thinned(SCHEDULES, 2))
+@pytest.fixture(params=thinned(SCHEDULES, 3))
 def along(request, rig, tune):
     """`along(name, line)` gives a scan's values, its indices if it has any, and its gradient, by each schedule.
 
@@ -102,7 +103,7 @@ _TILES += [(name, RULES[name].chunks, True) for name in ("odd rows", "columns", 
 def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     shape, dim, layout, dtype = _RULES[rule]
     only = ScanRule(((1 << 30 if cut else 0, tile),), tile)
-    tune(scan_rules=dict.fromkeys(RULES, only), scan_serial_tiles=0, scan_programs=1)
+    tune(scan_rules=dict.fromkeys(RULES, only), scan_serial_tiles=0, scan_programs=1, scan_small=0)
     chosen, choose = [], tiling.rule_name
     monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     name = "logcumsumexp" if "costly" in rule else "cumsum" if "ordered" in rule else "cummax"
@@ -140,6 +141,7 @@ def _awkward(shape, dtype):
 
 _EXACT = [*FLOATS, torch.bool, torch.uint8, *INTEGERS.values()]
 _SHAPES = {"rows": (SERIAL, (4, 21, 1)), "columns": (SERIAL, (1, 21, 4)), "chunks": (CUT, (2, 40, 1))}
+_SHAPES["look_back"] = BACK, (1, 70, 1)
 
 
 @pytest.mark.parametrize(

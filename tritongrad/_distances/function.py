@@ -48,7 +48,7 @@ class Norm(Function):
             return list(itertools.compress(both, problem.wanted))
 
         run = plan_gradients(problem, grad, *saved).or_else(by_torch)
-        if all(x.is_contiguous() for x in saved[2:]):
+        if all(map(Tensor.is_contiguous, saved[2:])):
             return run
         # A saved-tensor hook may hand back any layout.
         return lambda grad, first, second, *norms: run(grad, first, second, *[x.contiguous() for x in norms])

@@ -66,6 +66,10 @@ class Dist(Norm):
         return checks.at_any_size(a, b)
 
     @classmethod
+    def outline(cls, a: Tensor, b: Tensor, *unused: Any) -> tuple[bool, ...]:
+        return a.numel() == 0, b.numel() == 0, broadcast(a.shape, b.shape) is None
+
+    @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Problem:
         dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
         return Problem(float(p), dtype, checks.wanted(a, b), _reduced(dim, max(a.ndim, b.ndim)) or (), keepdim)

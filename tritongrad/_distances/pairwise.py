@@ -56,10 +56,16 @@ class CDist(Norm):
         if _torch_multiplies(a, b, p, mode):
             # A checkpoint or a compiled graph must take the same path again, whatever the routing then is.
             sized = sized or torch.compiler.is_dynamo_compiling() or private.saved_tensor_hooks()
-            work = max(a.numel() * b.shape[-2], b.numel() * a.shape[-2])
-            if mode == _ALWAYS or (sized and a.shape[-1] >= 16 and work >= 1 << 27):
+            if mode == _ALWAYS or (sized and _product_is_faster(a, b)):
                 return "torch", "a matrix product is asked for, or is faster"
         return checks.at_any_size(a, b)
+
+    @classmethod
+    def outline(cls, a: Tensor, b: Tensor, p: Any, mode: Any) -> tuple[Any, ...]:
+        if min(a.ndim, b.ndim) < 2:
+            return a.shape, b.shape
+        fit = a.shape[-1] == b.shape[-1], broadcast(a.shape[:-2], b.shape[:-2]) is None, a.numel() == 0, b.numel() == 0
+        return *fit, _torch_multiplies(a, b, p, mode), _product_is_faster(a, b)
 
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, mode: str) -> Problem:
@@ -96,6 +102,10 @@ class PDist(Norm):
         return checks.at_any_size(x) if is_exponent(p) and p >= 0 else ("torch", "p is not valid")
 
     @classmethod
+    def outline(cls, x: Tensor, p: Any) -> tuple[bool, bool]:
+        return x.numel() == 0, x.ndim == 2 and x.shape[0] < 2
+
+    @classmethod
     def settle(cls, x: Tensor, p: float) -> Problem:
         gradients = checks.needs_grad(x), False  # each row meets all the others, so the first is the whole of it
         return Problem(float(p), checks.autocast_result(x, x.dtype), gradients, pairs=True, triangle=True)
@@ -107,6 +117,10 @@ class PDist(Norm):
 
 def _torch_multiplies(a: Tensor, b: Tensor, p: float, mode: str) -> bool:
     return p == 2 and (mode == _ALWAYS or (mode == _IF_NECESSARY and (a.shape[-2] > 25 or b.shape[-2] > 25)))
+
+
+def _product_is_faster(a: Tensor, b: Tensor) -> bool:
+    return a.shape[-1] >= 16 and max(a.numel() * b.shape[-2], b.numel() * a.shape[-2]) >= 1 << 27
 
 
 def _is_half(x: Any) -> bool:

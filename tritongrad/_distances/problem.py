@@ -57,7 +57,7 @@ class Problem(NamedTuple):
     def result_dtypes(self) -> tuple[torch.dtype | None, ...]:
         """The result, then what backward needs beside it, if anything: the norm unrounded, and the number of ties."""
         extras = self.dtype != self.real, self.shares_ties
-        return self.dtype, *(self.real if needed and any(self.wanted) else None for needed in extras)
+        return self.dtype, *[self.real if needed and any(self.wanted) else None for needed in extras]
 
     def as_saved(self, a: _Any, b: _Any) -> tuple[_Any, _Any]:
         """The operands in the order in which they are saved, or back. torch's dist saves them in reverse.
@@ -70,8 +70,12 @@ class Problem(NamedTuple):
         """Views of the operands, or of their gradients, that broadcast against each other."""
         return (a.unsqueeze(-2), b.unsqueeze(-3)) if self.pairs else (a, b)
 
+    def aligned_dims(self, a: Ints, b: Ints) -> tuple[Ints, Ints]:
+        """The same for the operands' shapes or strides."""
+        return ((*a[:-1], 1, a[-1]), (*b[:-2], 1, *b[-2:])) if self.pairs else (a, b)
+
     def reduced(self, rank: int) -> Ints:
-        return tuple(dim % rank for dim in self.dims)
+        return tuple([dim % rank for dim in self.dims])
 
     def kept_shape(self, shape: Sequence[int]) -> Ints:
         """The broadcast shape with 1 for each reduced dim."""
@@ -83,13 +87,17 @@ class Problem(NamedTuple):
         if self.triangle:
             return (shape[0] * (shape[0] - 1) // 2,)
         reduced = self.reduced(len(shape))
-        return tuple(1 if dim in reduced else n for dim, n in enumerate(shape) if self.keepdim or dim not in reduced)
+        return tuple([1 if dim in reduced else n for dim, n in enumerate(shape) if self.keepdim or dim not in reduced])
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Ints | None:
     """The broadcast of two shapes, or None if there is none."""
-    rank = max(len(a), len(b))
-    pairs = list(zip((1,) * (rank - len(a)) + tuple(a), (1,) * (rank - len(b)) + tuple(b), strict=True))
-    if any(x != y and x != 1 and y != 1 for x, y in pairs):
-        return None
-    return tuple(y if x == 1 else x for x, y in pairs)
+    if len(a) < len(b):
+        a, b = b, a
+    shape = list(a)
+    for dim, size in enumerate(b, len(a) - len(b)):
+        if shape[dim] == 1:
+            shape[dim] = size
+        elif size != 1 and size != shape[dim]:
+            return None
+    return tuple(shape)

@@ -11,6 +11,8 @@ TARGET = 2
 
 # Measured on an H100 and an H200. Tile sizes are powers of two.
 TILE, OUTER_TILE, OUTER_DEPTH, WARPS = 2048, 4096, 16, 4
+SMALL, SMALL_PAIRS = 4 << 20, 16 << 20
+"""While no tensor has so many bytes the host sets the pace, and a few general tiles serve all sizes."""
 PROGRAMS = 2048
 """A reduction with few outputs is split until it has about this many programs ..."""
 SERIAL_TILES = 8

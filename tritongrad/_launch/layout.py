@@ -1,7 +1,9 @@
 """Pure arithmetic on sizes and strides, shared by the planners."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
+from operator import mul
 from typing import NamedTuple
 
 Ints = tuple[int, ...]
@@ -33,6 +35,12 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def rounded_up(size: int) -> int:
+    """`size` with four significant bits. A tile rule sees no more, so that new sizes find its answer in a cache."""
+    shift = max(size.bit_length() - 4, 0)
+    return -(-size >> shift) << shift
+
+
 def extent_for(size: int, most: int, least: int = 32) -> int:
     """A tile's extent along a dim: at most `most`, and narrower, down to `least`, where over a quarter is padding."""
     extent = min(power_of_two(size), most)
@@ -47,29 +55,35 @@ def whole_sectors(itemsize: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> Ints:
-    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * (size or 1))
+    return tuple(strides[::-1]) if shape else ()
 
 
 def dims_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:
     """The dims of `shape`, last first."""
-    return [Dim(size, tuple(each)) for size, *each in zip(shape, *strides, strict=True)][::-1]
+    return list(map(Dim, shape, zip(*strides, strict=True)))[::-1]
 
 
 def collapse(dims: Iterable[Dim], operands: int) -> list[Dim]:
     """Drop unit dims and join neighbours that every operand walks evenly. Fastest first, and never empty."""
     joined: list[Dim] = []
+    even = None
     for dim in dims:
-        if dim.size == 1:
+        size, strides = dim
+        if size == 1:
             continue
-        if joined and dim.strides == tuple(stride * joined[-1].size for stride in joined[-1].strides):
-            joined[-1] = Dim(joined[-1].size * dim.size, joined[-1].strides)
+        if strides == even:
+            joined[-1] = Dim(joined[-1].size * size, joined[-1].strides)
         else:
             joined.append(dim)
+        even = tuple(map(size.__mul__, strides))
     return joined or [Dim(1, (0,) * operands)]
 
 
 def count(dims: Iterable[Dim]) -> int:
-    return math.prod(dim.size for dim in dims)
+    return math.prod([dim.size for dim in dims])
 
 
 def fastest(dims: Sequence[Dim], operand: int) -> int | None:
@@ -78,20 +92,29 @@ def fastest(dims: Sequence[Dim], operand: int) -> int | None:
     return min(moving)[1] if moving else None
 
 
-def vector_width(dims: Sequence[Dim], at: int, operand: int, most: int) -> int:
+def coarse(width: int) -> int:
+    """Of the widths that a changing length allows, three get compiled variants."""
+    return 16 if width % 16 == 0 else 4 if width % 4 == 0 else 1
+
+
+def vector_width(dims: Sequence[Dim], at: int, operand: int, most: int = 16) -> int:
     """How many elements along `dims[at]` the operand can move in one aligned access. `most` is a power of two."""
-    if dims[at].strides[operand] != 1:
+    size, strides = dims[at]
+    if strides[operand] != 1:
         return 1
-    others = (dim.strides[operand] for index, dim in enumerate(dims) if index != at and dim.size > 1)
-    return math.gcd(most, dims[at].size, *others)
+    width = math.gcd(16, size, *[dim.strides[operand] for k, dim in enumerate(dims) if k != at and dim.size > 1])
+    return min(width if size <= 16 else coarse(width), most)
 
 
 def needs_wide(dims: Sequence[Dim]) -> bool:
-    reach = [sum((dim.size - 1) * dim.strides[operand] for dim in dims) for operand in range(len(dims[0].strides))]
-    strides = [stride for dim in dims for stride in dim.strides]
-    return max(count(dims), *reach, *strides) >= WIDE_FROM
+    sizes, strides = zip(*dims, strict=True)
+    if math.prod(sizes) >= WIDE_FROM:
+        return True
+    last = [size - 1 for size in sizes]
+    return any(max(sum(map(mul, last, each)), *each) >= WIDE_FROM for each in zip(*strides, strict=True))
 
 
+@functools.lru_cache(PLANS)
 def divisor(size: int) -> Ints:
     """`size` with the multiplier and shift by which `tiles.divide` avoids a division (Granlund and Montgomery)."""
     shift = (size - 1).bit_length()
@@ -101,4 +124,5 @@ def divisor(size: int) -> Ints:
 
 def flattened(dims: Sequence[Dim]) -> tuple[int, tuple[Ints, ...], tuple[Ints, ...]]:
     """`dims` as one axis, in the form `tiles.offsets_along` takes: the count, the divisors, each operand's strides."""
-    return count(dims), tuple(divisor(dim.size) for dim in dims), tuple(zip(*(d.strides for d in dims), strict=True))
+    sizes, strides = zip(*dims, strict=True)
+    return math.prod(sizes), tuple(map(divisor, sizes)), tuple(zip(*strides, strict=True))

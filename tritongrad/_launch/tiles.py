@@ -131,6 +131,22 @@ def below(index: tl.tensor, bound: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     return tl.max_constancy(index < bound, [RUN])
 
 
+@triton.constexpr_function
+def _stacked(shape: tl.tuple, count: int) -> tuple[int, ...]:
+    return *shape, count
+
+
+@triton.jit
+def together(slices: tl.tuple) -> tl.tensor:
+    """A power of two of tensors, stacked along a new last dim. No data changes threads."""
+    if len(slices) == 2:
+        x = tl.join(slices[0], slices[1])
+    else:
+        pairs = tl.join(together(slices[0::2]), together(slices[1::2]))
+        x = tl.reshape(pairs, _stacked(slices[0].shape, len(slices)))
+    return x
+
+
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """Half types as fp32, others unchanged. bf16 keeps every bit, a NaN's payload included."""

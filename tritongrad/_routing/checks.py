@@ -5,12 +5,13 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritongrad._routing import private
-from tritongrad._routing.shortcuts import kinds_of
+from tritongrad._routing.shortcuts import describe
 
 Verdict = tuple[str, str]
 """A path ("torch" for the stock op) and the reason for taking it."""
 
 TOO_SMALL = "torch", "too small to gain"
+ALONE = "torch", "a first view, which gains nothing alone"
 TAKEN = {True: "large enough to gain", False: "the size rule is off"}
 """Why an op with a size rule takes a call, by whether that rule applies."""
 
@@ -53,4 +54,4 @@ def readable(*grads: Tensor | None) -> bool:
 
 def first_order(*grads: Tensor) -> bool:
     """Whether a kernel may run this backward: the gradients are `readable`, and no graph of it is being built."""
-    return not (is_dynamo_compiling() or torch.is_grad_enabled()) and kinds_of(grads) is not None
+    return not (is_dynamo_compiling() or torch.is_grad_enabled()) and describe(grads) is not None

@@ -60,8 +60,12 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     """How many of the incoming gradients and saved tensors, in that order, backward's kernels take. None is all."""
     least_bytes: ClassVar[tuple[int, int] | None] = None
     """Off a GPU and on one: the size rule refuses any smaller input, before the router looks for a plan."""
+    alone: ClassVar[Callable[..., Any] | None] = None
+    """(*args): torch's result where the size rule would take only a second call on the same input, and else None."""
     history: ClassVar[Callable[[Tensor], Hashable] | None] = None
     """What the plan depends on in the first operand's past."""
+    outline: ClassVar[Callable[..., Hashable] | None] = None
+    """(*args): all that `choose` and `settle` take from sizes and strides. New sizes with a known outline skip both."""
     freeze: ClassVar[Callable[..., tuple[Any, ...] | None]] = arguments.frozen
     """The arguments after the operands as a key, or None. Equal keys must make equal calls."""
     traced: ClassVar[Callable[..., Any] | None] = None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tritongrad._routing.shortcuts import kinds_of
+from tritongrad._routing.shortcuts import describe
 
 if TYPE_CHECKING:
     from tritongrad._routing.function import Function
@@ -44,15 +44,15 @@ class Plan:
 
         That is when a graph of this backward is being built, or a tensor is more than its memory.
         """
-        kinds = None if is_dynamo_compiling() or torch.is_grad_enabled() else kinds_of(tensors)
+        layouts = None if is_dynamo_compiling() or torch.is_grad_enabled() else describe(tensors)
         read = tensors[: self.function.backward_reads]
-        run = kinds and self._backwards.get(kinds)
+        run = layouts and self._backwards.get(layouts)
         if not run:
-            if not (self._intact(tensors) and kinds and self.kernels):
+            if not (self._intact(tensors) and layouts and self.kernels):
                 return None
             if len(self._backwards) >= 32:
                 self._backwards.clear()
-            run = self._backwards[kinds] = self.function.plan_backward(self.settings, *read)
+            run = self._backwards[layouts] = self.function.plan_backward(self.settings, *read)
         return run(*read)
 
     def _intact(self, tensors: Sequence[Any]) -> bool:
@@ -60,14 +60,16 @@ class Plan:
 
         A saved-tensor hook or an assignment to `.data` can change them, and a kernel would then read out of bounds.
         """
-        pairs = list(zip(tensors[len(tensors) - len(self.saved) :], self.saved, strict=True))
-        for x, (shape, _, device) in pairs:
+        same = True
+        for at, (shape, dtype, device) in enumerate(self.saved, -len(self.saved)):
+            x = tensors[at]
             if x.shape != shape or x.device != device:
                 raise RuntimeError(
                     f"a tensor that was saved for backward with shape {tuple(shape)} on {device} came back with shape "
                     f"{tuple(x.shape)} on {x.device}. Was its .data replaced, or did a saved-tensor hook change it?"
                 )
-        return all(x.dtype == dtype for x, (_, dtype, _) in pairs)
+            same = same and x.dtype == dtype
+        return same
 
 
 class TorchPlan(Plan):
@@ -80,22 +82,23 @@ class TorchPlan(Plan):
 
 
 class Cache(dict[Hashable, Any]):
-    """It starts afresh when full. An entry weighs as many items as its key and settings: a split may list thousands."""
+    """It starts afresh when full. An entry has a weight, since a split may list thousands of pieces."""
 
     capacity = 1 << 18
     _weight = 0
 
-    def remember(self, key: Hashable, value: Any, settings: Any = None) -> Any:
+    def remember(self, key: Hashable, value: Any, weight: int) -> Any:
         if self._weight >= self.capacity:
             self.clear()
-        self._weight = _items((key, settings)) + (self._weight if self else 0)
+        self._weight = weight + (self._weight if self else 0)
         self[key] = value
         return value
 
 
-def _items(value: Any) -> int:
+def weight_of(value: Any) -> int:
+    """How many items a key or some settings hold."""
     value = value.settings if isinstance(value, Plan) else value
-    return 1 + sum(map(_items, value)) if isinstance(value, tuple) else 1
+    return 1 + sum(map(weight_of, value)) if isinstance(value, tuple) else 1
 
 
 cache = Cache()
@@ -104,4 +107,4 @@ cache = Cache()
 def run_planned(planner: Callable[..., Run], settings: Hashable, *tensors: Tensor) -> Sequence[Tensor]:
     """Plan once for each layout, and run: for kernels that are reached without the router, as in a compiled graph."""
     key = planner, settings, *[(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-    return (cache.get(key) or cache.remember(key, planner(settings, *tensors)))(*tensors)
+    return (cache.get(key) or cache.remember(key, planner(settings, *tensors), 16 * len(tensors)))(*tensors)

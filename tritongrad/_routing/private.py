@@ -227,6 +227,17 @@ def before_node_hooks(function: Any, prepare: Callable[[Any], None]) -> None:
         function._backward_cls.register_hook = register_hook
 
 
+def node_hooks(node: Any) -> list[dict[int, Any]]:
+    """The live tables of the hooks before and after one of torch's nodes."""
+    with node.register_prehook(bool) as before, node.register_hook(bool) as after:  # any callable, removed at once
+        return [before.hooks_dict_ref(), after.hooks_dict_ref()]
+
+
+def run_after(node: Any, other: Any) -> None:
+    """When both are ready, let the engine take `other` first, and then our `node`."""
+    node._set_sequence_nr(max(other._sequence_nr() - 1, 0))
+
+
 def after_graph_task(callback: Callable[[], None]) -> None:
     """Call back if the running backward pass succeeds. However it ends, `callback` lives until then and no longer."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -250,4 +261,11 @@ def can_fuse() -> bool:
 
     used.register_hook(look)
     torch.autograd.grad((used + also_used).sum(), leaf)
-    return seen == [True, True, False, True, "ended"]
+
+    native: Any = leaf[:1]
+    later, hooks = _Head.apply(leaf), node_hooks(native.grad_fn)
+    run_after(later.grad_fn, native.grad_fn)
+    native.grad_fn.register_prehook(lambda grads: seen.append(list(map(len, hooks))))
+    later.register_hook(lambda grad: seen.append("later"))
+    torch.autograd.grad((native + later).sum(), leaf)
+    return seen == [True, True, False, True, "ended", [1, 0], "later"]

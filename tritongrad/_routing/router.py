@@ -2,20 +2,20 @@
 
 import functools
 import sys
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from tritongrad._routing import calls, modes, private
 from tritongrad._routing.arguments import IMMUTABLE
-from tritongrad._routing.checks import TOO_SMALL, Verdict, needs_grad
+from tritongrad._routing.checks import ALONE, TOO_SMALL, Verdict, needs_grad
 from tritongrad._routing.function import Function
-from tritongrad._routing.plan import Plan, TorchPlan, cache
-from tritongrad._routing.shortcuts import kinds_of
+from tritongrad._routing.plan import Plan, TorchPlan, cache, weight_of
+from tritongrad._routing.private import PLAIN_TYPES
+from tritongrad._routing.shortcuts import describe
 
 on_shards: Any = None
 """Takes a Function, that op for local tensors, and arguments with a DTensor among them. `distributed` supplies it."""
@@ -42,20 +42,24 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
     x, mode, least = args[0], modes.current.mode, function.least_bytes
     sized = mode == "auto" and not forced
     try:
-        small = sized and least and type(x) is Tensor and x.nbytes < least[x.is_cuda]
+        small = x.nbytes < least[x.is_cuda] if sized and least and type(x) in PLAIN_TYPES else None
     except RuntimeError:  # a sparse tensor has no such size
-        small = False
+        small = None
     if small:
         verdict, ours = TOO_SMALL, None
+    elif small is False and function.alone and (result := function.alone(*args)) is not None:
+        if calls.listening.logs:
+            calls.note(function.op_name, args[:1], *ALONE)
+        return result
     else:
         operands, rest = args[: function.operands], args[function.operands :]
-        kinds, types, key = kinds_of(operands), tuple(map(type, rest)), None  # the types tell 1 from 1.0 and True
+        layouts, types, key = describe(operands), tuple(map(type, rest)), None  # the types tell 1 from 1.0 and True
         fixed = rest if IMMUTABLE.issuperset(types) else function.freeze(rest)
-        if kinds and None not in kinds and fixed is not None:
+        if layouts and len(layouts) == 3 * len(operands) and fixed is not None:
             past = function.history and function.history(x)
             hooked = sized or private.saved_tensor_hooks()  # they matter only to a call without the size rule
             recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            key = function, kinds, fixed, types, past, recording, mode, sized, hooked
+            key = layouts, function, fixed, types, past, recording, mode, sized, hooked
         elif mode != "never" and any_dtensor(operands) and private.can_route() and not is_compiling():
             return on_shards(function, lambda *local: route(function, local, forced), args)
         verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)
@@ -66,20 +70,41 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
     return ours(*operands) if ours else function.reference(*args)
 
 
-def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:
+class _Judgement(NamedTuple):
+    verdict: Verdict
+    plan: type[Plan] | None = None
+    """None where torch's own op takes the call."""
+    settings: Any = None
+    differentiable: bool = False
+
+
+def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Any) -> tuple[Verdict, Any]:
     """The verdict, and the planned op as a function of the operands, or None for torch's. A `key` remembers them."""
-    operands, settings, ours = args[: function.operands], None, None
+    # Where only the sizes are new, the judgement of a call with the same kinds and outline holds.
+    sort = key and function.outline and (key[0][::3], key[1:], function.outline(*args))
+    if (known := cache.get(sort)) is None:
+        judgement = _judge(function, args, mode, sized)
+        known = judgement, weight_of((key, judgement.settings))
+        if sort:
+            cache.remember(sort, known, known[1])
+    (verdict, plan, settings, differentiable), weight = known
+    ours = plan and functools.partial(function.run, plan(function, settings, differentiable))
+    if plan is TorchPlan:
+        ours = functools.partial(private.outside_transforms, ours)
+    return (verdict, ours) if key is None else cache.remember(key, (verdict, ours), weight)
+
+
+def _judge(function: type[Function], args: Any, mode: str, sized: bool) -> _Judgement:
+    operands = args[: function.operands]
     if obstacle := _obstacle(operands):
-        verdict = "torch", obstacle
-    elif detour := _detour(mode):
-        verdict = "torch", detour
+        return _Judgement(("torch", obstacle))
+    if detour := _detour(mode):
         if _recomputable_by_us(function, args, sized):
-            twin = TorchPlan(function, settings := function.settle(*args), True)
-            ours = functools.partial(private.outside_transforms, function.run, twin)
-    elif (verdict := function.choose(sized, *args))[0] != "torch":
-        plan = Plan(function, settings := function.settle(*args), needs_grad(*operands))
-        ours = functools.partial(function.run, plan)
-    return (verdict, ours) if key is None else cache.remember(key, (verdict, ours), settings)
+            return _Judgement(("torch", detour), TorchPlan, function.settle(*args), True)
+        return _Judgement(("torch", detour))
+    if (verdict := function.choose(sized, *args))[0] == "torch":
+        return _Judgement(verdict)
+    return _Judgement(verdict, Plan, function.settle(*args), needs_grad(*operands))
 
 
 def _obstacle(operands: tuple[Any, ...]) -> str | None:
@@ -90,7 +115,7 @@ def _obstacle(operands: tuple[Any, ...]) -> str | None:
         return "inside torch.jit.trace"
     transform = private.transform()
     for x in operands:
-        if type(x) not in private.PLAIN_TYPES:
+        if type(x) not in PLAIN_TYPES:
             return transform or f"the input is a {type(x).__name__}"
         if not private.is_plain(x) or (transform and private.has_tangent(x)):
             return transform or "the input is not plain strided memory"
@@ -115,7 +140,7 @@ def _recomputable_by_us(function: type[Function], args: tuple[Any, ...], sized: 
 
 
 def _traceable(function: type[Function], args: tuple[Any, ...]) -> bool:
-    plain = all(type(x) in private.PLAIN_TYPES for x in args[: function.operands])
+    plain = all(type(x) in PLAIN_TYPES for x in args[: function.operands])
     if private.exporting() or private.transform() or not plain:
         return False
     # A checkpoint around a compiled function must recompute with the same graph, whatever the routing then is.

@@ -22,18 +22,21 @@ _C: Any = torch._C
 # One of Dynamo's guards recognises a tensor in one C call, where a key of its attributes takes a dozen.
 
 Kind = Callable[[Tensor], bool]
-"""Whether a tensor has one type, shape, strides, dtype, device and `requires_grad`, and one set of dispatch keys.
+"""Whether a tensor has one type, rank, dtype, device and `requires_grad`, and one set of dispatch keys.
 
 Those keys include the thread's own, so they also tell of autocast, inference mode, torch.func and jit tracing. A key
 that the thread excludes, as a dispatch handler does that of lazy negation, counts no more here than for torch's ops.
 """
 
-_kinds: dict[torch.Size, tuple[Kind, ...]] = {}
+_kinds: dict[tuple[int, torch.dtype], tuple[Kind, ...]] = {}
 
 
-def kinds_of(tensors: Sequence[Any]) -> tuple[Kind | None, ...] | None:
-    """The kind of each that is not None. None unless all are plain, with no transform, jit tracing or dispatch mode."""
-    found: list[Kind | None] = []
+def describe(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The kind, shape and strides of each in turn, and None for None.
+
+    The whole is None unless all are plain, with no transform, jit tracing or dispatch mode.
+    """
+    found: list[Any] = []
     for x in tensors:
         if type(x) not in PLAIN_TYPES:
             if x is not None:
@@ -41,9 +44,10 @@ def kinds_of(tensors: Sequence[Any]) -> tuple[Kind | None, ...] | None:
             found.append(None)
             continue
         try:
-            candidates = _kinds.get(x.shape, ())
-        except (RuntimeError, TypeError):  # a nested tensor, on which a guard would abort, or symbolic sizes
+            shape, strides = x.shape, x.stride()
+        except RuntimeError:  # a nested tensor, on which a guard would abort, or a sparse one
             return None
+        candidates = _kinds.get((len(shape), x.dtype), ())
         for kind in candidates:
             if kind(x):
                 break
@@ -52,34 +56,33 @@ def kinds_of(tensors: Sequence[Any]) -> tuple[Kind | None, ...] | None:
                 return None
             if private.transform() or private.jit_tracing() or private.in_dispatch_mode():
                 return None
-            if len(_kinds) >= 4096:
-                _kinds.clear()
             kind = _guard(x) if can_guard() else _comparison(x)
-            _kinds[x.shape] = (*candidates[-31:], kind)
-        found.append(kind)
+            _kinds[len(shape), x.dtype] = (*candidates[-63:], kind)
+        found += kind, shape, strides
     return None if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0 else tuple(found)
 
 
 def _guard(x: Tensor) -> Kind:
-    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    free = [[None] * x.ndim]
+    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
 
 
 def _comparison(x: Tensor) -> Kind:
-    def describe(x: Tensor) -> tuple[Any, ...]:
+    def traits(x: Tensor) -> tuple[Any, ...]:
         modes = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"), torch.is_inference_mode_enabled()
-        tensor = private.is_plain(x) and (x.stride(), x.dtype, x.device, x.requires_grad, x.is_inference())
+        tensor = private.is_plain(x) and (x.device, x.requires_grad, x.is_inference())
         return tensor, modes, private.transform(), private.jit_tracing()
 
-    description = describe(x)
-    return lambda other: describe(other) == description
+    own = traits(x)
+    return lambda other: traits(other) == own
 
 
 @private.probe("every call takes more host time")
 def can_guard() -> bool:
     x = torch.ones(2, 2, dtype=torch.complex64)
     kind = _guard(x)
-    same = kind(x.clone())
-    others = x.conj(), x._neg_view(), x.t(), x[:1], x.to(torch.complex128), x.to("meta"), x.clone().requires_grad_()
+    same = kind(x.t()[:1])
+    others = x.conj(), x._neg_view(), x[0], x.to(torch.complex128), x.to("meta"), x.clone().requires_grad_()
     mistaken = list(map(kind, others))
     for key in ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "Tracer"):
         with _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(key)):

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tritongrad._launch.layout import PLANS
 from tritongrad._routing import calls, checks
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.checks import FLOATS, precise
@@ -16,6 +17,9 @@ from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
 from tritongrad._scans import formulas
 from tritongrad._scans.common import choose_scan, wrap_dim
+
+if TYPE_CHECKING:
+    from tritongrad._scans.plans import Scan
 
 
 class Cumulative(Function):
@@ -71,18 +75,16 @@ class Cumulative(Function):
         return [settings.dtype, *(cls.second_result(settings.dtype) if any(settings.wanted) else ())]
 
     @classmethod
-    def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
-        from tritongrad._scans.plans import plan_scan
+    def outline(cls, x: Tensor, *unused: Any) -> bool:
+        return x.numel() == 0
 
-        launches = plan_scan(cls.operators()[0], settings.dim, settings.reverse, cls.dtypes(settings), x)
-        return launches.or_else(functools.partial(cls.by_torch, settings))
+    @classmethod
+    def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
+        return _forward_scan(cls, settings, x.dtype).plan(x)
 
     @classmethod
     def plan_backward(cls, settings: Settings, *read: Tensor) -> Run:
-        from tritongrad._scans.plans import plan_scan
-
-        launches = plan_scan(cls.operators()[1], settings.dim, not settings.reverse, [settings.given], *read)
-        return launches.or_else(lambda *read: [cls.gradient(settings, *read)])
+        return _backward_scan(cls, settings, *[x.dtype for x in read]).plan(*read)
 
     @classmethod
     def empty_results(cls, settings: Settings, x: Tensor) -> list[Tensor]:
@@ -112,6 +114,24 @@ class Cumulative(Function):
         if results := plan.backward(grad, *saved):
             return results[0], None
         return plan.function.gradient(plan.settings, grad, *saved).to(plan.settings.given), None
+
+
+@functools.lru_cache(PLANS)
+def _forward_scan(function: type[Cumulative], settings: Cumulative.Settings, dtype: torch.dtype) -> "Scan":
+    from tritongrad._scans.plans import Scan
+
+    make, by_torch = function.operators()[0], functools.partial(function.by_torch, settings)
+    return Scan(make, settings.dim, settings.reverse, [dtype], function.dtypes(settings), by_torch)
+
+
+@functools.lru_cache(PLANS)
+def _backward_scan(function: type[Cumulative], settings: Cumulative.Settings, *dtypes: torch.dtype) -> "Scan":
+    from tritongrad._scans.plans import Scan
+
+    def by_torch(*read: Tensor) -> list[Tensor]:
+        return [function.gradient(settings, *read)]
+
+    return Scan(function.operators()[1], settings.dim, not settings.reverse, dtypes, [settings.given], by_torch)
 
 
 @kept_in_graphs

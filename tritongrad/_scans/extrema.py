@@ -2,19 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritongrad._launch.launch import DTYPES
+from tritongrad._launch.layout import PLANS
 from tritongrad._routing import calls, checks
-from tritongrad._routing.arguments import numpy_keywords
+from tritongrad._routing.arguments import is_dim, numpy_keywords
 from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run, run_planned
 from tritongrad._routing.router import route
 from tritongrad._scans.common import choose_scan, positions, wrap_dim
+
+if TYPE_CHECKING:
+    from tritongrad._scans.plans import Scan
 
 
 class Extremum(Function):
@@ -35,8 +39,8 @@ class Extremum(Function):
         indices: bool
         wanted: tuple[bool, ...]
 
-        def dtypes(self, x: Tensor) -> tuple[torch.dtype | None, ...]:
-            return x.dtype, torch.int64 if self.indices else None, torch.bool if any(self.wanted) else None
+        def dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype | None, ...]:
+            return dtype, torch.int64 if self.indices else None, torch.bool if any(self.wanted) else None
 
     @classmethod
     def reference(cls, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
@@ -55,9 +59,8 @@ class Extremum(Function):
         verdict = choose_scan(x, dim, x.dtype in DTYPES)
         if verdict[0] == "torch" or checks.needs_grad(x):
             return verdict
-        # torch's results are the same bits, so speed decides. It walks a long axis in few threads, so we gain early.
-        sized = sized and not reverse
-        if sized and x.numel() < 1 << 20 and (x.ndim == 0 or x.size(dim) < 1024):
+        sized = sized and not reverse  # torch's results are the same bits, so speed decides
+        if sized and _is_small(x, dim):
             return "torch", "no gradient, and too small to gain"
         return "triton", checks.TAKEN[sized]
 
@@ -66,12 +69,12 @@ class Extremum(Function):
         return cls.Settings(wrap_dim(dim, x), reverse, return_indices, checks.wanted(x))
 
     @classmethod
-    def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
-        from tritongrad._scans import operators, plans
+    def outline(cls, x: Tensor, dim: Any, *unused: bool) -> tuple[bool, bool]:
+        return x.numel() == 0, is_dim(dim, x.ndim) and _is_small(x, dim)
 
-        operator = functools.partial(operators.extremum, largest=cls.largest)
-        launches = plans.plan_scan(operator, settings.dim, settings.reverse, settings.dtypes(x), x)
-        return launches.or_else(functools.partial(cls.by_torch, settings))
+    @classmethod
+    def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
+        return _forward_scan(cls, settings, x.dtype).plan(x)
 
     @classmethod
     def by_torch(cls, settings: Settings, x: Tensor) -> tuple[Tensor, ...]:
@@ -80,15 +83,11 @@ class Extremum(Function):
 
     @classmethod
     def plan_backward(cls, settings: Settings, grad: Tensor, records: Tensor) -> Run:
-        from tritongrad._scans import operators, plans
-
-        dim, reverse = settings.dim, not settings.reverse
-        launches = plans.plan_scan(operators.segment_sum, dim, reverse, [grad.dtype], grad, records)
-        return launches.or_else(lambda grad, records: [_scattered(settings, grad, records)])
+        return _backward_scan(settings, grad.dtype, records.dtype).plan(grad, records)
 
     @classmethod
     def empty_results(cls, settings: Settings, x: Tensor) -> list[Tensor]:
-        return [x.new_empty(x.shape, dtype=dtype) for dtype in settings.dtypes(x) if dtype]
+        return [x.new_empty(x.shape, dtype=dtype) for dtype in settings.dtypes(x.dtype) if dtype]
 
     @classmethod
     def empty_gradients(cls, settings: Settings, grad: Tensor, records: Tensor) -> list[Tensor]:
@@ -115,6 +114,30 @@ class Extremum(Function):
         if plan.kernels and checks.readable(grad):
             return _SegmentSum.apply(plan.settings, grad, records.bool()), None
         return _scattered(plan.settings, grad, records), None
+
+
+def _is_small(x: Tensor, dim: int) -> bool:
+    """Whether torch's forward is as fast as ours. It walks a long axis in few threads, so we gain early there."""
+    return x.numel() < 1 << 20 and (x.ndim == 0 or x.size(dim) < 1024)
+
+
+@functools.lru_cache(PLANS)
+def _forward_scan(function: type[Extremum], settings: Extremum.Settings, dtype: torch.dtype) -> "Scan":
+    from tritongrad._scans import operators, plans
+
+    make = functools.partial(operators.extremum, largest=function.largest)
+    by_torch = functools.partial(function.by_torch, settings)
+    return plans.Scan(make, settings.dim, settings.reverse, [dtype], settings.dtypes(dtype), by_torch)
+
+
+@functools.lru_cache(PLANS)
+def _backward_scan(settings: Extremum.Settings, *dtypes: torch.dtype) -> "Scan":
+    from tritongrad._scans import operators, plans
+
+    def by_torch(grad: Tensor, records: Tensor) -> list[Tensor]:
+        return [_scattered(settings, grad, records)]
+
+    return plans.Scan(operators.segment_sum, settings.dim, not settings.reverse, dtypes, dtypes[:1], by_torch)
 
 
 @kept_in_graphs  # Inductor's own gradient is a scatter with atomics, which in bf16 takes a hundred times as long

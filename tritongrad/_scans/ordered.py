@@ -5,9 +5,6 @@ before it in order if that number is the very last sum of that stretch, to the b
 (Sklansky's scan), and each sum takes the totals before it one by one, from the nearest stretch outwards.
 """
 
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, var-annotated"
-
 import triton
 import triton.language as tl
 
@@ -21,12 +18,12 @@ def _from_partner(x: tl.tensor, APART: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _join_groups(sums: tl.tuple, total: tl.tensor, APART: tl.constexpr) -> tl.tuple:
+def join_groups(sums: tl.tuple, total: tl.tensor, APART: tl.constexpr) -> tl.tuple:
     """From sums within stretches of APART groups, and each stretch's `total`, to the same for the whole tile."""
     if APART < total.shape[1]:
         other = _from_partner(total, APART)
         earlier = tl.where((tl.arange(0, total.shape[1]) & APART != 0)[None, :, None], other, 0.0)
-        sums, total = _join_groups([earlier + each for each in sums], total + other, 2 * APART)
+        sums, total = join_groups([earlier + each for each in sums], total + other, 2 * APART)
     return sums, total
 
 
@@ -41,21 +38,3 @@ def between(within: tl.tensor, total: tl.tensor, before: tl.tensor, after: tl.te
     total = tl.where(after == after, total, after)  # a NaN from a later element must not reach these sums
     joined = tl.where(within <= total, tl.minimum(joined, after, propagate_nan=tl.PropagateNan.ALL), joined)
     return tl.where(within >= total, tl.maximum(joined, after, propagate_nan=tl.PropagateNan.ALL), joined)
-
-
-@triton.jit
-def join_tile(sums: tl.tuple, carry: tl.tensor, chunk: tl.tuple) -> tl.tuple:
-    """From the sums within each run to those of the line, and the next tile's `carry`.
-
-    `chunk` is empty or, where `carry` counts from the start of a chunk, that chunk's last three arguments to `between`.
-    """
-    own = sums[len(sums) - 1]
-    if len(chunk) == 0:
-        sums, total = _join_groups(sums, own, 1)
-        sums = [carry + each for each in sums]
-    else:
-        # Only the run's two ends go the whole way. Its sums then fit between them.
-        ends, total = _join_groups((tl.zeros_like(own), own), own, 1)
-        before, after = between(carry + ends[0], *chunk), between(carry + ends[1], *chunk)
-        sums = [between(each, own, before, after) for each in sums]
-    return sums, carry + total

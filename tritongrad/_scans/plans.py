@@ -1,72 +1,70 @@
 """Pure planning for the scan engine: from an operator and layouts to launches."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from operator import mul
+from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from tritongrad._launch import layout
-from tritongrad._launch.launch import Launch, Launches
-from tritongrad._launch.layout import Dim, Ints, cdiv, divisor
+from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
+from tritongrad._launch.layout import Dim, Ints, cdiv, divisor, flattened
 from tritongrad._launch.tiles import triton_type
-from tritongrad._scans import kernel
+from tritongrad._routing.plan import Run
+from tritongrad._scans import kernel, tiling
 from tritongrad._scans.operators import Operator, Read
-from tritongrad._scans.tiling import INNER, OUTER, STEP, ScanShape, ScanTile, Space, space_of, tile_for
+from tritongrad._scans.runs import Access
+from tritongrad._scans.tiling import INNER, OUTER, STEP, Outline, ScanShape, ScanTile
+from tritongrad.strided._plans import plan_fill
+
+_ONE = divisor(1)
 
 
-def _launch(
+def _kernel(
     operator: Operator,
-    space: Space,
+    outline: Outline,
     tile: ScanTile,
     dtypes: tuple[torch.dtype, ...],
     layouts: Ints,
     writes: Ints,
     reverse: bool,
     phase: tl.constexpr,
-    wide: bool,
-) -> Launch:
+) -> Kernel:
     """`layouts` gives each pointer's set of strides, and `writes` the pointers that take the operator's results."""
-    sizes, dims = space.sizes(), space.dims()
     vectors = [1, 1, 1]
     run, lines = tile.shape.run, tile.shape.vector
 
-    def access(pointer: int, ahead: int = 0, past_ends: int = 0) -> kernel.Access:
-        strides = layouts[pointer]
-        axis = space.axis(strides)
+    def access(pointer: int, ahead: int = 0, past_ends: int = 0) -> Access:
+        strides = layouts[pointer] if pointer >= 0 else 0
+        axis = outline.axes[strides]
         most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
-        vector = layout.vector_width(dims, axis, strides, most) if tile.packed else 1
+        vector = min(outline.vectors[strides], most) if pointer >= 0 else 1
         vectors[axis] = max(vectors[axis], vector)
-        return kernel.Access(pointer, strides, axis, vector, ahead, past_ends)
+        return Access(pointer, strides, axis, vector, ahead, past_ends)
 
     reads, stores = tuple(access(*read) for read in operator.reads), tuple(map(access, writes))
-    inner_tiles = cdiv(sizes[INNER], tile.extents[INNER])
-    return Launch(
+    groups = tile.extents[STEP] // run
+    warps = groups // 32 if phase is kernel.LOOK_BACK else min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8)
+    return Kernel(
         kernel.scan_kernel,
-        cdiv(sizes[OUTER], tile.extents[OUTER]) * inner_tiles * tile.chunks,
         dtypes,
-        (
-            layout.flattened(space.outer),
-            layout.flattened(space.inner),
-            sizes[STEP],
-            space.step.strides,
-            divisor(inner_tiles),
-            divisor(tile.chunks),
-            cdiv(cdiv(sizes[STEP], tile.extents[STEP]), tile.chunks),
-        ),
-        wide=wide,
-        warps=max(min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8), 1),
+        wide=outline.wide,
+        warps=max(warps, 1),
         # Long runs of fp64 would take a few more, and a multiprocessor would then hold a quarter fewer threads.
-        registers=128 if operator.costly and torch.float64 in operator.state and run >= 8 else None,
-        packed=[each.pointer for each in reads + stores if each.vector > 1 and each.pointer >= 0],
+        registers=tile.shape.registers
+        or (128 if operator.costly and torch.float64 in operator.state and run >= 8 else None),
+        packed=[each.pointer for each in reads + stores if each.vector > 1],
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),
         READS=reads,
         WRITES=stores,
         OUTERS=tile.extents[OUTER],
-        GROUPS=tile.extents[STEP] // run,
+        GROUPS=groups,
         INNERS=tile.extents[INNER],
         RUN=run,
         OUTER_VECTOR=vectors[OUTER],
@@ -79,58 +77,128 @@ def _launch(
     )
 
 
-def _carries(operator: Operator, chunks: int, lines: int, wide: bool) -> Launch:
-    """The scan from one set of chunks x lines totals into another. They are few, so its tile is long, not wide."""
+def _carries_kernel(operator: Operator, tile: ScanTile, axis: int, wide: bool) -> Kernel:
+    """The scan from one set of chunks x lines totals into another."""
     words = tuple(range(len(operator.state)))
     plain = operator._replace(enter=kernel.unchanged, leave=kernel.unchanged, reads=tuple(map(Read, words)))
-    budget = min(2048, layout.MAX_TILE)
-    steps = min(1024 if lines <= 512 else 64, budget)
-    space = Space([Dim(1, (0,))], Dim(chunks, (lines,)), [Dim(lines, (1,))])
-    tile = ScanTile((1, steps, budget // steps), ScanShape(budget, min(8, steps)), packed=False)
+    outline = Outline((), (axis,), (1,), (1, 1), wide)
     writes = tuple(len(words) + word for word in words)
-    return _launch(plain, space, tile, operator.state * 2, (0, 0) * len(words), writes, False, kernel.WHOLE, wide)
+    return _kernel(plain, outline, tile, operator.state * 2, (0, 0) * len(words), writes, False, kernel.WHOLE)
 
 
-def plan_scan(
-    make: Callable[[torch.dtype], Operator],
-    dim: int,
-    reverse: bool,
-    outputs: Sequence[torch.dtype | None],
-    *inputs: Tensor,
-) -> Launches:
-    """A scan along `dim` >= 0 of any tensors laid out like `inputs`. `make` takes the widest floating-point dtype.
+class Scan:
+    """A scan along `dim` >= 0 of inputs of these dtypes. It keeps its kernels, so new sizes cost only arithmetic.
 
-    The launches give a new row-major tensor for each of the operator's results that has a dtype in `outputs`.
+    `make` takes the widest floating-point dtype. The result is a new row-major tensor for each of the operator's
+    results that has a dtype in `outputs`. `by_torch` stands in for kernels that fail.
     """
-    shape = inputs[0].shape
-    if any(x.shape != shape or x.device != inputs[0].device for x in inputs):  # a compiled graph does not notice
-        raise RuntimeError("a tensor that was saved for backward came back with another shape or device")
-    wanted = [dtype for dtype in outputs if dtype is not None]
-    buffers = tuple((tuple(shape), layout.dense_strides(shape), dtype) for dtype in wanted)
-    sizes = tuple(shape) or (1,)
-    dense = layout.dense_strides(sizes)
-    given = [tuple(x.stride(at) if size > 1 else dense[at] for at, size in enumerate(sizes)) for x in inputs]
-    distinct = list(dict.fromkeys([dense, *given]))
-    space = space_of(sizes, dim, distinct)
-    wide = layout.needs_wide(space.dims())
-    dtypes = (*(x.dtype for x in inputs), *wanted)
-    operator = make(torch.float64 if torch.float64 in dtypes else dtypes[0])
-    state = tuple(word or (torch.int64 if wide else torch.int32) for word in operator.state)
-    operator = operator._replace(state=state)
-    layouts = (*map(distinct.index, given), *(0 for _ in wanted))
-    pointer = iter(range(len(inputs), len(dtypes)))
-    writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
-    tile = tile_for(space, operator.costly, operator.ordered, dtypes[0].itemsize)
 
-    def launch(phase: tl.constexpr, *carries: torch.dtype) -> Launch:
-        return _launch(operator, space, tile, dtypes + carries, layouts, writes, reverse, phase, wide)
+    def __init__(
+        self,
+        make: Callable[[torch.dtype], Operator],
+        dim: int,
+        reverse: bool,
+        inputs: Sequence[torch.dtype],
+        outputs: Sequence[torch.dtype | None],
+        by_torch: Run,
+    ) -> None:
+        self._dim, self._reverse, self._by_torch = dim, reverse, by_torch
+        self._outputs = [dtype for dtype in outputs if dtype is not None]
+        self._dtypes = (*inputs, *self._outputs)
+        self._operator = make(torch.float64 if torch.float64 in self._dtypes else inputs[0])
+        pointer = iter(range(len(inputs), len(self._dtypes)))
+        self._writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
+        self._kernels: dict[Hashable, Any] = {}
 
-    if tile.chunks == 1:
-        return Launches(buffers, [launch(kernel.WHOLE)])
-    lines = math.prod(sizes) // sizes[dim]
-    # The totals are scanned in place, unless the last pass wants them too.
-    scratch = state * (2 if operator.ordered else 1)
-    numbers = range(len(dtypes), len(dtypes) + len(scratch))
-    carries = _carries(operator, tile.chunks, lines, wide).on(*numbers[: len(state)], *numbers[-len(state) :])
-    steps = launch(kernel.TOTALS, *state), carries, launch(kernel.RESUME, *scratch)
-    return Launches(buffers, steps, [((tile.chunks * lines,), (1,), word) for word in scratch])
+    def plan(self, *inputs: Tensor) -> Run:
+        """For any tensors laid out like `inputs`."""
+        shape = tuple(inputs[0].shape)
+        for x in inputs[1:]:
+            if x.shape != shape or x.device != inputs[0].device:  # a compiled graph does not notice
+                raise RuntimeError("a tensor that was saved for backward came back with another shape or device")
+        dense = layout.dense_strides(shape)
+        buffers = [(shape, dense, dtype) for dtype in self._outputs]
+        strides = [dense, *[x.stride() for x in inputs]]
+        if len(shape) < 2:  # one line
+            shape, strides = (1, *(shape or (1,))), [(0, *(each or (1,))) for each in strides]
+        dim = self._dim + len(shape) - max(len(dense), 1)
+        small = math.prod(shape) <= tiling.SMALL and shape[dim] <= tiling.SMALL_LENGTH
+        if small and max([sum(map(mul, shape, each)) for each in strides]) < layout.WIDE_FROM:
+            return Launches(buffers, [self._general(shape, strides, dim)]).or_else(self._by_torch)
+        return Launches(buffers, *self._tuned(shape, strides, dim)).or_else(self._by_torch)
+
+    def _typed(self, wide: bool) -> Operator:
+        position = torch.int64 if wide else torch.int32
+        return self._operator._replace(state=tuple(word or position for word in self._operator.state))
+
+    def _general(self, shape: Ints, strides: list[Ints], dim: int) -> Launch:
+        """No dims are joined and no access has a vector, so the kernel depends on no size or stride."""
+        others, length, sets = (shape[:dim] + shape[dim + 1 :])[::-1], shape[dim], len(strides)
+        lines = math.prod(others)
+        name = tiling.general_name(lines, length, strides[0][dim])
+        tile, axis = tiling.GENERAL[name]
+        if (general := self._kernels.get((name, len(shape)))) is None:
+            outline = Outline((), (axis,) * sets, (1,) * sets, (len(others), 1), False)
+            layouts = (*range(1, sets), *[0] * len(self._outputs))
+            general = self._kernels[name, len(shape)] = _kernel(
+                self._typed(False), outline, tile, self._dtypes, layouts, self._writes, self._reverse, kernel.WHOLE
+            )
+        outer = lines, tuple(map(divisor, others)), tuple([(each[:dim] + each[dim + 1 :])[::-1] for each in strides])
+        inner, steps = (1, (_ONE,), ((0,),) * sets), tuple([each[dim] for each in strides])
+        return Launch(general, cdiv(lines, tile.extents[OUTER]), (outer, inner, length, steps, _ONE, _ONE, length))
+
+    def _tuned(self, shape: Ints, strides: list[Ints], dim: int) -> tuple[Sequence[Launch], Sequence[Buffer]]:
+        """The launches and their scratch."""
+        dense = strides[0]
+        if 1 in shape:
+            strides = [
+                tuple([a if n > 1 else b for n, a, b in zip(shape, each, dense, strict=True)]) for each in strides
+            ]
+        distinct = list(dict.fromkeys(strides))
+        layouts = (*map(distinct.index, strides[1:]), *[0] * len(self._outputs))
+        space = tiling.space_of(shape, dim, distinct)
+        outline = space.outline()
+        tile = tiling.tile_for(outline, self._operator.costly, self._operator.ordered, self._dtypes[0].itemsize)
+        if (key := (tile, layouts, outline[1:])) not in self._kernels:
+            self._kernels[key] = self._phases(outline, tile, layouts)
+        state, *kernels = self._kernels[key]
+
+        outer, inner, length = flattened(space.outer), flattened(space.inner), space.step.size
+        outer_tiles, tiles, inner_tiles = map(cdiv, (outer[0], length, inner[0]), tile.extents)
+        each = tiling.chunk_tiles(tile, outer_tiles * inner_tiles, tiles)
+        chunks, lines, first = cdiv(tiles, each), outer[0] * inner[0], len(self._dtypes)
+        scalars = outer, inner, length, space.step.strides, divisor(inner_tiles), divisor(chunks), each
+        steps = [Launch(phase, outer_tiles * inner_tiles * chunks, scalars) for phase in kernels]
+        if tile.schedule == "whole":
+            return steps, []
+        if tile.schedule == "look back":
+            board = (layout.rounded_up(256 + chunks * lines * sum([cdiv(word.itemsize, 4) for word in state])),), (1,)
+            return [plan_fill(*board, 8, 0).steps[0].on(first), *steps], [(*board, torch.int64)]
+        # The totals are scanned in place, unless the last pass wants them too.
+        scratch = state * (2 if self._operator.ordered else 1)
+        numbers = range(first, first + len(scratch))
+        carries = self._carries(chunks, lines, outline.wide).on(*numbers[: len(state)], *numbers[-len(state) :])
+        return [steps[0], carries, steps[1]], [((chunks * lines,), (1,), word) for word in scratch]
+
+    def _phases(self, outline: Outline, tile: ScanTile, layouts: Ints) -> tuple[Any, ...]:
+        """The dtypes of the state, and then the kernel of each pass over the input."""
+        operator = self._typed(outline.wide)
+        state = operator.state
+        phases = {
+            "whole": [(kernel.WHOLE, ())],
+            "look back": [(kernel.LOOK_BACK, (torch.int64,))],
+            "chunks": [(kernel.TOTALS, state), (kernel.RESUME, state * (2 if operator.ordered else 1))],
+        }
+        build = functools.partial(_kernel, operator, outline, tile)
+        passes = phases[tile.schedule]
+        return state, *[build(self._dtypes + more, layouts, self._writes, self._reverse, at) for at, more in passes]
+
+    def _carries(self, chunks: int, lines: int, wide: bool) -> Launch:
+        """The scan of the chunks' totals. They are few, so its tile is long, not wide."""
+        budget = min(2048, layout.MAX_TILE)
+        steps = min(1024 if lines <= 512 else 64, budget)
+        if (key := ("carries", steps, lines > 1, wide)) not in self._kernels:
+            tile = ScanTile((1, steps, budget // steps), ScanShape(budget, min(8, steps)))
+            self._kernels[key] = _carries_kernel(self._typed(wide), tile, INNER if lines > 1 else STEP, wide)
+        outer, inner, programs = flattened([Dim(1, (0,))]), flattened([Dim(lines, (1,))]), cdiv(lines, budget // steps)
+        return Launch(self._kernels[key], programs, (outer, inner, chunks, (lines,), divisor(programs), _ONE, chunks))

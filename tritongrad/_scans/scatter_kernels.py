@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritongrad._launch import layout
-from tritongrad._launch.launch import Launch, Launches
+from tritongrad._launch.launch import Kernel, Launch, Launches
 from tritongrad._launch.layout import cdiv, divisor
 from tritongrad._launch.tiles import convert, divide, loop, offsets_along, widen
 from tritongrad._routing.checks import precise
@@ -94,22 +94,12 @@ def plan_scatter(dim: int, given: Tensor, positions: Tensor) -> tuple[Launches, 
     elements = layout.flattened(layout.collapse(layout.dims_of(shape, indices), 1))
     lines = layout.flattened(layout.collapse(dims, 3))
     tile, side = min(1024, layout.MAX_TILE), 16 if layout.MAX_TILE >= 4096 else 4
-    find = Launch(
-        _find_records_kernel,
-        cdiv(elements[0], tile),
-        (torch.bool, torch.int32, torch.int64),
-        (elements, divisor(dense[dim]), divisor(step.size), indices[dim]),
-        wide=wide,
-        warps=4,
-        TILE=tile,
+    find = Kernel(_find_records_kernel, (torch.bool, torch.int32, torch.int64), wide=wide, warps=4, TILE=tile)
+    repair = Kernel(
+        _repair_kernel, (dtype, precise(dtype), torch.int32, dtype, torch.int64), wide=wide, warps=4, SIDE=side
     )
-    repair = Launch(
-        _repair_kernel,
-        min(cdiv(lines[0], side), REPAIR_PROGRAMS),
-        (dtype, precise(dtype), torch.int32, dtype, torch.int64),
-        (lines, step.size, step.strides),
-        wide=wide,
-        warps=4,
-        SIDE=side,
+    steps = (
+        Launch(find, cdiv(elements[0], tile), (elements, divisor(dense[dim]), divisor(step.size), indices[dim])),
+        Launch(repair, min(cdiv(lines[0], side), REPAIR_PROGRAMS), (lines, step.size, step.strides)),
     )
-    return Launches((), [find]), Launches((), [repair])
+    return Launches((), steps[:1]), Launches((), steps[1:])

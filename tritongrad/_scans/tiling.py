@@ -1,18 +1,25 @@
 """How a scan sees its tensors, and the rule that picks its tile and schedule."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import torch
 
 from tritongrad._launch import layout
-from tritongrad._launch.layout import Dim, Ints, cdiv, extent_for, power_of_two
+from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, extent_for, power_of_two
 
 OUTER, STEP, INNER = range(3)
 
 # The numbers were measured on an H100 and an H200. Tile sizes are powers of two.
+SMALL, SMALL_LENGTH = 1 << 21, 8192
+"""Up to so many elements and steps, the host sets the pace. `GENERAL` tiles then serve any sizes and strides."""
 SERIAL_TILES = 32
-"""Walking this many tiles takes less time than the two more launches that chunks need."""
+"""Walking this many tiles takes less time than the two more launches that chunks need. Looking back needs one."""
 PROGRAMS = 8192
 """How many programs the chunks of rows should make. Columns, which carry a state for each line, make a quarter."""
+LOOKS_BACK = torch.version.hip is None
+"""That one program sees another's notes while both run has been tested on NVIDIA's GPUs alone."""
 
 
 class ScanShape(NamedTuple):
@@ -29,6 +36,8 @@ class ScanShape(NamedTuple):
     """How many tiles are in flight at once, through shared memory."""
     ahead: bool = False
     """Whether the next tile is in flight, in registers."""
+    registers: int | None = None
+    """The most that a thread may have."""
 
 
 class ScanRule(NamedTuple):
@@ -37,10 +46,12 @@ class ScanRule(NamedTuple):
     shapes: tuple[tuple[int, ScanShape], ...]
     """Each with the number of programs that is enough."""
     chunks: ScanShape
+    look_back: ScanShape | None = None
+    """For one pass in place of two. Its tile lies in one line."""
 
 
-def _rule(*shapes: tuple[int, ScanShape], chunks: ScanShape | None = None) -> ScanRule:
-    return ScanRule(shapes, chunks or shapes[0][1])
+def _rule(*shapes: tuple[int, ScanShape], chunks: ScanShape | None = None, back: ScanShape | None = None) -> ScanRule:
+    return ScanRule(shapes, chunks or shapes[0][1], back)
 
 
 _LONG_ROW = ScanShape(4096, 16)
@@ -53,16 +64,19 @@ _FEW_CROSSED = (128, ScanShape(2048, 8, 32, 2, 3))
 
 RULES = {
     # The axis is contiguous. One warp needs no barriers, which suits short rows and dear arithmetic.
-    "rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW),
-    "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
-    "costly rows": _rule((1536, ScanShape(512, 8)), *_ONE_WARP_FIRST[1:], chunks=_ONE_WARP_FIRST[0][1]),
-    "costly half rows": _rule(*_ONE_WARP_FIRST),
+    "rows": _rule(
+        (768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW, back=_LONG_ROW
+    ),
+    "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW, back=_LONG_ROW),
+    "costly rows": _rule((1536, ScanShape(512, 8)), *_ONE_WARP_FIRST[1:], chunks=_ONE_WARP_FIRST[0][1], back=_LONG_ROW),
+    "costly half rows": _rule(*_ONE_WARP_FIRST, back=_LONG_ROW),
     # Where a run cannot be loaded in vectors, or is of dear fp64, it is shorter.
     "odd rows": _rule(
         (3072, ScanShape(256, 8)),
         (256, ScanShape(1024, 8, ahead=True)),
         (128, ScanShape(2048, 8)),
         chunks=ScanShape(1024, 8),
+        back=ScanShape(2048, 8),
     ),
     # Neighbouring lines are contiguous. Odd sizes allow no vectors, and put rows across the edges of sectors.
     "columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
@@ -88,6 +102,44 @@ RULES = {
 }
 
 
+class ScanTile(NamedTuple):
+    extents: Ints
+    shape: ScanShape
+    schedule: Literal["whole", "chunks", "look back"] = "whole"
+
+
+# The lines of a small scan are all outer. Each tile has the axis that neighbouring threads walk.
+GENERAL = {
+    "short lines": (ScanTile((128, 4, 1), ScanShape(512, 4)), OUTER),
+    "columns": (ScanTile((32, 64, 1), ScanShape(2048, 8)), OUTER),
+    "short rows": (ScanTile((4, 128, 1), ScanShape(512, 4)), STEP),
+    "rows": (ScanTile((1, 1024, 1), ScanShape(1024, 4)), STEP),
+}
+
+
+def general_name(lines: int, length: int, inners: int) -> str:
+    """The entry of `GENERAL` for a small scan."""
+    if lines <= 512:  # all run at once, however little of its tile each fills
+        return "rows"
+    if length <= 16:
+        return "short lines"
+    return "columns" if inners >= 8 else "short rows" if length <= 512 else "rows"
+
+
+class Outline(NamedTuple):
+    """All that the tile and the compiled kernel depend on in a `Space`."""
+
+    sizes: Ints
+    """Rounded up."""
+    axes: Ints
+    """For each set of strides, the axis along which it is fastest ..."""
+    vectors: Ints
+    """... and how many elements one access can move there."""
+    ranks: Ints
+    """How many dims make the outer and the inner axis."""
+    wide: bool
+
+
 class Space(NamedTuple):
     """A tensor as outer x length x inner, with one set of strides for each distinct layout. The first is row-major."""
 
@@ -95,25 +147,16 @@ class Space(NamedTuple):
     step: Dim
     inner: list[Dim]
 
-    def sizes(self) -> Ints:
-        return layout.count(self.outer), self.step.size, layout.count(self.inner)
-
-    def dims(self) -> list[Dim]:
-        """The fastest dim of each axis, then the others."""
-        return [self.outer[0], self.step, self.inner[0], *self.outer[1:], *self.inner[1:]]
-
-    def axis(self, strides: int) -> int:
-        """The axis along which this layout is fastest."""
-        fastest = layout.fastest(self.dims()[:3], strides)
-        return fastest if fastest is not None else INNER if self.inner[0].size > 1 else STEP
-
-
-class ScanTile(NamedTuple):
-    extents: Ints
-    shape: ScanShape
-    chunks: int = 1
-    packed: bool = True
-    """Whether to use vector accesses where the sizes allow, at the price of more compiled variants."""
+    def outline(self) -> Outline:
+        outer, step, inner = self
+        dims = [outer[0], step, inner[0], *outer[1:], *inner[1:]]
+        axes, vectors = [], []
+        for strides in range(len(step.strides)):
+            axis = layout.fastest(dims[:3], strides)
+            axes.append(axis if axis is not None else INNER if inner[0].size > 1 else STEP)
+            vectors.append(layout.vector_width(dims, axes[-1], strides))
+        sizes = map(layout.rounded_up, (layout.count(outer), step.size, layout.count(inner)))
+        return Outline(tuple(sizes), tuple(axes), tuple(vectors), (len(outer), len(inner)), layout.needs_wide(dims))
 
 
 def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
@@ -133,11 +176,9 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, layout.collapse([dims[at]], len(layouts))[0], inner)
 
 
-def rule_name(space: Space, costly: bool, ordered: bool, itemsize: int) -> str:
+def rule_name(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> str:
     """The entry of `RULES` for this scan."""
-    _, length, inners = space.sizes()
-    axes = [space.axis(strides) for strides in range(len(space.step.strides))]
-    odd = [layout.vector_width(space.dims(), axis, strides, 4) < 4 for strides, axis in enumerate(axes)]
+    (_, length, inners), axes, odd = outline.sizes, outline.axes, [vector < 4 for vector in outline.vectors]
     if set(axes) == {STEP}:
         if (costly and itemsize == 8) or (length > 512 and any(odd) and (costly or itemsize < 4)):
             return "odd rows"
@@ -156,17 +197,16 @@ def rule_name(space: Space, costly: bool, ordered: bool, itemsize: int) -> str:
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
 
 
-def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int) -> ScanTile:
+def _fit(shape: ScanShape, outline: Outline, costly: bool, itemsize: int) -> ScanTile:
     """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
     if itemsize == 8:  # else registers or shared memory run out
         shape = shape._replace(ahead=False)
         if shape.elements * shape.stages > 2048:
             shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
-    sizes, budget = space.sizes(), min(shape.elements, layout.MAX_TILE)
-    fast = {space.axis(strides) for strides in range(len(space.step.strides))}
-    least = [32, 32, 32]
-    if space.axis(0) != STEP or (len(fast) > 1 and not costly):
-        least[space.axis(0)] = layout.whole_sectors(itemsize)
+    sizes, fast, written = outline.sizes, set(outline.axes), outline.axes[0]
+    budget, least = min(shape.elements, layout.MAX_TILE), [32, 32, 32]
+    if written != STEP or (len(fast) > 1 and not costly):
+        least[written] = layout.whole_sectors(itemsize)
     extents = [extent_for(sizes[axis], shape.width, least[axis]) if axis in fast - {STEP} else 1 for axis in range(3)]
     run = min(shape.run, power_of_two(sizes[STEP]), max(budget // 4, 1))
     while math.prod(extents) * run > budget:
@@ -178,23 +218,30 @@ def _fit(shape: ScanShape, space: Space, costly: bool, itemsize: int) -> ScanTil
     return ScanTile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
-def tile_for(space: Space, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
+@functools.lru_cache(PLANS)
+def tile_for(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
     """`costly` and `ordered` are the operator's, and `itemsize` the first input's."""
-    rule = RULES[rule_name(space, costly, ordered, itemsize)]
-
-    def fit(shape: ScanShape) -> tuple[ScanTile, int, int]:
-        tile = _fit(shape, space, costly, itemsize)
-        counts = [cdiv(size, extent) for size, extent in zip(space.sizes(), tile.extents, strict=True)]
-        return tile, counts[OUTER] * counts[INNER], counts[STEP]
-
+    rule = RULES[rule_name(outline, costly, ordered, itemsize)]
     for enough, shape in rule.shapes:
-        tile, programs, tiles = fit(shape)
+        tile = _fit(shape, outline, costly, itemsize)
+        outers, tiles, inners = map(cdiv, outline.sizes, tile.extents)
         if tiles == 1:  # there is no other tile to have in flight
             return tile._replace(shape=tile.shape._replace(stages=1))
-        if programs >= enough:
+        if outers * inners >= enough:
             return tile
+    if rule.look_back and LOOKS_BACK and outline.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
+        steps = min(rule.look_back.elements // (2 if itemsize == 8 else 1), layout.MAX_TILE)
+        run = max(min(rule.look_back.run // (2 if itemsize == 8 else 1), steps // 4), 1)
+        return ScanTile((1, steps, 1), rule.look_back._replace(run=run), "look back")
     if tiles <= SERIAL_TILES:
         return tile
-    tile, programs, tiles = fit(rule.chunks._replace(ahead=False))  # the tile past a chunk is another program's
+    # The tile past a chunk is another program's, so none is loaded ahead.
+    return _fit(rule.chunks._replace(ahead=False), outline, costly, itemsize)._replace(schedule="chunks")
+
+
+def chunk_tiles(tile: ScanTile, programs: int, tiles: int) -> int:
+    """How many of a line's `tiles` one program takes, where whole lines would make so many `programs`."""
+    if tile.schedule != "chunks":
+        return tiles if tile.schedule == "whole" else 1
     wanted = PROGRAMS // (1 if tile.extents[OUTER] * tile.extents[INNER] == 1 else 4)
-    return tile._replace(chunks=cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))
+    return cdiv(tiles, cdiv(tiles, cdiv(tiles, max(cdiv(wanted, programs), 2))))

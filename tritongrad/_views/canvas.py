@@ -1,6 +1,8 @@
 """Building the gradient of a base from the gradients of its views."""
 
 import bisect
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,36 +44,85 @@ def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
     return base
 
 
+def _keeps_other_dims(region: Region) -> bool:
+    """A None in the key adds an axis, and an integer for a dim of size 1 drops one. A join expects neither."""
+    dropped = [dim for dim, window in enumerate(region.windows) if window.axis is None]
+    only_its_own = not dropped or (region.band is not None and dropped == [region.band.dim])
+    return only_its_own and len(region.view_shape) == len(region.shape) - len(dropped)
+
+
+def plan_join(terms: Sequence[tuple[Region, Tensor]]) -> Run | None:
+    """From gradients like these to their base's in one pass, if the regions are disjoint bands of one dim."""
+    bands = sorted(
+        (region.band, at) for at, (region, _) in enumerate(terms) if region.band and _keeps_other_dims(region)
+    )
+    if len(bands) < len(terms):
+        return None
+    (base, like), dim = terms[0], bands[0][0].dim
+    lengths: list[int] = []
+    pieces: list[Tensor | None] = []
+    position = 0
+    for band, at in bands:
+        if band.dim != dim or band.start < position:
+            return None
+        lengths += band.start - position, band.stop - band.start
+        pieces += None, terms[at][1]
+        position = band.stop
+    buffer = base.shape, base.base_strides, like.dtype
+    join = backend_for(like.device)._joining(buffer, dim, (*lengths, base.shape[dim] - position), [*pieces, None])
+    return lambda *grads: join(*[grads[at] for _, at in bands])
+
+
 class Canvas:
     """A buffer that takes each gradient as it arrives.
 
     While the views are disjoint bands of one dim, the rest stays unwritten, so each element is written once. Any other
     view first zeroes the gaps, and from then on gradients are added.
+
+    Narrow bands would each rewrite every memory sector. While there are only those, they are put aside and then joined.
     """
 
-    def __init__(self, region: Region, grad: Tensor) -> None:
-        self._backend = backend_for(grad.device)
-        self._bands: list[Band] = [region.band] if region.band else []  # sorted; empty once every element holds a value
-        if region.band is None and not region.whole:
-            (self._buffer,) = self._backend._embedding(region, grad)(grad)
-        else:
-            (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
-            self._backend._copy_into(self._buffer, region, grad, False)
+    def __init__(self) -> None:
+        self._buffer: Any = None
+        self._bands: list[Band] = []  # sorted; empty once every element holds a value
+        self._aside: list[tuple[Region, Tensor]] = []
 
-    def add(self, region: Region, grad: Tensor) -> None:
-        if 0 in region.view_shape:
+    def add(self, region: Region, grad: Tensor, lasts: bool = False) -> None:
+        """`lasts` says that `grad` stays as it is until `finish`."""
+        if self._buffer is None and not self._aside:
+            self._backend, self._bands = backend_for(grad.device), [region.band] if region.band else []
+            fresh = True
+        elif 0 in region.view_shape:
             return
-        fresh = self._claim(region.band)
+        else:
+            fresh = self._claim(region.band)
+        if self._buffer is None and fresh and self._is_narrow(region, grad):
+            self._aside.append((region, grad if lasts else self._backend.contiguous(grad)))
+            return
+        if fresh and region.band is None and not region.whole:
+            (self._buffer,) = self._backend._embedding(region, grad)(grad)
+            return
+        if self._buffer is None:
+            (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
+            while self._aside:
+                self._backend._copy_into(self._buffer, *self._aside.pop(), False)
         if not fresh:
             self._zero_gaps()
         self._backend._copy_into(self._buffer, region, grad, not fresh)
 
     def finish(self) -> Tensor:
         """Hand the buffer over, keeping no reference, so that autograd need not copy it."""
+        if self._aside and (join := plan_join(self._aside)):
+            return join(*[grad for _, grad in self._aside])[0]
         self._zero_gaps()
-        buffer = self._buffer
-        del self._buffer
+        buffer, self._buffer = self._buffer, None
         return buffer
+
+    def _is_narrow(self, region: Region, grad: Tensor) -> bool:
+        if region.band is None or not _keeps_other_dims(region):
+            return False
+        dim, start, stop = region.band
+        return (stop - start) * region.base_strides[dim] * grad.itemsize < self._backend._narrow_bytes
 
     def _claim(self, band: Band | None) -> bool:
         bands = self._bands

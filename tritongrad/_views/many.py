@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -13,10 +13,9 @@ from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
 from tritongrad._views import regions, rules
-from tritongrad._views.canvas import Canvas, embed_differentiably
+from tritongrad._views.canvas import Canvas, embed_differentiably, plan_join
 from tritongrad._views.slicing import Index
 from tritongrad.strided._region import Region
-from tritongrad.strided._registry import backend_for
 
 
 class Views(Function):
@@ -62,12 +61,14 @@ class Views(Function):
         used = settings.used(grads)
 
         def paint(*grads: Tensor) -> tuple[Tensor]:
-            canvas = Canvas(used[0][1], grads[used[0][0]])
-            for at, region in used[1:]:
-                canvas.add(region, grads[at])
+            canvas = Canvas()
+            for at, region in used:
+                canvas.add(region, grads[at], lasts=True)
             return (canvas.finish(),)
 
-        return _plan_join(used, grads) or paint
+        if join := plan_join([(region, cast(Tensor, grads[at])) for at, region in used]):
+            return lambda *grads: join(*[grads[at] for at, _ in used])
+        return paint
 
     @classmethod
     def run(cls, plan: Plan, x: Tensor) -> tuple[Tensor, ...]:
@@ -87,34 +88,6 @@ class Views(Function):
             return results[0], None
         parts = (embed_differentiably(region, grads[at]) for at, region in ctx.plan.settings.used(grads))
         return functools.reduce(operator.add, parts), None
-
-
-def _keeps_other_dims(region: Region) -> bool:
-    """A None in the key adds an axis, and an integer for a dim of size 1 drops one. A join expects neither."""
-    dropped = [dim for dim, window in enumerate(region.windows) if window.axis is None]
-    only_its_own = not dropped or (region.band is not None and dropped == [region.band.dim])
-    return only_its_own and len(region.view_shape) == len(region.shape) - len(dropped)
-
-
-def _plan_join(used: Sequence[tuple[int, Region]], grads: Sequence[Any]) -> Run | None:
-    """The gradient in one pass, if the views that are `used` are disjoint bands of one dim."""
-    bands = [(region.band, at) for at, region in used if region.band and _keeps_other_dims(region)]
-    if len(bands) < len(used):
-        return None
-    bands.sort(key=operator.itemgetter(0))
-    base, dim = used[0][1], bands[0][0].dim
-    lengths: list[int] = []
-    pieces: list[Tensor | None] = []
-    position = 0
-    for band, at in bands:
-        if band.dim != dim or band.start < position:
-            return None
-        lengths += band.start - position, band.stop - band.start
-        pieces += None, grads[at]
-        position = band.stop
-    buffer = base.shape, base.base_strides, grads[at].dtype
-    join = backend_for(grads[at].device)._joining(buffer, dim, (*lengths, base.shape[dim] - position), [*pieces, None])
-    return lambda *grads: join(*[grads[at] for _, at in bands])
 
 
 def views(input: Tensor, *keys: Any) -> tuple[Tensor, ...]:

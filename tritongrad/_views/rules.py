@@ -1,5 +1,6 @@
 """When a view goes through our Function."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,7 +15,19 @@ from tritongrad.strided._registry import backend_for
 LEAST_BYTES = 1 << 20, 64 << 20
 """Off a GPU, and on one."""
 
+LONE_ELEMENTS = 1 << 25
+"""A lone view saves only torch's copy of its own elements, and only on a GPU. So many take long enough to gain."""
+
 NOT_INTEGERS = "torch", "the arguments are not plain integers"
+
+
+def gains_alone(view: Tensor) -> bool:
+    """Elements that do not fill memory sectors count four times."""
+    elements = view.numel()
+    if elements * 4 < LONE_ELEMENTS or not view.is_cuda:
+        return False
+    runs = [size for size, stride in zip(view.shape, view.stride(), strict=True) if stride == 1]
+    return elements >= LONE_ELEMENTS or (not view.is_contiguous() and math.prod(runs) * view.itemsize < 32)
 
 
 def choose_view(sized: bool, x: Tensor, *integers: Any, weight: float = 1) -> Verdict:

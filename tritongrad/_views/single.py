@@ -12,7 +12,7 @@ from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._views import rules
 from tritongrad._views.canvas import embed_differentiably, plan_embed
-from tritongrad._views.fusion import join_pool, leave_pool
+from tritongrad._views.fusion import is_first, join_pool, leave_pool
 from tritongrad.strided._region import Region
 
 
@@ -28,6 +28,16 @@ class View(Function):
         region: Region
         is_alias: bool
         writable: bool
+
+    @classmethod
+    def alone(cls, x: Tensor, *args: Any) -> Tensor | None:
+        # The view that is taken here may be dropped, which no mode must notice.
+        if x.is_nested or private.any_function_mode() or not private.can_route() or private.in_dispatch_mode():
+            return None
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return None
+        view = cls.reference(x, *args)
+        return view if not rules.gains_alone(view) and is_first(view, x, cls, args) else None
 
     @classmethod
     def choose(cls, sized: bool, x: Tensor, *args: Any, **unused: Any) -> checks.Verdict:
@@ -48,7 +58,7 @@ class View(Function):
     def run(cls, plan: Plan, x: Tensor) -> Tensor:
         view = cls.under_node(x, plan)
         private.grant((view,), plan.settings.writable)
-        join_pool(view.grad_fn, x, plan.settings.region)
+        join_pool(view.grad_fn, x)
         return view
 
     @staticmethod
@@ -62,7 +72,7 @@ class View(Function):
         plan, pool = ctx.plan, ctx.pool
         region, is_alias = plan.settings.region, plan.settings.is_alias
         # Compiled autograd traces this with a stand-in for the node, and runs no pass of the engine.
-        pooled = isinstance(ctx, BackwardCFunction) and len(pool) > 1
+        pooled = isinstance(ctx, BackwardCFunction) and pool and pool.is_shared()
         if grad is None:
             own = None
         elif is_alias and grad.shape == region.shape:

@@ -68,6 +68,10 @@ class Index(View):
         return regions.basic_key(*rest)
 
     @classmethod
+    def alone(cls, x: Tensor, key: Any) -> Tensor | None:
+        return None if regions.basic_key(key) is None else super().alone(x, key)
+
+    @classmethod
     def choose(cls, sized: bool, x: Tensor, key: Any) -> Verdict:
         verdict = rules.choose_view(sized, x)
         if verdict[0] == "torch":

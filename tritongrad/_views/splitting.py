@@ -1,5 +1,6 @@
 """split, split_with_sizes, chunk, unbind and tensor_split."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Partition(Function):
         # torch's backward is one cat. That is slow for pieces narrower than a few sectors, and otherwise loses only
         # where a piece is unused or misaligned. So wide pieces must be large enough to hide our host time for each.
         narrow = math.prod(shape[dim:]) * x.itemsize < 64 * pieces
-        return rules.choose_view(sized, x, weight=min(1, 32 / pieces) if narrow else 4 / (12 + pieces))
+        return rules.choose_view(sized, x, weight=min(1, 256 / pieces) if narrow else 4 / (12 + pieces))
 
     @classmethod
     def settle(cls, x: Tensor, *args: Any) -> Settings:
@@ -156,7 +157,7 @@ class TensorSplit(View):
     is a slice with a plan and a node of its own, and they share a gradient by fusion.
     """
 
-    op_name, reference = "tensor_split", torch.tensor_split
+    op_name, reference, alone = "tensor_split", torch.tensor_split, None
 
     @staticmethod
     def apply(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0) -> Pieces:
@@ -183,6 +184,49 @@ class TensorSplit(View):
     def run(cls, plan: Plan, x: Tensor) -> Any:
         take = super().run
         return tuple([take(piece, x) for piece in plan.settings])
+
+
+class _Sections(Partition):
+    """The one node behind `JoinedTensorSplit`."""
+
+    reference = torch.tensor_split
+
+
+class JoinedTensorSplit(TensorSplit):
+    """`TensorSplit`, except that three pieces or more that do not overlap share a node, which joins their gradients.
+
+    The caller gets an alias of each. As the only output of a node of its own, that may be written in place.
+    """
+
+    least_bytes = None
+
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, how: Any, dim: Any) -> Verdict:
+        verdict = super().choose(False, x, how, dim)
+        if verdict[0] == "torch" or not sized:
+            return verdict
+        if isinstance(how, (list, tuple)):
+            pieces = len(how) + 1 if all(0 <= a <= b for a, b in itertools.pairwise([0, *how])) else 1
+        else:
+            pieces = int(how) if is_int(how) else 1
+        return rules.choose_view(sized, x, weight=pieces if pieces >= 3 else 1)
+
+    @classmethod
+    def settle(cls, x: Tensor, how: Any, dim: int) -> Any:
+        lengths = tuple([piece.size(dim) for piece in torch.tensor_split(x.detach(), how, dim)])
+        if len(lengths) < 3 or sum(lengths) != x.size(dim):
+            return super().settle(x, how, dim)
+        how = how.tolist() if isinstance(how, Tensor) else how
+        args = how if is_int(how) else tuple(how), dim
+        return Plan(_Sections, _Sections.Settings(args, tuple(x.shape), int(dim) % x.ndim, lengths), True)
+
+    @classmethod
+    def run(cls, plan: Plan, x: Tensor) -> Any:
+        if not isinstance(plan.settings, Plan):
+            return super().run(plan, x)
+        aliases = tuple([piece[...] for piece in _Sections.under_node(x, plan.settings)])
+        private.grant(aliases, bool(private.writable(x)))
+        return aliases
 
 
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
@@ -218,4 +262,4 @@ def tensor_split(input: Tensor, indices_or_sections: Any = None, dim: int = 0, *
         if name not in ("sections", "indices", "tensor_indices_or_sections") or indices_or_sections is not None:
             raise TypeError(f"tensor_split() got an unexpected keyword argument {name!r}")
         indices_or_sections = value
-    return route(TensorSplit, (input, indices_or_sections, dim))
+    return route(JoinedTensorSplit, (input, indices_or_sections, dim))

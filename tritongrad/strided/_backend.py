@@ -18,6 +18,9 @@ class Backend(abc.ABC):
     A destination overlaps neither itself nor the source. A source may have zero strides and must not be written.
     """
 
+    _narrow_bytes = 0
+    """Pieces with fewer neighbouring bytes are much faster to join in one pass than to copy one by one."""
+
     @property
     def name(self) -> str:
         """The path that `record()` reports."""

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import below, divide, load, offsets_along, store, widen
+from tritongrad._launch.tiles import below, divide, load, offsets_along, store, together, widen
 
 
 @triton.jit
@@ -73,9 +73,9 @@ def embed_kernel(
 ) -> None:
     """Walk the dense destination and fetch the elements that lie in the view.
 
-    A window is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out, and
-    TIED names the two dims of a diagonal. RUN divides the fastest size, so that RUN neighbours share the arithmetic of
-    the other dims.
+    A window is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out,
+    STEPPED which skip, and TIED names the two dims of a diagonal. RUN divides the fastest size, so that RUN neighbours
+    share the arithmetic of the other dims.
     """
     lane = tl.arange(0, TILE)
     first = tl.program_id(0).to(INDEX) * TILE
@@ -95,7 +95,7 @@ def embed_kernel(
         if CUT[dim]:
             position -= start
             wanted &= position.to(tl.uint64 if INDEX == tl.int64 else tl.uint32) < span  # also false below zero
-        if STEPPED:
+        if STEPPED[dim]:
             steps = divide(position, step)
             wanted &= steps * step[0] == position
             position = steps
@@ -113,6 +113,7 @@ def join_kernel(
     rows: tl.tensor,
     width: tl.tensor,
     column_tiles: tl.tuple,
+    span: tl.tuple,
     pieces: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -126,13 +127,20 @@ def join_kernel(
 
     A piece is (first tile, first column, last column + 1, row stride, column stride), and a negative row stride stands
     for zeros. Pieces travel as kernel arguments: a table in device memory would need a copy from the host, which a
-    CUDA graph cannot keep. A tile lies in one piece, unless MIXED: narrow pieces share tiles so as to fill sectors.
+    CUDA graph cannot keep.
+
+    A tile lies in one piece, unless MIXED: narrow pieces share tiles so as to fill sectors. Such a tile has `span`
+    columns, and each of its rows holds as many rows of the destination as fit.
     """
     program = tl.program_id(0).to(INDEX)
     row_tile = divide(program, column_tiles)
-    row = row_tile * ROWS + tl.arange(0, ROWS)
+    row = (row_tile * ROWS + tl.arange(0, ROWS))[:, None]
     tile = program - row_tile * column_tiles[0]
-    column = pieces[0][1] + tile * COLUMNS + tl.arange(0, COLUMNS)
+    lane = tl.arange(0, COLUMNS).to(INDEX)
+    if MIXED:
+        fold, folds = divide(lane, span), COLUMNS // span[0]
+        column = pieces[0][1] + (tile - fold) * span[0] + lane
+        row = row * folds + fold[None, :]
 
     base = ptrs[1]
     first, start, stop, row_stride, column_stride = pieces[0]
@@ -145,15 +153,38 @@ def join_kernel(
         row_stride = tl.where(before, row_stride, pieces[piece][3])
         column_stride = tl.where(before, column_stride, pieces[piece][4])
     if MIXED:
-        stop = pieces[len(pieces) - 1][2]
-        used = row_stride >= 0
-        if SRC_VECTOR > 1:  # a lone column becomes a scalar, on which a hint of rank 2 crashes the compiler
-            used = tl.max_constancy(used, [1, SRC_VECTOR])
+        last = tl.where((fold < folds) & (column < pieces[len(pieces) - 1][2]), rows, 0)
+        inside = tl.max_constancy(row < last[None, :], [1, DST_VECTOR])
+        used = tl.max_constancy(row_stride >= 0, [1, SRC_VECTOR])
     else:
-        column = start + (tile - first) * COLUMNS + tl.arange(0, COLUMNS)
+        column = start + (tile - first) * COLUMNS + lane
+        inside = (row < rows) & below(column, stop, DST_VECTOR)[None, :]
         used = row_stride >= tl.zeros((1, 1), INDEX)
 
-    inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
-    src_offsets = row[:, None] * row_stride + (column[None, :] - start) * column_stride
+    src_offsets = row * row_stride + (column[None, :] - start) * column_stride
     value = load(base, src_offsets, inside & used, 0, 1, SRC_VECTOR, ALIGNED)
-    store(ptrs[0], row[:, None] * width + column[None, :], value, inside, 1, DST_VECTOR, ALIGNED)
+    store(ptrs[0], row * width + column[None, :], value, inside, 1, DST_VECTOR, ALIGNED)
+
+
+@triton.jit
+def interleave_kernel(
+    ptrs: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    row_strides: tl.tuple,
+    ROWS: tl.constexpr,
+    DST_VECTOR: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """`join_kernel` for many pieces of one column each, which must be read along their rows to be read in sectors."""
+    row = tl.program_id(0).to(INDEX) * ROWS + tl.arange(0, ROWS)
+    columns = ()
+    for piece in tl.static_range(len(row_strides)):
+        stride = row_strides[piece]
+        columns += (load(ptrs[1 + piece], row * stride, (row < rows) & (stride >= 0), 0, 0, 1, ALIGNED),)
+    column = start + tl.arange(0, len(row_strides))
+    inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
+    store(ptrs[0], row[:, None] * width + column[None, :], together(columns), inside, 1, DST_VECTOR, ALIGNED)

@@ -9,14 +9,15 @@ from tritongrad._launch.launch import DTYPES, Buffer
 from tritongrad._launch.layout import Ints
 from tritongrad._routing.plan import Run
 from tritongrad.strided._backend import PORTABLE, Backend
-from tritongrad.strided._plans import INTEGERS, plan_copy, plan_copy_into, plan_embed, plan_fill, plan_join
+from tritongrad.strided._joins import plan_join
+from tritongrad.strided._plans import INTEGERS, plan_copy, plan_copy_into, plan_embed, plan_fill
 from tritongrad.strided._region import Region
 
 
 class TritonBackend(Backend):
     """Where a kernel does not compile or load, the portable form does its work."""
 
-    name = "triton"
+    name, _narrow_bytes = "triton", 64
 
     def fill(self, dst: Tensor, value: complex) -> None:
         size = dst.element_size()

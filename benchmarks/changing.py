@@ -1,0 +1,102 @@
+"""Steps whose length changes every time: what they compile, and what a shape costs when it is first seen."""
+
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tritongrad
+from benchmarks.case import Shape
+from benchmarks.results import Row, setup
+from benchmarks.timing import synchronize
+
+LENGTHS, BATCH = range(8, 2001), 10
+
+
+def _losses(ops: Any, scores: torch.Tensor, points: torch.Tensor) -> torch.Tensor:
+    """A drawdown, a ranking loss and a Chamfer distance, as a training loop would have them."""
+    wealth = ops.cumsum(scores, 1)
+    drawdown, ranking = ops.cummax(wealth, 1).values - wealth, ops.logcumsumexp(scores, 1) - scores
+    return drawdown.mean() + ranking.mean() + ops.cdist(points, points.flip(1) + 1, 1).amin(-1).mean()
+
+
+# For each case, the operands' shapes at a length, and the step's forward in the ops of a module.
+CASES: dict[str, tuple[Callable[[int], Sequence[Shape]], Callable[..., torch.Tensor]]] = {
+    "cummax 16xT": (lambda t: [(16, t)], lambda ops, x: ops.cummax(x, 1).values),
+    "cumsum 16xTx64 dim 1": (lambda t: [(16, t, 64)], lambda ops, x: ops.cumsum(x, 1)),
+    "cumsum 8192xT": (lambda t: [(8192, t)], lambda ops, x: ops.cumsum(x, 1)),
+    "cumprod 1024xT": (lambda t: [(1024, t)], lambda ops, x: ops.cumprod(x, 1)),
+    "logcumsumexp BxT": (lambda t: [(1 + t * 7 % 64, t)], lambda ops, x: ops.logcumsumexp(x, 1)),
+    "dist 16xT": (lambda t: [(16, t)] * 2, lambda ops, a, b: ops.dist(a, b)),
+    "cdist Tx32 p=1": (lambda t: [(t, 32), (8 + t * 7 % 1993, 32)], lambda ops, a, b: ops.cdist(a, b, 1)),
+    "cdist 8xTx3": (lambda t: [(8, t, 3)] * 2, lambda ops, a, b: ops.cdist(a, b)),
+    "chunk 16xTx768": (lambda t: [(16, t, 768)], lambda ops, x: ops.chunk(x, 3, -1)[1]),
+    "losses 16xT": (lambda t: [(16, t), (2, t, 3)], _losses),
+}
+
+
+def _lengths(toy: bool) -> list[int]:
+    return list(range(2, 6)) if toy else random.Random(0).sample(LENGTHS, 1000)
+
+
+def _inputs(case: str, length: int, device: str, toy: bool) -> list[torch.Tensor]:
+    shapes = [[min(size, 3) if toy and size != length else size for size in shape] for shape in CASES[case][0](length)]
+    return [torch.empty(shape, device=device).uniform_(0.99, 1.01).requires_grad_() for shape in shapes]
+
+
+def _seconds(case: str, ops: Any, batch: Sequence[Sequence[torch.Tensor]], device: str) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for inputs in batch:
+        torch.autograd.grad(CASES[case][1](ops, *inputs).sum(), inputs)
+    synchronize(device)
+    return (time.perf_counter() - start) / len(batch)
+
+
+def _compile(case: str, cache: Path, device: str, toy: bool) -> tuple[int, float]:
+    """How many kernels all the lengths compile into an empty `cache`, and the seconds of the steps that do."""
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    _seconds(case, torch, [_inputs(case, _lengths(toy)[0], device, toy)], device)  # torch's first call is not ours
+    kernels, seconds = 0, 0.0
+    for length in _lengths(toy):
+        taken = _seconds(case, tritongrad, [_inputs(case, length, device, toy)], device)
+        earlier, kernels = kernels, len(list(cache.glob("*/*.ttir")))
+        seconds += taken * (kernels > earlier)
+    return kernels, seconds
+
+
+def _time(case: str, cache: Path, device: str, toy: bool) -> tuple[float, float]:
+    """Our seconds and eager's for a step on a new shape. The first half of the lengths only loads the kernels."""
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    lengths, size = _lengths(toy), 1 if toy else BATCH
+    times: dict[Any, list[float]] = {tritongrad: [], torch: []}
+    for turn, at in enumerate(range(0, len(lengths), size)):
+        batch = [_inputs(case, length, device, toy) for length in lengths[at : at + size]]
+        for ops in list(times)[:: 1 if turn % 2 else -1]:
+            times[ops].append(_seconds(case, ops, batch, device))
+    ours, eager = (each[len(each) // 2 :] for each in times.values())
+    lead = statistics.median(theirs / mine for mine, theirs in zip(ours, eager, strict=True))
+    return statistics.median(ours), statistics.median(ours) * lead
+
+
+def measure_changing(cases: Sequence[str], device: str, toy: bool, workers: int) -> list[Row]:
+    """The cases compile side by side, each in a fresh process. One more then times them in turn."""
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [(case, Path(folder, str(number)), device, toy) for number, case in enumerate(cases)]
+        with context.Pool(min(workers, len(jobs)), maxtasksperchild=1) as pool:
+            compiled = pool.starmap(_compile, jobs, chunksize=1)
+        with context.Pool(1) as pool:
+            timed = pool.starmap(_time, jobs)
+    return [
+        {"table": "changing", "seed": "", "name": case, "kernels": str(kernels), "compiling_s": f"{seconds:.1f}"}
+        | {"ours_us": f"{ours * 1e6:.1f}", "eager_us": f"{eager * 1e6:.1f}", **setup(device, toy)}
+        for case, (kernels, seconds), (ours, eager) in zip(cases, compiled, timed, strict=True)
+    ]

@@ -1,0 +1,163 @@
+"""A scan's tile, and how it is read and written.
+
+A tile is outers x groups x inners, and each of its entries stands for a run of consecutive steps. A run is a tuple of
+tensors, so it lies in one thread whatever layout Triton picks. Only the runs' totals cross threads, and reversing a run
+or looking one step along it costs nothing. Triton's scan of a whole tile takes two to three times the instructions.
+"""
+
+# Triton grows tuples in unrolled loops, which mypy cannot type.
+# mypy: disable-error-code="assignment, misc, var-annotated"
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritongrad._launch.tiles import load, store, together
+from tritongrad._scans import tiling
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the kernel reads or writes one tensor. A write to pointer -1 is left out."""
+
+    pointer: int
+    strides: int
+    """Which set of strides it has."""
+    axis: int
+    """Its fastest: outer, step or inner."""
+    vector: int
+    ahead: int
+    """How many steps a read looks ahead, in the direction of the scan."""
+    past_ends: int
+    """What a read finds there."""
+
+
+class Place(NamedTuple):
+    """Where a program's lines lie."""
+
+    ptrs: tl.tuple
+    starts: tl.tuple
+    """For each set of strides, the offset of each line."""
+    step_strides: tl.tuple
+    lines: tl.tensor
+    """Which lines exist."""
+    length: tl.tensor
+
+
+STEP = tl.constexpr(tiling.STEP)
+
+
+@triton.jit
+def _apart(x: tl.tensor) -> tl.tuple:
+    """A tuple of the slices along the last dim."""
+    if x.shape[3] == 2:
+        slices = tl.split(x)
+    else:
+        evens, odds = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2], x.shape[3] // 2, 2)))
+        evens, odds = _apart(evens), _apart(odds)
+        slices = ()
+        for at in tl.static_range(len(evens)):
+            slices += (evens[at], odds[at])
+    return slices
+
+
+@triton.jit
+def in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
+    """From the order of memory to the order of the scan, and back."""
+    turned = ()
+    for at in tl.static_range(len(run)):
+        turned += (run[len(run) - 1 - at if REVERSE else at],)
+    return turned
+
+
+@triton.jit
+def _locate(place: Place, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
+    """Offsets and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
+    stride = place.step_strides[ACCESS.strides]
+    offsets = place.starts[ACCESS.strides] + at * stride
+    if WIDTH == 1:
+        mask = place.lines & (at >= 0) & (at < place.length)
+    else:
+        further = tl.arange(0, WIDTH).to(at.dtype)[None, None, None, :]
+        offsets = offsets[:, :, :, None] + further * stride
+        each = at[:, :, :, None] + further
+        inside = tl.max_constancy((each >= 0) & (each < place.length), [1, 1, 1, tl.constexpr(ACCESS.vector)])
+        mask = place.lines[:, :, :, None] & inside
+    return offsets, mask
+
+
+@triton.jit
+def _load(place: Place, at: tl.tensor, WIDTH: tl.constexpr, READ: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    offsets, mask = _locate(place, at, WIDTH, READ)
+    VECTOR: tl.constexpr = WIDTH if READ.axis == STEP else READ.vector
+    AXIS: tl.constexpr = READ.axis if WIDTH == 1 else 3
+    return load(place.ptrs[READ.pointer], offsets, mask, READ.past_ends, AXIS, VECTOR, ALIGNED)
+
+
+@triton.jit
+def _read(
+    place: Place, low: tl.tensor, RUN: tl.constexpr, READ: tl.constexpr, REVERSE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tuple:
+    """The run whose lowest position is `low`, in the order of the scan."""
+    WIDTH: tl.constexpr = READ.vector if READ.axis == STEP else 1
+    run = ()
+    for at in tl.static_range(0, RUN, WIDTH):
+        loaded = _load(place, low + at, WIDTH, READ, ALIGNED)
+        run += (loaded,) if WIDTH == 1 else _apart(loaded)
+    SHIFT: tl.constexpr = -READ.ahead if REVERSE else READ.ahead
+    if SHIFT != 0:
+        edge = (_load(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED),)
+        run = run[1:] + edge if SHIFT > 0 else edge + run[: RUN - 1]
+    return in_order(run, REVERSE)
+
+
+@triton.jit
+def read_all(
+    place: Place,
+    step: tl.tensor,
+    RUN: tl.constexpr,
+    READS: tl.constexpr,
+    REVERSE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """Each input's run from `step` on."""
+    runs = ()
+    for read in tl.static_range(len(READS)):
+        runs += (_read(place, place.length - RUN - step if REVERSE else step, RUN, READS[read], REVERSE, ALIGNED),)
+    return runs
+
+
+@triton.jit
+def write(place: Place, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
+    """`run` is in the order of memory."""
+    if WRITE.axis == STEP and len(run) > 1:
+        # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
+        offsets, mask = _locate(place, low, len(run), WRITE)
+        store(place.ptrs[WRITE.pointer], offsets, together(run), mask, 3, WRITE.vector, ALIGNED)
+    else:
+        for at in tl.static_range(len(run)):
+            offsets, mask = _locate(place, low + at, 1, WRITE)
+            store(place.ptrs[WRITE.pointer], offsets, run[at], mask, WRITE.axis, WRITE.vector, ALIGNED)
+
+
+@triton.jit
+def from_group(x: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """x[:, group, :] for every group, where -1 is the last."""
+    # For a gather of more than one dim Triton would move the whole axis into one warp, and every run with it.
+    outer, inner = tl.arange(0, x.shape[0])[:, None, None], tl.arange(0, x.shape[2])[None, None, :]
+    index = tl.broadcast_to((outer * x.shape[1] + (group & (x.shape[1] - 1))) * x.shape[2] + inner, x.shape)
+    return tl.reshape(tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(index, (x.numel,)), 0), x.shape)
+
+
+@triton.jit
+def as_tuple(words: tl.tuple, WORDS: tl.constexpr) -> tl.tuple:
+    """Triton's scan wants a lone word bare."""
+    return (words,) if WORDS == 1 else words
+
+
+@triton.jit
+def across_groups(words: tl.tuple, OP: tl.constexpr) -> tl.tuple:
+    """The inclusive scan of one state for each group."""
+    return as_tuple(tl.associative_scan(words[0] if len(words) == 1 else words, 1, OP.combine), len(words))
