@@ -1,5 +1,6 @@
 """Steps whose length changes every time: what they compile, and what a shape costs when it is first seen."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -7,6 +8,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +45,10 @@ CASES: dict[str, tuple[Callable[[int], Sequence[Shape]], Callable[..., torch.Ten
 }
 
 
-def _lengths(toy: bool) -> list[int]:
-    return list(range(2, 6)) if toy else random.Random(0).sample(LENGTHS, 1000)
+def _lengths(toy: bool) -> tuple[list[int], list[int]]:
+    """Those that compile, and others that are timed."""
+    lengths = [2, 3, 4, 5] if toy else random.Random(0).sample(LENGTHS, 1300)
+    return (lengths[:2], lengths[2:]) if toy else (lengths[:1000], lengths[1000:])
 
 
 def _inputs(case: str, length: int, device: str, toy: bool) -> list[torch.Tensor]:
@@ -61,42 +66,42 @@ def _seconds(case: str, ops: Any, batch: Sequence[Sequence[torch.Tensor]], devic
 
 
 def _compile(case: str, cache: Path, device: str, toy: bool) -> tuple[int, float]:
-    """How many kernels all the lengths compile into an empty `cache`, and the seconds of the steps that do."""
+    """How many kernels the lengths compile into an empty `cache`, and the seconds of the steps that do."""
     os.environ["TRITON_CACHE_DIR"] = str(cache)
-    _seconds(case, torch, [_inputs(case, _lengths(toy)[0], device, toy)], device)  # torch's first call is not ours
-    kernels, seconds = 0, 0.0
-    for length in _lengths(toy):
+    lengths, kernels, seconds = _lengths(toy)[0], 0, 0.0
+    _seconds(case, torch, [_inputs(case, max(lengths), device, toy)], device)  # torch's first call is not ours
+    for length in lengths:
         taken = _seconds(case, tritongrad, [_inputs(case, length, device, toy)], device)
         earlier, kernels = kernels, len(list(cache.glob("*/*.ttir")))
         seconds += taken * (kernels > earlier)
     return kernels, seconds
 
 
-def _time(case: str, cache: Path, device: str, toy: bool) -> tuple[float, float]:
-    """Our seconds and eager's for a step on a new shape. The first half of the lengths only loads the kernels."""
-    os.environ["TRITON_CACHE_DIR"] = str(cache)
-    lengths, size = _lengths(toy), 1 if toy else BATCH
+def _time(case: str, device: str, toy: bool) -> tuple[float, float]:
+    """Our median seconds for a step on a new shape, and the median lead over eager on the same shapes."""
+    lengths, size = _lengths(toy)[1], 1 if toy else BATCH
     times: dict[Any, list[float]] = {tritongrad: [], torch: []}
     for turn, at in enumerate(range(0, len(lengths), size)):
         batch = [_inputs(case, length, device, toy) for length in lengths[at : at + size]]
         for ops in list(times)[:: 1 if turn % 2 else -1]:
             times[ops].append(_seconds(case, ops, batch, device))
-    ours, eager = (each[len(each) // 2 :] for each in times.values())
-    lead = statistics.median(theirs / mine for mine, theirs in zip(ours, eager, strict=True))
-    return statistics.median(ours), statistics.median(ours) * lead
+    return statistics.median(times[tritongrad]), statistics.median(map(truediv, times[torch], times[tritongrad]))
 
 
 def measure_changing(cases: Sequence[str], device: str, toy: bool, workers: int) -> list[Row]:
-    """The cases compile side by side, each in a fresh process. One more then times them in turn."""
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = [(case, Path(folder, str(number)), device, toy) for number, case in enumerate(cases)]
-        with context.Pool(min(workers, len(jobs)), maxtasksperchild=1) as pool:
-            compiled = pool.starmap(_compile, jobs, chunksize=1)
-        with context.Pool(1) as pool:
-            timed = pool.starmap(_time, jobs)
+    """Each case has a fresh process. They compile side by side, and are then timed in turn."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        processes = {case: stack.enter_context(ProcessPoolExecutor(1, context)) for case in cases}
+
+        def compile_in(case: str) -> tuple[int, float]:
+            return processes[case].submit(_compile, case, Path(folder, str(cases.index(case))), device, toy).result()
+
+        with ThreadPoolExecutor(workers) as threads:
+            compiled = list(threads.map(compile_in, cases))
+        timed = [processes[case].submit(_time, case, device, toy).result() for case in cases]
     return [
         {"table": "changing", "seed": "", "name": case, "kernels": str(kernels), "compiling_s": f"{seconds:.1f}"}
-        | {"ours_us": f"{ours * 1e6:.1f}", "eager_us": f"{eager * 1e6:.1f}", **setup(device, toy)}
-        for case, (kernels, seconds), (ours, eager) in zip(cases, compiled, timed, strict=True)
+        | {"ours_us": f"{ours * 1e6:.1f}", "eager_us": f"{ours * lead * 1e6:.1f}", **setup(device, toy)}
+        for case, (kernels, seconds), (ours, lead) in zip(cases, compiled, timed, strict=True)
     ]

@@ -220,7 +220,7 @@ def test_a_launch_skips_tritons_wrapper_unless_that_has_work_to_do(bundled, scra
     monkeypatch.setattr(shortcuts, "empty_on_current_gpu", lambda shape, *layout: memory[shape[0]])
     step = launch.Launch(launch.Kernel(_several_views, (torch.float32,) * 2, wide=False, warps=1), 5, (7,))
     planned = launch.Launches(
-        [((0,), (1,), torch.float32)], [step.on(2, 0, start=4), step], [((1,), (1,), torch.float32)]
+        [((0,), (1,), torch.float32)], [step.on(2, 0, start=4), step.on(0, 1)], [((1,), (1,), torch.float32)]
     )
     out, spare, given = (row.data_ptr() for row in memory)
 

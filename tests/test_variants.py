@@ -1,7 +1,6 @@
 """A length that changes at every step compiles few kernels, plans little, and fills no cache without bound."""
 
 import random
-import sys
 
 import pytest
 import torch

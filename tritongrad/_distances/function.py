@@ -77,5 +77,7 @@ class Norm(Function):
         if problem.p == 0:
             results = [torch.zeros_like(x) for x in saved[:2]]
         else:
-            results = plan.backward(grad, *saved) or formulas.gradients(problem, grad, *problem.as_saved(*saved[:2]))
+            results = plan.backward(ctx, grad, *saved) or formulas.gradients(
+                problem, grad, *problem.as_saved(*saved[:2])
+            )
         return results[0] if problem.wanted[0] else None, results[-1] if problem.wanted[1] else None, None

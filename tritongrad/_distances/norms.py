@@ -67,7 +67,7 @@ class Dist(Norm):
 
     @classmethod
     def outline(cls, a: Tensor, b: Tensor, *unused: Any) -> tuple[bool, ...]:
-        return a.numel() == 0, b.numel() == 0, broadcast(a.shape, b.shape) is None
+        return a.numel() == 0, b.numel() == 0, a.shape == b.shape or broadcast(a.shape, b.shape) is not None
 
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Problem:

@@ -1,5 +1,8 @@
 """cdist and pdist. Inductor has no lowering of its own for them, and torch's backward holds an n x m x d buffer."""
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,16 +59,13 @@ class CDist(Norm):
         if _torch_multiplies(a, b, p, mode):
             # A checkpoint or a compiled graph must take the same path again, whatever the routing then is.
             sized = sized or torch.compiler.is_dynamo_compiling() or private.saved_tensor_hooks()
-            if mode == _ALWAYS or (sized and _product_is_faster(a, b)):
+            if mode == _ALWAYS or (sized and _product_is_faster(a.shape, b.shape)):
                 return "torch", "a matrix product is asked for, or is faster"
         return checks.at_any_size(a, b)
 
     @classmethod
     def outline(cls, a: Tensor, b: Tensor, p: Any, mode: Any) -> tuple[Any, ...]:
-        if min(a.ndim, b.ndim) < 2:
-            return a.shape, b.shape
-        fit = a.shape[-1] == b.shape[-1], broadcast(a.shape[:-2], b.shape[:-2]) is None, a.numel() == 0, b.numel() == 0
-        return *fit, _torch_multiplies(a, b, p, mode), _product_is_faster(a, b)
+        return _outline(a.shape, b.shape)
 
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, mode: str) -> Problem:
@@ -119,8 +119,15 @@ def _torch_multiplies(a: Tensor, b: Tensor, p: float, mode: str) -> bool:
     return p == 2 and (mode == _ALWAYS or (mode == _IF_NECESSARY and (a.shape[-2] > 25 or b.shape[-2] > 25)))
 
 
-def _product_is_faster(a: Tensor, b: Tensor) -> bool:
-    return a.shape[-1] >= 16 and max(a.numel() * b.shape[-2], b.numel() * a.shape[-2]) >= 1 << 27
+def _product_is_faster(a: Sequence[int], b: Sequence[int]) -> bool:
+    return a[-1] >= 16 and max(math.prod(a) * b[-2], math.prod(b) * a[-2]) >= 1 << 27
+
+
+@functools.lru_cache(64)
+def _outline(a: torch.Size, b: torch.Size) -> tuple[Any, ...]:
+    if min(len(a), len(b)) < 2 or 0 in a or 0 in b or a[-1] != b[-1] or broadcast(a[:-2], b[:-2]) is None:
+        return a, b
+    return max(a[-2], b[-2]) > 25, _product_is_faster(a, b)
 
 
 def _is_half(x: Any) -> bool:

@@ -1,9 +1,10 @@
-"""Pure planning for the distance kernels: from layouts to a schedule, a split and the launches."""
+"""Pure planning for the distance kernels. What a stand-in decides is cached, so new sizes cost only arithmetic."""
 
 import functools
 import math
+from collections.abc import Sequence
 from itertools import compress
-from operator import mul
+from operator import itemgetter, mul
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from tritongrad._distances import kernels, tiling
 from tritongrad._distances.problem import Problem, broadcast
-from tritongrad._distances.schedule import Schedule, close_to, general, pattern_of, schedule_for
+from tritongrad._distances.schedule import Pattern, close_to, general, pattern_of, schedule_for, strides_like
 from tritongrad._distances.tiling import TARGET
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
@@ -19,86 +20,107 @@ from tritongrad._launch.layout import PLANS, Ints, cdiv, divisor
 from tritongrad._launch.tiles import triton_type
 
 Dtypes = tuple[torch.dtype, ...]
+Like = tuple[Ints, Pattern | None, torch.dtype]
+"""A stand-in for an operand: its shape, the pattern of its strides and its dtype."""
 
 
-def _strides_along(shape: Ints, sizes: Ints, strides: Ints) -> Ints:
-    """The strides of a tensor when it is broadcast to `shape`."""
-    own = [0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)]
-    return *(0,) * (len(shape) - len(own)), *own
+def _stand_ins(problem: Problem, a: Tensor, b: Tensor, outputs: int) -> list[Like]:
+    nbytes = max(a.nbytes, b.nbytes, outputs * a.itemsize)
+    rounded = general if nbytes < (tiling.SMALL_PAIRS if problem.pairs else tiling.SMALL) else close_to
+    found: list[Like] = []
+    for x in (a, b):
+        sizes = x.shape
+        # The length of the rows that make pairs seldom changes, and each is read many times.
+        shape = (*map(rounded, sizes[:-1]), close_to(sizes[-1])) if problem.pairs else tuple(map(rounded, sizes))
+        found.append((shape, _pattern(x), x.dtype))
+    return found
 
 
-def _result_strides(problem: Problem, shape: Ints, strides: Ints) -> Ints:
-    """From the strides of a tensor shaped like the result to those along `shape`."""
-    if problem.triangle:
-        # The kernel indexes the triangle itself. These only keep the two dims apart and carry the stride.
-        return 2 * shape[0] + 1, strides[0], 0
-    along = list(strides)
+def _pattern(x: Tensor) -> Pattern | None:
+    return None if x.is_contiguous() else pattern_of(x.shape, x.stride())
+
+
+class _Operand(NamedTuple):
+    """A stand-in along the broadcast shape."""
+
+    strides: Ints
+    dims: Ints
+    """Which of its own dims each is, from 1. Along 0 it stands still."""
+
+
+def _operands(problem: Problem, shape: Ints, shapes: Sequence[Ints], strides: Sequence[Ints]) -> list[_Operand]:
+    def along(a: Ints, b: Ints) -> list[Ints]:
+        both = zip(problem.aligned_dims(*shapes), problem.aligned_dims(a, b), strict=True)
+        own = [[n if size > 1 else 0 for size, n in zip(sizes, each, strict=True)] for sizes, each in both]
+        return [(*[0] * (len(shape) - len(each)), *each) for each in own]
+
+    return list(map(_Operand, along(*strides), along(*[tuple(range(1, len(each) + 1)) for each in shapes])))
+
+
+def _result(problem: Problem, shape: Ints, pattern: Pattern | None) -> _Operand:
+    """A tensor that is shaped like the result."""
+    if problem.triangle:  # the kernel indexes it itself, so these strides only keep the two dims apart
+        return _Operand((2 * shape[0] + 1, 1, 0), (0, 1, 0))
+    own = problem.result_shape(shape)
+    strides, dims = list(strides_like(own, pattern)), list(range(1, len(own) + 1))
     for dim in problem.reduced(len(shape)):
-        along[dim : dim + problem.keepdim] = (0,)
-    return tuple(along)
+        strides[dim : dim + problem.keepdim] = dims[dim : dim + problem.keepdim] = (0,)
+    return _Operand(tuple(strides), tuple(dims))
 
 
-def _stand_in(problem: Problem, shape: Ints, nbytes: int) -> Ints:
-    """The shape to schedule for, where the largest tensor has so many bytes."""
-    if nbytes >= (tiling.SMALL_PAIRS if problem.pairs else tiling.SMALL):
-        return tuple(map(close_to, shape))
-    if problem.pairs:  # the rows' length seldom changes, and each is read many times
-        return *map(general, shape[:-1]), close_to(shape[-1])
-    return tuple(map(general, shape))
-
-
-class _Reduction(NamedTuple):
-    """What `norm_kernel` and `gradient_kernel` have in common."""
-
-    schedule: Schedule
+class _Work(NamedTuple):
     wide: bool
     programs: int
     splits: int
     scalars: tuple[Any, ...]
 
 
-def _reduction(
-    problem: Problem, shape: Ints, stand_in: Ints, strides: list[Ints], outputs: int, itemsize: int
-) -> _Reduction:
-    triangular: Ints = () if not problem.triangle else (TARGET,) if len(strides) == 3 else (3, 4)
-    patterns = {each: pattern_of(shape, each) for each in set(strides)}
-    schedule = schedule_for(stand_in, tuple(map(patterns.get, strides)), problem.pairs, triangular, itemsize)
+class _Reduction:
+    """`norm_kernel` or `gradient_kernel`, for all tensors that are like some stand-ins."""
 
-    sizes = tuple([math.prod(map(shape.__getitem__, members)) for members in schedule.members])
-    tiles = list(map(cdiv, sizes, schedule.extents))
-    steps = math.prod(compress(tiles, schedule.tiling.reduced))
-    programs = math.prod(tiles) // steps
-    # A long walk also lets rounding errors pile up, so even a busy GPU splits one.
-    wanted = max(tiling.PROGRAMS // programs if programs * 3 <= tiling.PROGRAMS else 1, cdiv(steps, 1024))
-    share = max(cdiv(steps, wanted), min(steps, tiling.SERIAL_TILES))
-    splits = cdiv(steps, share)
+    def __init__(self, problem: Problem, shape: Ints, operands: list[_Operand], itemsize: int) -> None:
+        triangular: Ints = () if not problem.triangle else (TARGET,) if len(operands) == 3 else (3, 4)
+        self.problem, self.kernels = problem, dict[tuple[bool, bool], Kernel]()
+        self.schedule = schedule_for(shape, [each.strides for each in operands], problem.pairs, triangular, itemsize)
+        firsts = [members[0] if members else None for members in self.schedule.members]
+        self._picks = [itemgetter(*[0 if at is None else each.dims[at] for at in firsts]) for each in operands]
 
-    wide = (
-        max(steps, 2 * splits * outputs) >= 2**30
-        or max(*sizes, *[sum(map(mul, shape, each)) for each in patterns]) >= layout.WIDE_FROM
-        or any(shape[0] ** 2 * strides[operand][1] >= 2**31 for operand in triangular)
-    )
-    along = tuple([tuple([each[members[0]] if members else 0 for members in schedule.members]) for each in strides])
-    scalars = (sizes, tuple(map(divisor, tiles)), along), steps, share, outputs, float(problem.p)
-    return _Reduction(schedule, wide, programs * splits, splits, scalars)
+    def work(self, shape: Ints, strides: Sequence[Ints], outputs: int) -> _Work:
+        """For the broadcast `shape`, and each operand's own `strides`."""
+        schedule = self.schedule
+        sizes = tuple([math.prod(map(shape.__getitem__, members)) for members in schedule.members])
+        along = tuple([pick((0, *each)) for pick, each in zip(self._picks, strides, strict=True)])
+        tiles = list(map(cdiv, sizes, schedule.extents))
+        steps = math.prod(compress(tiles, schedule.tiling.reduced))
+        programs = math.prod(tiles) // steps
+        # A long walk also lets rounding errors pile up, so even a busy GPU splits one.
+        wanted = max(tiling.PROGRAMS // programs if programs * 3 <= tiling.PROGRAMS else 1, cdiv(steps, 1024))
+        share = max(cdiv(steps, wanted), min(steps, tiling.SERIAL_TILES))
+        splits = cdiv(steps, share)
 
+        reach = max([sum(map(mul, sizes, each)) for each in along])
+        if self.problem.triangle:
+            reach = max(reach, 2 * shape[0] ** 2, *[shape[0] ** 2 * each[0] for each in strides[3:]])
+        wide = max(reach, *sizes, 2 * steps, 4 * splits * outputs) >= layout.WIDE_FROM
+        scalars = (sizes, tuple(map(divisor, tiles)), along), steps, share, outputs, self.problem.p
+        return _Work(wide, programs * splits, splits, scalars)
 
-def _tiled(function: Any, problem: Problem, schedule: Schedule, wide: bool, dtypes: Dtypes, **more: Any) -> Kernel:
-    constants = {"METHOD": problem.method, "REAL": triton_type(problem.real), "TILING": schedule.tiling}
-    return Kernel(function, dtypes, wide=wide, warps=schedule.warps, **constants, ACCESS=schedule.accesses, **more)
-
-
-@functools.lru_cache(PLANS)
-def _norm_kernel(problem: Problem, schedule: Schedule, wide: bool, dtypes: Dtypes, writes: Ints) -> Kernel:
-    packed = schedule.packed(0, 1, *[TARGET] * (len(dtypes) - 2))
-    return _tiled(kernels.norm_kernel, problem, schedule, wide, dtypes, packed=packed, WRITES=writes)
-
-
-@functools.lru_cache(PLANS)
-def _gradient_kernel(problem: Problem, schedule: Schedule, wide: bool, dtypes: Dtypes, sums: bool) -> Kernel:
-    packed = schedule.packed(*(0, 1, 2, 3, 4, 4, 5)[: len(dtypes)])
-    flags = {"TIES": problem.shares_ties, "SUMS": sums, "AHEAD": sums and schedule.streaming}
-    return _tiled(kernels.gradient_kernel, problem, schedule, wide, dtypes, packed=packed, **flags)
+    def kernel(self, function: Any, work: _Work, dtypes: Dtypes, follows: Ints, **constants: Any) -> Kernel:
+        """Make the kernel for such `work`. Each pointer `follows` the strides of an operand."""
+        problem, schedule = self.problem, self.schedule
+        made = self.kernels[work.wide, work.splits > 1] = Kernel(
+            function,
+            dtypes,
+            wide=work.wide,
+            warps=schedule.warps,
+            packed=[at for at in range(len(dtypes)) if schedule.accesses[follows[at]].vector > 1],
+            METHOD=problem.method,
+            REAL=triton_type(problem.real),
+            TILING=schedule.tiling,
+            ACCESS=schedule.accesses,
+            **constants,
+        )
+        return made
 
 
 @functools.lru_cache(PLANS)
@@ -107,83 +129,111 @@ def _merge_kernel(method: str, wide: bool, dtypes: Dtypes, writes: Ints, width: 
     return Kernel(kernels.merge_kernel, dtypes, wide=wide, warps=8, METHOD=method, WRITES=writes, **tile)
 
 
-def _merge(work: _Reduction, method: str, dtypes: Dtypes, writes: Ints, outputs: int, *tensors: int) -> Launch:
+def _merge(work: _Work, method: str, dtypes: Dtypes, writes: Ints, outputs: int, *tensors: int) -> Launch:
     width = min(1 if outputs == 1 else 16 if work.splits > 16 else 256, layout.MAX_TILE)
     merge = _merge_kernel(method, work.wide, dtypes, writes, width)
     return Launch(merge, cdiv(outputs, width), (work.splits, outputs, work.scalars[-1]), tensors)
 
 
+@functools.lru_cache(PLANS)
+def _norm(problem: Problem, a: Like, b: Like) -> tuple[_Reduction, Ints, Dtypes]:
+    """The reduction, which of `problem.result_dtypes` it writes, and those dtypes."""
+    shape, every = broadcast(*problem.aligned_dims(a[0], b[0])) or (), problem.result_dtypes()
+    reads = _operands(problem, shape, (a[0], b[0]), (strides_like(*a[:2]), strides_like(*b[:2])))
+    reduction = _Reduction(problem, shape, [*reads, _result(problem, shape, None)], min(a[2].itemsize, b[2].itemsize))
+    return reduction, tuple(compress(range(3), every)), tuple(filter(None, every))
+
+
 def plan_norm(problem: Problem, a: Tensor, b: Tensor) -> Launches:
     """From any operands laid out like these to a tensor for each of `problem.result_dtypes` that is not None."""
-    sizes = problem.aligned_dims(a.shape, b.shape)
-    shape = broadcast(*sizes) or ()
+    shape = broadcast(*problem.aligned_dims(a.shape, b.shape)) or ()
     result = problem.result_shape(shape)
-    outputs, dense, itemsize = math.prod(result), layout.dense_strides(result), min(a.itemsize, b.itemsize)
-    first, second = problem.aligned_dims(a.stride(), b.stride())
-    reads = _strides_along(shape, sizes[0], first), _strides_along(shape, sizes[1], second)
-    stand_in = _stand_in(problem, shape, max(a.nbytes, b.nbytes, outputs * itemsize))
-    work = _reduction(problem, shape, stand_in, [*reads, _result_strides(problem, shape, dense)], outputs, itemsize)
-    every = problem.result_dtypes()
-    writes, dtypes = tuple(compress(range(3), every)), tuple(filter(None, every))
-    results = [(result, dense, dtype) for dtype in dtypes]
-
-    if work.splits == 1:
-        norm = _norm_kernel(problem, work.schedule, work.wide, (a.dtype, b.dtype, *dtypes), writes)
+    outputs, dense = math.prod(result), layout.dense_strides(result)
+    reduction, writes, dtypes = _norm(problem, *_stand_ins(problem, a, b, outputs))
+    work = reduction.work(shape, (a.stride(), b.stride(), dense), outputs)
+    results, reals, split = [(result, dense, dtype) for dtype in dtypes], (problem.real,) * 2, work.splits > 1
+    norm = reduction.kernels.get((work.wide, split)) or reduction.kernel(
+        kernels.norm_kernel,
+        work,
+        (a.dtype, b.dtype, *(reals if split else dtypes)),
+        (0, 1, TARGET, TARGET, TARGET),
+        WRITES=() if split else writes,
+    )
+    if not split:
         return Launches(results, [Launch(norm, work.programs, work.scalars)])
-    reals, written = (problem.real,) * 2, range(2, 2 + len(results))
-    partials = written.stop, written.stop + 1
-    norm = _norm_kernel(problem, work.schedule, work.wide, (a.dtype, b.dtype, *reals), ())
-    merge = _merge(work, problem.method, reals + dtypes, writes, outputs, *partials, *written)
+    partials = 2 + len(results), 3 + len(results)
+    merge = _merge(work, problem.method, reals + dtypes, writes, outputs, *partials, *range(2, partials[0]))
     steps = Launch(norm, work.programs, work.scalars, (0, 1, *partials)), merge
     return Launches(results, steps, [((work.splits * outputs,), (1,), problem.real)] * 2)
+
+
+class _Pass(NamedTuple):
+    """It sums the gradient of one operand and, if `both`, writes the other's on the way."""
+
+    own: int
+    both: bool
+    sums: bool
+    """Whether that operand is broadcast."""
+    reduction: _Reduction
+
+
+@functools.lru_cache(PLANS)
+def _passes(
+    problem: Problem, a: Like, b: Like, dtype: torch.dtype, incoming: Pattern | None, *targets: Pattern | None
+) -> list[_Pass]:
+    """`dtype` is the incoming gradient's, on which the kernels that each reduction keeps depend."""
+    shape, shapes = broadcast(*problem.aligned_dims(a[0], b[0])) or (), (a[0], b[0])
+    reads = _operands(problem, shape, shapes, (strides_like(*a[:2]), strides_like(*b[:2])))
+    writes = _operands(problem, shape, shapes, list(map(strides_like, shapes, targets)))
+    results = _result(problem, shape, incoming), _result(problem, shape, None)
+    counts, sides = list(map(math.prod, shapes)), list(compress((0, 1), problem.wanted))
+    both = len(sides) == 2 and max(counts) == math.prod(shape)
+    passes = []
+    for own in [counts.index(min(counts))] if both else sides:
+        operands = [reads[own], reads[1 - own], writes[own], *results, writes[1 - own]][: 5 + both]
+        reduction = _Reduction(problem, shape, operands, min(a[2].itemsize, b[2].itemsize))
+        passes.append(_Pass(own, both, counts[own] < math.prod(shape), reduction))
+    return passes
 
 
 def plan_gradients(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> Launches:
     """From an incoming gradient and saved tensors like these to the wanted gradients, laid out as the operands."""
     given, places, real, result = problem.as_saved(first, second), problem.as_saved(1, 2), problem.real, grad.shape
-    sizes = problem.aligned_dims(given[0].shape, given[1].shape)
-    shape = broadcast(*sizes)
+    shape = broadcast(*problem.aligned_dims(given[0].shape, given[1].shape))
     # Neither a compiled graph nor a shard has a note of what was saved, so it must agree with the incoming gradient.
     if (
         shape is None
         or problem.result_shape(shape) != result
-        or (problem.pairs and sizes[0][-1] != sizes[1][-1])
+        or (problem.pairs and first.shape[-1] != second.shape[-1])
         or any(x.device != grad.device for x in (first, second, *norms))
         or any(x.shape != result or x.dtype != real for x in norms)
     ):
         raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
 
-    sources = [x.stride() for x in given]
-    targets = [x.stride() if x.is_contiguous() else torch.empty_like(x, device="meta").stride() for x in given]
-    reads = writes = list(map(_strides_along, (shape, shape), sizes, problem.aligned_dims(*sources)))
-    if targets != sources:
-        writes = list(map(_strides_along, (shape, shape), sizes, problem.aligned_dims(*targets)))
-    results = [_result_strides(problem, shape, each) for each in (grad.stride(), layout.dense_strides(result))]
-    counts, inputs, itemsize = [x.numel() for x in given], 3 + len(norms), min(first.itemsize, second.itemsize)
-    stand_in = _stand_in(problem, shape, max(first.nbytes, second.nbytes, grad.numel() * itemsize))
-    sides = list(compress((0, 1), problem.wanted))
-    gradients = [(tuple(given[side].shape), targets[side], given[side].dtype) for side in sides]
+    targets = [x if x.is_contiguous() else torch.empty_like(x, device="meta") for x in given]
+    stand_ins = _stand_ins(problem, *given, grad.numel())
+    gradients = [(tuple(x.shape), x.stride(), x.dtype) for x in compress(targets, problem.wanted)]
+    results, inputs = (grad.stride(), layout.dense_strides(result)), 3 + len(norms)
     steps: list[Launch] = []
     partials: list[Buffer] = []
-
-    def add(own: int, both: bool) -> None:
-        """Sum the gradient of one operand and, if `both`, write the other's on the way."""
-        other, number = 1 - own, inputs + sides.index(own)
-        strides = [reads[own], reads[other], writes[own], *results, *([writes[other]] if both else [])]
-        work = _reduction(problem, shape, stand_in, strides, counts[own], itemsize)
-        mine, theirs = given[own].dtype, given[other].dtype
-        dtypes = (mine, theirs, mine if work.splits == 1 else real, grad.dtype, real, real, theirs)[: 6 + both]
-        kernel = _gradient_kernel(problem, work.schedule, work.wide, dtypes, counts[own] < math.prod(shape))
-        sums = number if work.splits == 1 else inputs + len(gradients) + len(partials)
-        tensors = (places[own], places[other], sums, 0, 3, inputs - 1, inputs + other)[: 6 + both]
+    for own, both, sums, reduction in _passes(problem, *stand_ins, grad.dtype, *map(_pattern, (grad, *targets))):
+        mine, theirs, number = given[own], given[1 - own], inputs + (own and problem.wanted[0])
+        strides = (mine.stride(), theirs.stride(), targets[own].stride(), *results, targets[1 - own].stride())
+        work = reduction.work(shape, strides[: 5 + both], count := mine.numel())
+        split = work.splits > 1
+        kernel = reduction.kernels.get((work.wide, split)) or reduction.kernel(
+            kernels.gradient_kernel,
+            work,
+            (mine.dtype, theirs.dtype, real if split else mine.dtype, grad.dtype, real, real, theirs.dtype)[: 6 + both],
+            (0, 1, 2, 3, 4, 4, 5),
+            TIES=problem.shares_ties,
+            SUMS=sums,
+            AHEAD=sums and reduction.schedule.streaming,
+        )
+        totals = inputs + len(gradients) + len(partials) if split else number
+        tensors = (places[own], places[1 - own], totals, 0, 3, inputs - 1, inputs + 1 - own)[: 6 + both]
         steps.append(Launch(kernel, work.programs, work.scalars, tensors))
-        if work.splits > 1:
-            partials.append(((work.splits * counts[own],), (1,), real))
-            steps.append(_merge(work, "sum", (real, real, mine), (0,), counts[own], sums, sums, number))
-
-    if len(sides) == 2 and max(counts) == math.prod(shape):
-        add(counts.index(min(counts)), True)
-    else:
-        for side in sides:
-            add(side, False)
+        if split:
+            partials.append(((work.splits * count,), (1,), real))
+            steps.append(_merge(work, "sum", (real, real, mine.dtype), (0,), count, totals, totals, number))
     return Launches(gradients, steps, partials)

@@ -6,7 +6,7 @@ only where each of them does.
 
 import functools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tritongrad._distances import kernels
 from tritongrad._distances.tiling import TARGET, leading_dim, size_of, tile_for
@@ -26,7 +26,10 @@ def pattern_of(shape: Ints, strides: Ints) -> Pattern:
     return tuple(pattern)
 
 
-def _strides_like(shape: Ints, pattern: Pattern) -> Ints:
+def strides_like(shape: Ints, pattern: Pattern | None) -> Ints:
+    """A stand-in's strides. No pattern is the row-major one."""
+    if pattern is None:
+        return layout.dense_strides(shape)
     strides, even = [0] * len(shape), 1
     for dim, alignment in pattern:
         strides[dim] = (even // 32 + 1) * 32 + alignment if alignment else even
@@ -34,6 +37,7 @@ def _strides_like(shape: Ints, pattern: Pattern) -> Ints:
     return tuple(strides)
 
 
+@functools.lru_cache(PLANS)
 def close_to(size: int) -> int:
     """A stand-in for a size of a large problem, which is as well aligned."""
     if size <= 32:
@@ -41,13 +45,13 @@ def close_to(size: int) -> int:
     return cdiv(layout.rounded_up(size), 16) * 16 - {16: 0, 4: 4, 1: 1}[layout.coarse(size)]
 
 
+@functools.lru_cache(PLANS)
 def general(size: int) -> int:
     """A stand-in for a size of a small problem. It is odd, so that no access has a vector."""
     return 1 if size == 1 else 3 if size <= 4 else 31 if size <= 32 else 255 if size <= 256 else 2047
 
 
-@dataclass(frozen=True, eq=False)  # schedules are cached, and hashing by identity is quick
-class Schedule:
+class Schedule(NamedTuple):
     """For each dim of a kernel's `Space`, slowest first, and then for the kernel."""
 
     members: tuple[Ints, ...]
@@ -57,10 +61,6 @@ class Schedule:
     accesses: tuple[kernels.Access, ...]
     warps: int
     streaming: bool
-
-    def packed(self, *operands: int) -> list[int]:
-        """Which pointers have vector accesses, given the operand whose strides each follows."""
-        return [at for at, operand in enumerate(operands) if self.accesses[operand].vector > 1]
 
 
 def _accesses(dims: list[Dim], extents: list[int], triangular: Ints, most: int) -> list[kernels.Access]:
@@ -79,11 +79,9 @@ def _accesses(dims: list[Dim], extents: list[int], triangular: Ints, most: int) 
     return list(map(access, range(len(dims[0].strides))))
 
 
-@functools.lru_cache(PLANS)
-def schedule_for(shape: Ints, patterns: tuple[Pattern, ...], pairs: bool, triangular: Ints, itemsize: int) -> Schedule:
-    """For a stand-in of this `shape`. The `triangular` operands hold the upper triangle of a matrix."""
-    operands = len(patterns)
-    apart = layout.dims_of(shape, *[_strides_like(shape, pattern) for pattern in patterns])
+def schedule_for(shape: Ints, strides: list[Ints], pairs: bool, triangular: Ints, itemsize: int) -> Schedule:
+    """For stand-ins with these `strides` along `shape`. The `triangular` ones hold the upper triangle of a matrix."""
+    operands, apart = len(strides), layout.dims_of(shape, *strides)
     # Rows against rows keep one order, whichever side has more of them.
     larger = 0 if pairs and min(shape[-3:-1]) >= 8 else max((0, 1), key=lambda operand: size_of(apart, operand))
     order = sorted(

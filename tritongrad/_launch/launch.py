@@ -71,8 +71,7 @@ class Kernel:
         import triton.language as tl
 
         self.function, self.dtypes, self.wide, self.warps, self.registers = function, dtypes, wide, warps, registers
-        self.first_tensors = tuple(range(len(dtypes)))
-        self.packed = self.first_tensors if packed is None else packed
+        self.packed = range(len(dtypes)) if packed is None else packed
         self.constants = {**constants, "INDEX": tl.int64 if wide else tl.int32}
         self.blanks = (None,) * (len(self.constants) + 1)  # a compiled kernel ignores its constants
         self.entries: dict[tuple[int, bool], Entry] = {}
@@ -88,7 +87,7 @@ class Launch(NamedTuple):
     programs: int
     scalars: tuple[Any, ...]
     tensors: Ints = ()
-    """Which tensors of its `Launches` it takes, if not the first ones."""
+    """Which tensors of its `Launches` it takes, if not all in order."""
     start: int = 0
     """How many elements of the first to skip. That one is then fresh and dense."""
 
@@ -113,7 +112,7 @@ class Launch(NamedTuple):
         kernel = self.kernel
         typed = [
             tensors[number].data.view(torch.uint8 if dtype == torch.bool else dtype)
-            for number, dtype in zip(self.tensors or kernel.first_tensors, kernel.dtypes, strict=True)
+            for number, dtype in zip(self.tensors or range(len(tensors)), kernel.dtypes, strict=True)
         ]
         if self.start:
             typed[0] = typed[0].as_strided((typed[0].numel() - self.start,), (1,), self.start)
@@ -162,7 +161,7 @@ class Launches:
                 addresses.append(x.data_ptr())  # fresh memory is aligned
             for step in self.steps:
                 kernel, programs, scalars, tensors, start = step
-                pointers = tuple(map(addresses.__getitem__, tensors or kernel.first_tensors))
+                pointers = tuple(map(addresses.__getitem__, tensors) if tensors else addresses)
                 if start:
                     pointers = pointers[0] + start * kernel.dtypes[0].itemsize, *pointers[1:]
                 aligned = not (offsets | pointers[0]) % 16 or kernel.is_aligned(pointers)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
@@ -55,10 +56,8 @@ def whole_sectors(itemsize: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> Ints:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * (size or 1))
-    return tuple(strides[::-1]) if shape else ()
+    sizes = [size or 1 for size in shape] if 0 in shape else shape
+    return tuple(accumulate(sizes[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
 def dims_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:

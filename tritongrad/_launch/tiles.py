@@ -31,8 +31,8 @@ loop: Any = _interpreted_loop if interpreting() else tl.range
 
 @triton.jit
 def divide(n: tl.tensor, divisor: tl.tuple) -> tl.tensor:
-    """n // size for n >= 0, with `divisor` from `layout.divisor`."""
-    if n.dtype == tl.int64:
+    """n // size for n >= 0, with `divisor` from `layout.divisor`, or just (size,)."""
+    if len(divisor) == 1 or n.dtype == tl.int64:
         quotient = n // divisor[0]
     else:
         unsigned = n.to(tl.uint32)
@@ -123,6 +123,15 @@ def store(
     x, mask = tl.broadcast_to(convert(x, base.dtype.element_ty), offsets.shape), tl.broadcast_to(mask, offsets.shape)
     target = _pointers(base, _moved(offsets, AXIS, LEAD), LEAD, VECTOR, ALIGNED)
     tl.store(target, _moved(x, AXIS, LEAD), _moved(mask, AXIS, LEAD))
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start to bring the memory sectors at these valid addresses into L2. For NVIDIA's GPUs alone."""
+    if INTERPRETED:
+        tl.load(pointers)
+    else:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit

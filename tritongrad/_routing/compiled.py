@@ -36,8 +36,8 @@ class _OpaquePlan(Plan):
     def forward(self, *operands: Tensor) -> Sequence[Tensor]:
         return tuple(self._forward(operands, *self.settings, fingerprint()))
 
-    def backward(self, *tensors: Tensor | None) -> Sequence[Tensor] | None:
-        if not self._intact(tensors) or torch.is_grad_enabled():
+    def backward(self, ctx: Any, *tensors: Tensor | None) -> Sequence[Tensor] | None:
+        if not self._intact(ctx, tensors) or torch.is_grad_enabled():
             return None
         return self._backward(tensors[: self.function.backward_reads], *self.settings, fingerprint())
 

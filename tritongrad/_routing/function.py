@@ -65,7 +65,9 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     history: ClassVar[Callable[[Tensor], Hashable] | None] = None
     """What the plan depends on in the first operand's past."""
     outline: ClassVar[Callable[..., Hashable] | None] = None
-    """(*args): all that `choose` and `settle` take from sizes and strides. New sizes with a known outline skip both."""
+    """(*args): all that `choose` and `settle` take from sizes and strides. With it, one plan serves many layouts."""
+    one_shape: ClassVar[bool] = False
+    """Whether all of a call's tensors have one shape. Its planned kernels must then check that, and take any layout."""
     freeze: ClassVar[Callable[..., tuple[Any, ...] | None]] = arguments.frozen
     """The arguments after the operands as a key, or None. Equal keys must make equal calls."""
     traced: ClassVar[Callable[..., Any] | None] = None

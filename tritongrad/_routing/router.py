@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -13,7 +13,7 @@ from tritongrad._routing import calls, modes, private
 from tritongrad._routing.arguments import IMMUTABLE
 from tritongrad._routing.checks import ALONE, TOO_SMALL, Verdict, needs_grad
 from tritongrad._routing.function import Function
-from tritongrad._routing.plan import Plan, TorchPlan, cache, weight_of
+from tritongrad._routing.plan import Plan, TorchPlan, cache
 from tritongrad._routing.private import PLAIN_TYPES
 from tritongrad._routing.shortcuts import describe
 
@@ -53,13 +53,14 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
         return result
     else:
         operands, rest = args[: function.operands], args[function.operands :]
-        layouts, types, key = describe(operands), tuple(map(type, rest)), None  # the types tell 1 from 1.0 and True
+        kinds, key = describe(operands, function.outline is None), None
+        types = tuple(map(type, rest))  # they tell 1 from 1.0 and True
         fixed = rest if IMMUTABLE.issuperset(types) else function.freeze(rest)
-        if layouts and len(layouts) == 3 * len(operands) and fixed is not None:
-            past = function.history and function.history(x)
+        if kinds and None not in kinds and fixed is not None:
+            sizes, past = function.outline and function.outline(*args), function.history and function.history(x)
             hooked = sized or private.saved_tensor_hooks()  # they matter only to a call without the size rule
             recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-            key = layouts, function, fixed, types, past, recording, mode, sized, hooked
+            key = function, kinds, sizes, fixed, types, past, recording, mode, sized, hooked
         elif mode != "never" and any_dtensor(operands) and private.can_route() and not is_compiling():
             return on_shards(function, lambda *local: route(function, local, forced), args)
         verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)
@@ -70,41 +71,20 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
     return ours(*operands) if ours else function.reference(*args)
 
 
-class _Judgement(NamedTuple):
-    verdict: Verdict
-    plan: type[Plan] | None = None
-    """None where torch's own op takes the call."""
-    settings: Any = None
-    differentiable: bool = False
-
-
-def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Any) -> tuple[Verdict, Any]:
+def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:
     """The verdict, and the planned op as a function of the operands, or None for torch's. A `key` remembers them."""
-    # Where only the sizes are new, the judgement of a call with the same kinds and outline holds.
-    sort = key and function.outline and (key[0][::3], key[1:], function.outline(*args))
-    if (known := cache.get(sort)) is None:
-        judgement = _judge(function, args, mode, sized)
-        known = judgement, weight_of((key, judgement.settings))
-        if sort:
-            cache.remember(sort, known, known[1])
-    (verdict, plan, settings, differentiable), weight = known
-    ours = plan and functools.partial(function.run, plan(function, settings, differentiable))
-    if plan is TorchPlan:
-        ours = functools.partial(private.outside_transforms, ours)
-    return (verdict, ours) if key is None else cache.remember(key, (verdict, ours), weight)
-
-
-def _judge(function: type[Function], args: Any, mode: str, sized: bool) -> _Judgement:
-    operands = args[: function.operands]
+    operands, settings, ours = args[: function.operands], None, None
     if obstacle := _obstacle(operands):
-        return _Judgement(("torch", obstacle))
-    if detour := _detour(mode):
+        verdict = "torch", obstacle
+    elif detour := _detour(mode):
+        verdict = "torch", detour
         if _recomputable_by_us(function, args, sized):
-            return _Judgement(("torch", detour), TorchPlan, function.settle(*args), True)
-        return _Judgement(("torch", detour))
-    if (verdict := function.choose(sized, *args))[0] == "torch":
-        return _Judgement(verdict)
-    return _Judgement(verdict, Plan, function.settle(*args), needs_grad(*operands))
+            twin = TorchPlan(function, settings := function.settle(*args), True)
+            ours = functools.partial(private.outside_transforms, function.run, twin)
+    elif (verdict := function.choose(sized, *args))[0] != "torch":
+        plan = Plan(function, settings := function.settle(*args), needs_grad(*operands))
+        ours = functools.partial(function.run, plan)
+    return (verdict, ours) if key is None else cache.remember(key, (verdict, ours), settings)
 
 
 def _obstacle(operands: tuple[Any, ...]) -> str | None:

@@ -28,26 +28,22 @@ Those keys include the thread's own, so they also tell of autocast, inference mo
 that the thread excludes, as a dispatch handler does that of lazy negation, counts no more here than for torch's ops.
 """
 
-_kinds: dict[tuple[int, torch.dtype], tuple[Kind, ...]] = {}
+_kinds: dict[tuple[int, torch.dtype, bool], tuple[Kind, ...]] = {}
 
 
-def describe(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
-    """The kind, shape and strides of each in turn, and None for None.
+def describe(tensors: Sequence[Any], layouts: bool = False) -> tuple[Any, ...] | None:
+    """The kind of each that is not None, and with `layouts` also its shape and strides.
 
     The whole is None unless all are plain, with no transform, jit tracing or dispatch mode.
     """
     found: list[Any] = []
     for x in tensors:
-        if type(x) not in PLAIN_TYPES:
+        if type(x) not in PLAIN_TYPES or x.is_nested:  # on which a guard would abort
             if x is not None:
                 return None
             found.append(None)
             continue
-        try:
-            shape, strides = x.shape, x.stride()
-        except RuntimeError:  # a nested tensor, on which a guard would abort, or a sparse one
-            return None
-        candidates = _kinds.get((len(shape), x.dtype), ())
+        candidates = _kinds.get(sort := (x.ndim, x.dtype, x.requires_grad), ())
         for kind in candidates:
             if kind(x):
                 break
@@ -57,8 +53,8 @@ def describe(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
             if private.transform() or private.jit_tracing() or private.in_dispatch_mode():
                 return None
             kind = _guard(x) if can_guard() else _comparison(x)
-            _kinds[len(shape), x.dtype] = (*candidates[-63:], kind)
-        found += kind, shape, strides
+            _kinds[sort] = (*candidates[-63:], kind)
+        found.append((kind, x.shape, x.stride()) if layouts else kind)
     return None if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0 else tuple(found)
 
 
@@ -70,7 +66,7 @@ def _guard(x: Tensor) -> Kind:
 def _comparison(x: Tensor) -> Kind:
     def traits(x: Tensor) -> tuple[Any, ...]:
         modes = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"), torch.is_inference_mode_enabled()
-        tensor = private.is_plain(x) and (x.device, x.requires_grad, x.is_inference())
+        tensor = private.is_plain(x) and (x.device, x.is_inference())
         return tensor, modes, private.transform(), private.jit_tracing()
 
     own = traits(x)

@@ -21,6 +21,12 @@ def choose_scan(x: Tensor, dim: Any, covered: bool) -> checks.Verdict:
     return checks.at_any_size(x)
 
 
+def dtypes_of(grad: Tensor, *saved: Tensor) -> list[torch.dtype]:
+    if any(x.device != grad.device for x in saved):  # a compiled graph does not notice
+        raise RuntimeError("a tensor that was saved for backward came back on another device")
+    return [x.dtype for x in (grad, *saved)]
+
+
 def wrap_dim(dim: int, x: Tensor) -> int:
     return int(dim) % max(x.ndim, 1)
 

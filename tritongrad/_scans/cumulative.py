@@ -16,7 +16,7 @@ from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
 from tritongrad._scans import formulas
-from tritongrad._scans.common import choose_scan, wrap_dim
+from tritongrad._scans.common import choose_scan, dtypes_of, wrap_dim
 
 if TYPE_CHECKING:
     from tritongrad._scans.plans import Scan
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Cumulative(Function):
     """A scan with one result, whose gradient is another scan in the other direction."""
 
-    saves = True
+    saves = one_shape = True
     torch_op: ClassVar[Callable[..., Tensor]]
     operators: ClassVar[Callable[[], tuple[Any, Any]]]
     """Gives forward's operator, and backward's, which reads the incoming gradient and what is `kept`."""
@@ -80,11 +80,11 @@ class Cumulative(Function):
 
     @classmethod
     def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
-        return _forward_scan(cls, settings, x.dtype).plan(x)
+        return _forward_scan(cls, settings, x.dtype).run
 
     @classmethod
     def plan_backward(cls, settings: Settings, *read: Tensor) -> Run:
-        return _backward_scan(cls, settings, *[x.dtype for x in read]).plan(*read)
+        return _backward_scan(cls, settings, *dtypes_of(*read)).run
 
     @classmethod
     def empty_results(cls, settings: Settings, x: Tensor) -> list[Tensor]:
@@ -111,7 +111,7 @@ class Cumulative(Function):
         plan, saved = ctx.plan, ctx.saved_tensors
         if grad is None:
             return None, None
-        if results := plan.backward(grad, *saved):
+        if results := plan.backward(ctx, grad, *saved):
             return results[0], None
         return plan.function.gradient(plan.settings, grad, *saved).to(plan.settings.given), None
 
@@ -164,7 +164,7 @@ class CumSum(Cumulative):
         plan, settings = ctx.plan, ctx.plan.settings
         if grad is None:
             return None, None
-        if results := plan.backward(grad):
+        if results := plan.backward(ctx, grad):
             return results[0], None
         if plan.kernels and checks.readable(grad):
             return CumSum.apply(grad, settings.dim, None, not settings.reverse).to(settings.given), None

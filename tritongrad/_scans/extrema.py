@@ -10,12 +10,12 @@ from torch import Tensor
 from tritongrad._launch.launch import DTYPES
 from tritongrad._launch.layout import PLANS
 from tritongrad._routing import calls, checks
-from tritongrad._routing.arguments import is_dim, numpy_keywords
+from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run, run_planned
 from tritongrad._routing.router import route
-from tritongrad._scans.common import choose_scan, positions, wrap_dim
+from tritongrad._scans.common import choose_scan, dtypes_of, positions, wrap_dim
 
 if TYPE_CHECKING:
     from tritongrad._scans.plans import Scan
@@ -28,7 +28,7 @@ class Extremum(Function):
     saves a flag for each record, not the input and the indices: 1 byte an element instead of 12.
     """
 
-    saves = True
+    saves = one_shape = True
     torch_op: ClassVar[Callable[..., Any]]
     result_type: ClassVar[Any]
     largest: ClassVar[bool]
@@ -60,7 +60,7 @@ class Extremum(Function):
         if verdict[0] == "torch" or checks.needs_grad(x):
             return verdict
         sized = sized and not reverse  # torch's results are the same bits, so speed decides
-        if sized and _is_small(x, dim):
+        if sized and cls.outline(x, dim)[1]:
             return "torch", "no gradient, and too small to gain"
         return "triton", checks.TAKEN[sized]
 
@@ -70,11 +70,11 @@ class Extremum(Function):
 
     @classmethod
     def outline(cls, x: Tensor, dim: Any, *unused: bool) -> tuple[bool, bool]:
-        return x.numel() == 0, is_dim(dim, x.ndim) and _is_small(x, dim)
+        return x.numel() == 0, not (x.requires_grad and torch.is_grad_enabled()) and _is_small(x, dim)
 
     @classmethod
     def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
-        return _forward_scan(cls, settings, x.dtype).plan(x)
+        return _forward_scan(cls, settings, x.dtype).run
 
     @classmethod
     def by_torch(cls, settings: Settings, x: Tensor) -> tuple[Tensor, ...]:
@@ -83,7 +83,7 @@ class Extremum(Function):
 
     @classmethod
     def plan_backward(cls, settings: Settings, grad: Tensor, records: Tensor) -> Run:
-        return _backward_scan(settings, grad.dtype, records.dtype).plan(grad, records)
+        return _backward_scan(settings, *dtypes_of(grad, records)).run
 
     @classmethod
     def empty_results(cls, settings: Settings, x: Tensor) -> list[Tensor]:
@@ -109,16 +109,19 @@ class Extremum(Function):
         plan, (records,) = ctx.plan, ctx.saved_tensors
         if grad is None:
             return None, None
-        if results := plan.backward(grad, records):
+        if results := plan.backward(ctx, grad, records):
             return results[0], None
         if plan.kernels and checks.readable(grad):
             return _SegmentSum.apply(plan.settings, grad, records.bool()), None
         return _scattered(plan.settings, grad, records), None
 
 
-def _is_small(x: Tensor, dim: int) -> bool:
+def _is_small(x: Tensor, dim: Any) -> bool:
     """Whether torch's forward is as fast as ours. It walks a long axis in few threads, so we gain early there."""
-    return x.numel() < 1 << 20 and (x.ndim == 0 or x.size(dim) < 1024)
+    try:
+        return x.numel() < 1 << 20 and x.size(dim) < 1024
+    except (IndexError, TypeError, RuntimeError):  # the input has no dims, or not that one
+        return True
 
 
 @functools.lru_cache(PLANS)

@@ -47,15 +47,32 @@ LOOK_BACK = tl.constexpr(3)
 
 
 @triton.jit
+def _without(numbers: tl.tuple, DIM: tl.constexpr) -> tl.tuple:
+    """The others, last first."""
+    others = ()
+    for dim in tl.static_range(len(numbers)):
+        if dim != DIM:
+            others = (numbers[dim],) + others
+    return others
+
+
+@triton.jit
+def _along(shape: tl.tuple, strides: tl.tuple, DIM: tl.constexpr) -> tl.tuple:
+    """The outer and inner axes, the length and the steps' strides, where every dim but DIM is an outer one."""
+    sizes = _without(shape, DIM)
+    lines = sizes[0]
+    for dim in tl.static_range(1, len(sizes)):
+        lines *= sizes[dim]
+    outer = lines, [(size,) for size in sizes], [_without(each, DIM) for each in strides]
+    inner = lines * 0 + 1, ((lines,),), [(lines * 0,) for _ in strides]
+    return outer, inner, shape[DIM], [each[DIM] for each in strides]
+
+
+@triton.jit
 def scan_kernel(
     ptrs: tl.tuple,
-    outer: tl.tuple,
-    inner: tl.tuple,
-    length: tl.tensor,
-    step_strides: tl.tuple,
-    inner_tiles: tl.tuple,
-    chunks: tl.tuple,
-    chunk_tiles: tl.tensor,
+    space: tl.tuple,
+    DIM: tl.constexpr,
     OP: tl.constexpr,
     START: tl.constexpr,
     STATE: tl.constexpr,
@@ -79,6 +96,8 @@ def scan_kernel(
 
     To LOOK_BACK, each chunk is one tile, and the last pointer is the board of `lookback`.
 
+    With a DIM, `space` is just the shape and each set of strides, which saves the host all arithmetic.
+
     READS and WRITES hold an `Access` each. OUTER_VECTOR and INNER_VECTOR are the widest of those along each axis. START
     is the identity of OP.combine, in the types STATE.
 
@@ -89,7 +108,17 @@ def scan_kernel(
     they were before their scan, in the last pointer but one.
     """
     WORDS: tl.constexpr = len(STATE)
-    program = (lookback.take_ticket(ptrs[len(ptrs) - 1]) if PHASE == LOOK_BACK else tl.program_id(0)).to(INDEX)
+    if DIM is None:
+        outer, inner, length, step_strides, inner_tiles, chunks, chunk_tiles = space
+    else:
+        outer, inner, length, step_strides = _along(space[0], space[1:], DIM)
+        inner_tiles, chunks, chunk_tiles = (1,), (1,), length
+    program = tl.program_id(0).to(INDEX)
+    if PHASE == LOOK_BACK:
+        lookback.fetch_tile(
+            ptrs, program + chunk_tiles, outer, length, step_strides, chunks, GROUPS * RUN, READS, REVERSE
+        )
+        program, chunk_tiles = lookback.take_ticket(ptrs[len(ptrs) - 1]).to(INDEX), chunk_tiles * 0 + 1
     if PHASE == TOTALS:
         # Going through the chunks backwards leaves the first ones in L2 for the next pass.
         program = tl.num_programs(0) - 1 - program

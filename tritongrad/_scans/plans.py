@@ -14,14 +14,12 @@ from tritongrad._launch import layout
 from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
 from tritongrad._launch.layout import Dim, Ints, cdiv, divisor, flattened
 from tritongrad._launch.tiles import triton_type
-from tritongrad._routing.plan import Run
+from tritongrad._routing.plan import Recent, Run
 from tritongrad._scans import kernel, tiling
 from tritongrad._scans.operators import Operator, Read
 from tritongrad._scans.runs import Access
 from tritongrad._scans.tiling import INNER, OUTER, STEP, Outline, ScanShape, ScanTile
 from tritongrad.strided._plans import plan_fill
-
-_ONE = divisor(1)
 
 
 def _kernel(
@@ -33,6 +31,7 @@ def _kernel(
     writes: Ints,
     reverse: bool,
     phase: tl.constexpr,
+    dim: int | None = None,
 ) -> Kernel:
     """`layouts` gives each pointer's set of strides, and `writes` the pointers that take the operator's results."""
     vectors = [1, 1, 1]
@@ -58,6 +57,7 @@ def _kernel(
         registers=tile.shape.registers
         or (128 if operator.costly and torch.float64 in operator.state and run >= 8 else None),
         packed=[each.pointer for each in reads + stores if each.vector > 1],
+        DIM=dim,
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),
@@ -86,6 +86,11 @@ def _carries_kernel(operator: Operator, tile: ScanTile, axis: int, wide: bool) -
     return _kernel(plain, outline, tile, operator.state * 2, (0, 0) * len(words), writes, False, kernel.WHOLE)
 
 
+def _are_near(shape: Ints, strides: Sequence[Ints]) -> bool:
+    """Whether 32 bits reach all of a small tensor with each set of `strides`, of which one is dense."""
+    return len(set(strides)) == 1 or max([sum(map(mul, shape, each)) for each in strides]) < layout.WIDE_FROM
+
+
 class Scan:
     """A scan along `dim` >= 0 of inputs of these dtypes. It keeps its kernels, so new sizes cost only arithmetic.
 
@@ -109,45 +114,49 @@ class Scan:
         pointer = iter(range(len(inputs), len(self._dtypes)))
         self._writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
         self._kernels: dict[Hashable, Any] = {}
+        self._recent = Recent()
 
-    def plan(self, *inputs: Tensor) -> Run:
-        """For any tensors laid out like `inputs`."""
-        shape = tuple(inputs[0].shape)
-        for x in inputs[1:]:
-            if x.shape != shape or x.device != inputs[0].device:  # a compiled graph does not notice
-                raise RuntimeError("a tensor that was saved for backward came back with another shape or device")
+    def run(self, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
+        """For inputs of any one shape, with any strides."""
+        key: tuple[Any, ...] = x.shape, x.stride()
+        for other in others:
+            if other.shape != key[0]:
+                raise RuntimeError("a tensor that was saved for backward came back with another shape")
+            key += (other.stride(),)
+        launches = self._recent.get(key) or self._recent.remember(key, self._plan(*key))
+        return launches.run(self._by_torch, x, *others)
+
+    def _plan(self, size: torch.Size, *given: Ints) -> Launches:
+        shape, dim = tuple(size), self._dim
         dense = layout.dense_strides(shape)
-        buffers = [(shape, dense, dtype) for dtype in self._outputs]
-        strides = [dense, *[x.stride() for x in inputs]]
+        buffers, strides = [(shape, dense, dtype) for dtype in self._outputs], (dense, *given)
         if len(shape) < 2:  # one line
-            shape, strides = (1, *(shape or (1,))), [(0, *(each or (1,))) for each in strides]
-        dim = self._dim + len(shape) - max(len(dense), 1)
-        small = math.prod(shape) <= tiling.SMALL and shape[dim] <= tiling.SMALL_LENGTH
-        if small and max([sum(map(mul, shape, each)) for each in strides]) < layout.WIDE_FROM:
-            return Launches(buffers, [self._general(shape, strides, dim)]).or_else(self._by_torch)
-        return Launches(buffers, *self._tuned(shape, strides, dim)).or_else(self._by_torch)
+            shape, dim, strides = (1, *(shape or (1,))), 1, tuple([(0, *(each or (1,))) for each in strides])
+        count, length = math.prod(shape), shape[dim]
+        if count > tiling.SMALL or length > tiling.SMALL_LENGTH or not _are_near(shape, strides):
+            return Launches(buffers, *self._tuned(shape, strides, dim))
+        # No dims are joined and no access has a vector, so the kernel depends on no size or stride.
+        key = tiling.general_name(count // length, length, strides[0][dim]), len(shape)
+        general = self._kernels.get(key) or self._kernels.setdefault(key, self._general(key[0], dim, len(strides)))
+        return Launches(
+            buffers, [Launch(general, cdiv(count, length * general.constants["OUTERS"]), ((shape, *strides),))]
+        )
 
     def _typed(self, wide: bool) -> Operator:
         position = torch.int64 if wide else torch.int32
         return self._operator._replace(state=tuple(word or position for word in self._operator.state))
 
-    def _general(self, shape: Ints, strides: list[Ints], dim: int) -> Launch:
-        """No dims are joined and no access has a vector, so the kernel depends on no size or stride."""
-        others, length, sets = (shape[:dim] + shape[dim + 1 :])[::-1], shape[dim], len(strides)
-        lines = math.prod(others)
-        name = tiling.general_name(lines, length, strides[0][dim])
+    def _general(self, name: str, dim: int, sets: int) -> Kernel:
         tile, axis = tiling.GENERAL[name]
-        if (general := self._kernels.get((name, len(shape)))) is None:
-            outline = Outline((), (axis,) * sets, (1,) * sets, (len(others), 1), False)
-            layouts = (*range(1, sets), *[0] * len(self._outputs))
-            general = self._kernels[name, len(shape)] = _kernel(
-                self._typed(False), outline, tile, self._dtypes, layouts, self._writes, self._reverse, kernel.WHOLE
-            )
-        outer = lines, tuple(map(divisor, others)), tuple([(each[:dim] + each[dim + 1 :])[::-1] for each in strides])
-        inner, steps = (1, (_ONE,), ((0,),) * sets), tuple([each[dim] for each in strides])
-        return Launch(general, cdiv(lines, tile.extents[OUTER]), (outer, inner, length, steps, _ONE, _ONE, length))
+        outline, layouts = (
+            Outline((), (axis,) * sets, (1,) * sets, (), False),
+            (*range(1, sets), *[0] * len(self._outputs)),
+        )
+        return _kernel(
+            self._typed(False), outline, tile, self._dtypes, layouts, self._writes, self._reverse, kernel.WHOLE, dim
+        )
 
-    def _tuned(self, shape: Ints, strides: list[Ints], dim: int) -> tuple[Sequence[Launch], Sequence[Buffer]]:
+    def _tuned(self, shape: Ints, strides: Sequence[Ints], dim: int) -> tuple[Sequence[Launch], Sequence[Buffer]]:
         """The launches and their scratch."""
         dense = strides[0]
         if 1 in shape:
@@ -167,7 +176,8 @@ class Scan:
         outer_tiles, tiles, inner_tiles = map(cdiv, (outer[0], length, inner[0]), tile.extents)
         each = tiling.chunk_tiles(tile, outer_tiles * inner_tiles, tiles)
         chunks, lines, first = cdiv(tiles, each), outer[0] * inner[0], len(self._dtypes)
-        scalars = outer, inner, length, space.step.strides, divisor(inner_tiles), divisor(chunks), each
+        lead = tiling.LEAD if tile.schedule == "look back" else each
+        scalars = ((outer, inner, length, space.step.strides, divisor(inner_tiles), divisor(chunks), lead),)
         steps = [Launch(phase, outer_tiles * inner_tiles * chunks, scalars) for phase in kernels]
         if tile.schedule == "whole":
             return steps, []
@@ -178,7 +188,9 @@ class Scan:
         scratch = state * (2 if self._operator.ordered else 1)
         numbers = range(first, first + len(scratch))
         carries = self._carries(chunks, lines, outline.wide).on(*numbers[: len(state)], *numbers[-len(state) :])
-        return [steps[0], carries, steps[1]], [((chunks * lines,), (1,), word) for word in scratch]
+        return [steps[0].on(*range(first + len(state))), carries, steps[1]], [
+            ((chunks * lines,), (1,), word) for word in scratch
+        ]
 
     def _phases(self, outline: Outline, tile: ScanTile, layouts: Ints) -> tuple[Any, ...]:
         """The dtypes of the state, and then the kernel of each pass over the input."""
@@ -201,4 +213,6 @@ class Scan:
             tile = ScanTile((1, steps, budget // steps), ScanShape(budget, min(8, steps)))
             self._kernels[key] = _carries_kernel(self._typed(wide), tile, INNER if lines > 1 else STEP, wide)
         outer, inner, programs = flattened([Dim(1, (0,))]), flattened([Dim(lines, (1,))]), cdiv(lines, budget // steps)
-        return Launch(self._kernels[key], programs, (outer, inner, chunks, (lines,), divisor(programs), _ONE, chunks))
+        return Launch(
+            self._kernels[key], programs, ((outer, inner, chunks, (lines,), divisor(programs), divisor(1), chunks),)
+        )

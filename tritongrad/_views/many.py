@@ -84,7 +84,7 @@ class Views(Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, None]:
         if all(grad is None for grad in grads):
             return None, None
-        if results := ctx.plan.backward(*grads):
+        if results := ctx.plan.backward(ctx, *grads):
             return results[0], None
         parts = (embed_differentiably(region, grads[at]) for at, region in ctx.plan.settings.used(grads))
         return functools.reduce(operator.add, parts), None

@@ -81,7 +81,7 @@ class View(Function):
             own = grad.view(region.shape) if checks.first_order(grad) else embed_differentiably(region, grad)
         elif pooled and not torch.is_anomaly_enabled() and checks.first_order(grad):
             return pool.leave(ctx, region, grad), None
-        elif results := plan.backward(grad):
+        elif results := plan.backward(ctx, grad):
             own = results[0]
         else:
             own = embed_differentiably(region, grad)

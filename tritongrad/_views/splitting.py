@@ -82,7 +82,7 @@ class Partition(Function):
         used = [grad for grad in grads if grad is not None]
         if not used:
             return None, None
-        if results := ctx.plan.backward(*grads):
+        if results := ctx.plan.backward(ctx, *grads):
             return results[0], None
         _, shape, dim, lengths = ctx.plan.settings
         parts = []
