@@ -15,6 +15,9 @@ from support import NumPyBackend, forget_plans, log_launches, poison, set_limits
 import tritongrad  # noqa: E402
 from tritongrad._launch import compiler  # noqa: E402
 from tritongrad._routing import private, shortcuts  # noqa: E402
+from tritongrad._views import rules  # noqa: E402
+from tritongrad._views.single import View  # noqa: E402
+from tritongrad._views.splitting import Partition  # noqa: E402
 from tritongrad.strided._backend import PortableBackend  # noqa: E402
 
 if compiler.has_kernels(torch.device("cpu")):
@@ -74,6 +77,17 @@ def tune():
     """`tune(max_tile=16, ...)` changes the tile rules for the test."""
     yield set_limits
     set_limits()
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Default routing, with every tensor large enough for the size rule of views."""
+    for owner, name in ((rules, "LEAST_BYTES"), (View, "least_bytes"), (Partition, "least_bytes")):
+        monkeypatch.setattr(owner, name, (0, 0))
+    forget_plans()
+    with tritongrad.routing("auto"):
+        yield
+    forget_plans()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tritongrad
-from benchmarks import report, results
+from benchmarks import changing, report, results
 from benchmarks.__main__ import main
 from benchmarks.case import MIB, near_one
 from benchmarks.checking import check
@@ -126,6 +126,13 @@ def test_startup_replaces_the_rows_of_its_op(out: Path) -> None:
     assert [row["name"].split()[0] for row in changed(out) if float(row["ours_us"]) > 0] == ["diagonal"] * 4
 
 
+def test_changing_shapes_replace_their_rows(out: Path) -> None:
+    assert main(["changing", "--name", "cummax", "--toy", "--out", str(out)]) == 0
+    (row,) = changed(out)
+    assert row["name"] == "cummax 16xT" and float(row["ours_us"]) > 0 and float(row["eager_us"]) > 0
+    assert row["kernels"] == ("2" if torch.cuda.is_available() else "0")
+
+
 def test_a_worker_is_replaced_after_a_time_out() -> None:
     worker, case = Worker("main", Suite("cpu", toy=True, seconds=60)), "diagonal 128x128"
     try:
@@ -235,6 +242,8 @@ def test_the_lead_is_over_the_fastest_peer_that_finished() -> None:
 
 def test_every_committed_row_is_a_case_that_can_be_measured_again() -> None:
     rows = [row for row in results.read(results.COMMITTED) if row["table"] != "startup"]
+    assert [row["name"] for row in rows if row["table"] == "changing"] == list(changing.CASES)
+    rows = [row for row in rows if row["table"] != "changing"]
     cases = [*CASES.values(), *sweep_cases(232, 0), *sweep_cases(232, 7)]
     known = {("" if case.seed is None else str(case.seed), case.name) for case in cases}
     assert not {(row["seed"], row["name"]) for row in rows} - known

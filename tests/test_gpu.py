@@ -29,24 +29,26 @@ REAL_SIZES = [
     ("split", bf16, S((70000, 48), 16, 1)),
     ("split_with_sizes", f32, S((33, 1001, 31), [1, 500, 0, 500], 1)),
     ("chunk", f16, S((1024, 3072), 3, -1)),
+    ("unbind", bf16, S((20001, 33), 1, reaches="interleave")),
+    ("unbind", f16, S((30001, 5), 1, reaches="join")),
     ("unbind", f32, S((16, 200, 512), 1)),
     ("tensor_split", f32, S((3001, 500), [1000, 900, 2500])),
     ("diagonal_backward", f32, S((1024,), (1024, 1024), 0, 0, 1)),
-    ("cummax", bf16, S((1024, 2048), 1, reaches="rows")),
-    ("cummax", f32, S((70000, 3, 2), 1, reaches="columns")),
-    ("cummax", f32, S((2_000_003,), 0, reaches="chunks")),
+    ("cummax", bf16, S((1040, 2048), 1, reaches="rows")),
+    ("cummax", f32, S((400000, 3, 2), 1, reaches="columns")),
+    ("cummax", f32, S((2_000_003,), 0, reaches="look_back")),
     ("cummin", f16, S((70000, 33), 1, reverse=True, reaches="rows")),
     ("cummin", bf16, S((600, 24, 256), 1, reaches="columns")),
     ("cummin", f32, S((40000, 24), 0, reverse=True, reaches="chunks")),
-    ("cumsum", f32, S((1023, 2049), 1, reaches="rows")),
-    ("cumsum", f64, S((600, 50, 65), 1, reaches="columns")),
-    ("cumsum", bf16, S((2, 1 << 20), 1, reaches="chunks")),
-    ("cumprod", f32, S((1024, 2048), 1, reaches="rows")),
+    ("cumsum", f32, S((1025, 2049), 1, reaches="rows")),
+    ("cumsum", f64, S((700, 50, 65), 1, reaches="columns")),
+    ("cumsum", bf16, S((2, 1 << 20), 1, reaches="look_back")),
+    ("cumprod", f32, S((1040, 2048), 1, reaches="rows")),
     ("cumprod", bf16, S((600, 24, 256), 1, reverse=True, reaches="columns")),
-    ("cumprod", f32, S((500_001,), 0, reaches="chunks")),
-    ("logcumsumexp", bf16, S((1024, 2048), 1, reaches="rows")),
+    ("cumprod", f32, S((500_001,), 0, reaches="look_back")),
+    ("logcumsumexp", bf16, S((1040, 2048), 1, reaches="rows")),
     ("logcumsumexp", f32, S((600, 24, 256), 1, reaches="columns")),
-    ("logcumsumexp", f32, S((3, 300_000), 1, reverse=True, reaches="chunks")),
+    ("logcumsumexp", f32, S((3, 300_000), 1, reverse=True, reaches="look_back")),
     ("cummaxmin_backward", bf16, S([(1024, 2048)] * 3, 1)),
     ("dist", bf16, S([(1 << 22,)] * 2, reaches="split")),
     ("dist", f32, S([(2048, 1024), (1024,)], 3, reaches="split")),
@@ -103,6 +105,36 @@ def test_a_side_stream_with_no_host_synchronisation(name, rig):
     torch.cuda.synchronize()
     for each, wanted in zip(found, expected, strict=True):
         assert_same_bits(each, wanted)
+
+
+@pytest.mark.parametrize("name, dtype", [("cumsum", f32), ("cummax", f64), ("logcumsumexp", f32)], ids=name_of)
+def test_one_pass_gives_the_same_bits_beside_a_busy_stream_and_in_a_graph(name, dtype, rig):
+    """The other work takes multiprocessors away, so programs start late, unevenly and only a few at a time."""
+    record, sample = BY_NAME[name], S((3, 2_500_000), 1, reaches="look_back")
+    operands = record.operands(sample, dtype, rig.device)
+    check(record, sample, operands, rig, slack=8)
+    busy, side, square = torch.cuda.Stream(priority=-1), torch.cuda.Stream(), torch.randn(4096, 4096, device=rig.device)
+    torch.cuda.synchronize()
+
+    def step(incoming=None):
+        results, incoming = _training_step(record, sample, [x.detach().requires_grad_() for x in operands], incoming)
+        return [each.detach() for each in results], incoming
+
+    with torch.cuda.stream(side):
+        expected, incoming = step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            replayed, _ = step(incoming)
+        for turn in range(10):
+            with torch.cuda.stream(busy):
+                for _ in range(2):
+                    square @ square, square.sin()
+                step(incoming)
+            for each in replayed:
+                each.zero_()
+            graph.replay()
+            for found in (replayed, step(incoming)[0]):
+                assert all(map(torch.equal, found, expected)), turn
+    torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -199,7 +199,7 @@ def test_each_piece_of_tensor_split_weighs_as_a_plan(monkeypatch):
     monkeypatch.setattr(plan.cache, "capacity", 1024)
     plan.cache.clear()
     for pieces in range(100, 110):
-        tritongrad.tensor_split(torch.ones(400, requires_grad=True), pieces)
+        tritongrad.TensorSplit.apply(torch.ones(400, requires_grad=True), pieces)
         assert len(plan.cache) <= 2
 
 

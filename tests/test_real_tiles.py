@@ -1,4 +1,4 @@
-"""Every op with the default tiles, in the layouts that allow no vector accesses.
+"""Every op with the real tiles of large and of small sizes, in the layouts that allow no vector accesses.
 
 Tiny tiles give each thread one element, and so hide what a compiler makes of a claim about its neighbours.
 """
@@ -6,7 +6,7 @@ Tiny tiles give each thread one element, and so hide what a compiler makes of a 
 import pytest
 import torch
 from records import RECORDS, check
-from support import LAYOUTS
+from support import LAYOUTS, TUNED
 
 VARIANTS = {
     "odd": (265, "dense", "dense", torch.bfloat16),
@@ -15,9 +15,10 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant, tiles", [*[(name, TUNED) for name in VARIANTS], ("strided", {})], ids=str)
 @pytest.mark.parametrize("record", RECORDS, ids=str)
-def test_values_and_gradients(record, variant, rig):
+def test_values_and_gradients(record, variant, tiles, rig, tune):
+    tune(**tiles)
     width, given, incoming, dtype = VARIANTS[variant]
     sample = record.real(width)
     if record.family == "embedding":

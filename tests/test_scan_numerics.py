@@ -6,23 +6,26 @@ from math import inf
 
 import pytest
 import torch
-from support import CUT, FEW, SERIAL, assert_accurate, name_of, reached, thinned
+from support import BACK, CUT, FEW, SERIAL, TUNED, assert_accurate, name_of, reached, thinned
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_SHORT_CHUNKS = {"max_tile": 64, "scan_serial_tiles": 1, "scan_programs": 12}
+_SHORT_CHUNKS = {"max_tile": 64, "scan_serial_tiles": 1, "scan_programs": 12, "looks_back": False}
+_SHORT_WINDOWS = {"max_tile": 64, "scan_serial_tiles": 1}
 _ORDERED = [
-    ((4, 256), 1, {}),
-    ((256, 32), 0, {}),
-    ((2, 9001), 1, {}),
-    ((300, 3), 0, {}),
-    ((3, 200), 1, SERIAL),
-    ((1, 1100), 1, _SHORT_CHUNKS),
-    ((200, 4), 0, _SHORT_CHUNKS),
-    *([((3_000_001,), 0, {}), ((70_000, 64), 0, {})] if torch.cuda.is_available() else []),
+    ((4, 256), 1, {}, "rows"),
+    ((40, 520), 0, {}, "columns"),
+    ((2, 9001), 1, {}, "rows"),
+    ((300, 3), 0, TUNED, "columns"),
+    ((3, 200), 1, SERIAL, "rows"),
+    ((1, 1100), 1, _SHORT_CHUNKS, "chunks"),
+    ((200, 4), 0, _SHORT_CHUNKS, "chunks"),
+    ((1, 1100), 1, _SHORT_WINDOWS, "look_back"),
 ]
+if torch.cuda.is_available():
+    _ORDERED += ((3_000_001,), 0, {}, "look_back"), ((70_000, 64), 0, {}, "chunks")
 
 
 def _weights(shape, dtype):
@@ -40,15 +43,15 @@ def _steps(name, x, dim, reverse=False):
 
 
 @pytest.mark.parametrize("dtype, reverse", [(f32, False), (f64, True)], ids=name_of)
-@pytest.mark.parametrize("shape, dim, tiles", _ORDERED, ids=str)
-def test_cumsum_never_falls_and_stays_level_at_zeros(shape, dim, tiles, dtype, reverse, rig, tune):
+@pytest.mark.parametrize("shape, dim, tiles, schedule", _ORDERED, ids=str)
+def test_cumsum_never_falls_and_stays_level_at_zeros(shape, dim, tiles, schedule, dtype, reverse, rig, tune):
     tune(**tiles)
     weights = _weights(shape, dtype)
     for signs in (1, -1, torch.randn(shape).sign()):
         steps, terms = _steps("cumsum", (weights * signs).to(rig.device, dtype), dim, reverse)
         assert not steps[terms == 0].any()
         assert isinstance(signs, torch.Tensor) or (steps * signs >= 0).all()
-    assert ("chunks" in reached(rig.work)) == (tiles is _SHORT_CHUNKS or weights.numel() > 1e6)
+    assert schedule in reached(rig.work)
 
 
 @pytest.mark.xfail(strict=True, reason="only a plain sum is cheap enough to join in order")
@@ -60,18 +63,20 @@ def test_other_scans_stay_level_at_neutral_elements(name, neutral, rig):
 
 
 @pytest.mark.parametrize("wild", [inf, -inf, torch.nan])
-def test_a_later_inf_or_nan_leaves_the_sums_before_it_alone(wild, rig, tune):
-    tune(**CUT)
+@pytest.mark.parametrize("schedule", ["chunks", "look_back"])
+def test_a_later_inf_or_nan_leaves_the_sums_before_it_alone(wild, schedule, rig, tune):
+    tune(**(CUT if schedule == "chunks" else BACK))
     x = torch.ones(100)
     x[[41, 77]] = torch.tensor([wild, -inf])
     assert_accurate(tritongrad.cumsum(x.to(rig.device), 0), x.double().cumsum(0), exact=True)
-    assert "chunks" in reached(rig.work)
+    assert schedule in reached(rig.work)
 
 
-@pytest.fixture(params=thinned(["tiles", "chunks"], 1) + ["default", "create_graph", "recomputed"])
+@pytest.fixture(params=thinned(["tiles", "chunks"], 1) + ["look back"] + ["default", "create_graph", "recomputed"])
 def derive(request, rig, tune):
     """`derive(name, x, incoming)` gives the values and the gradient, by each way that there is to them."""
-    tune(**{"tiles": {**SERIAL, "max_tile": 64}, "chunks": {**CUT, "max_tile": 64}}.get(request.param, {}))
+    tiles = {"tiles": SERIAL, "chunks": CUT, "look back": BACK}.get(request.param)
+    tune(**({**tiles, "max_tile": 64} if tiles else {}))
 
     def run(name, x, incoming):
         x, scan = x.to(rig.device).requires_grad_(), getattr(tritongrad, name)

@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from records import BY_NAME
+from records import BY_NAME, Sample, check
 from support import (
     BACK,
     CUT,
@@ -116,6 +116,33 @@ def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     for found, expected in zip(ours, stock, strict=True):
         assert_accurate(found, expected)
     assert chosen[0] == rule and rig.work
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+@pytest.mark.parametrize(
+    "tile, shape, dim",
+    [
+        ("rows", (3, 1030), 1),
+        ("short lines", (131, 5, 4), 1),
+        ("columns", (67, 2, 257), 0),
+        ("short rows", (513, 17), 1),
+    ],
+)
+def test_each_general_tile_takes_any_layout(tile, shape, dim, layout, rig):
+    record, sample = BY_NAME["cummax"], Sample(shape, dim)
+    check(record, sample, record.operands(sample, torch.float32, rig.device, layout), rig, lay=LAYOUTS[layout])
+    assert {launch.kernel.constants["OUTERS"] for launch in rig.work} == {tiling.GENERAL[tile][0].extents[0]}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter lets a test choose the order")
+def test_looking_back_does_not_rely_on_the_order_in_which_programs_start(rig, tune, monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    tune(**BACK)
+    start = builder.set_grid_idx
+    monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z: start(builder.grid_dim[0] - 1 - x, y, z))
+    assert tritongrad.cumsum(torch.ones(2, 100), 1).tolist() == [list(range(1, 101))] * 2
+    assert "look_back" in reached(rig.work)
 
 
 def test_reverse_is_flip_scan_flip(rig):

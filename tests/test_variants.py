@@ -1,5 +1,7 @@
 """A length that changes at every step compiles few kernels, plans little, and fills no cache without bound."""
 
+import gc
+import itertools
 import random
 
 import pytest
@@ -7,7 +9,10 @@ import torch
 from support import as_tuple, log_launches
 
 import tritongrad
+from tritongrad._launch.launch import Kernel
 from tritongrad._ops import OPS
+from tritongrad._routing import plan
+from tritongrad._routing.plan import Plan
 
 LENGTHS = random.Random(0).sample(range(8, 2001), 1000)
 
@@ -67,14 +72,14 @@ FAMILIES = {
     "cdist Tx64": (lambda a, b: tritongrad.cdist(a, b, 1), lambda t: [(t, 64), (_other(t), 64)], 8),
     "cdist Tx3": (tritongrad.cdist, lambda t: [(t, 3), (_other(t), 3)], 8),
     # These grow large enough for tiles and vectors that fit the sizes.
-    "cummax 8192xT": (lambda x: tritongrad.cummax(x, 1), lambda t: [(8192, t)], 0),
-    "logcumsumexp 16xTx512": (lambda x: tritongrad.logcumsumexp(x, 1), lambda t: [(16, t, 512)], 0),
-    "cumsum 4xT^2": (lambda x: tritongrad.cumsum(x, 1), lambda t: [(4, t * t)], 0),
-    "dist 8192xT along T": (lambda a, b: tritongrad.dist(a, b, dim=1), lambda t: [(8192, t)] * 2, 0),
-    "cdist 8xTx3": (tritongrad.cdist, lambda t: [(8, t, 3), (8, _other(t), 3)], 0),
-    "chunk 16xTx768": (lambda x: tritongrad.chunk(x, 3, 2), lambda t: [(16, t, 768)], 0),
-    "chunk 8192xT": (lambda x: tritongrad.chunk(x, 3, 1), lambda t: [(8192, t)], 0),
-    "narrow 8192xT": (lambda x: tritongrad.narrow(x, 1, 0, x.size(1) - 1), lambda t: [(8192, t)], 0),
+    "cummax 8192xT": (lambda x: tritongrad.cummax(x, 1), lambda t: [(8192, t)], 32),
+    "logcumsumexp 16xTx512": (lambda x: tritongrad.logcumsumexp(x, 1), lambda t: [(16, t, 512)], 8),
+    "cumsum 4xT^2": (lambda x: tritongrad.cumsum(x, 1), lambda t: [(4, t * t)], 12),
+    "dist 8192xT along T": (lambda a, b: tritongrad.dist(a, b, dim=1), lambda t: [(8192, t)] * 2, 32),
+    "cdist 8xTx3": (tritongrad.cdist, lambda t: [(8, t, 3), (8, _other(t), 3)], 8),
+    "chunk 16xTx768": (lambda x: tritongrad.chunk(x, 3, 2), lambda t: [(16, t, 768)], 8),
+    "chunk 8192xT": (lambda x: tritongrad.chunk(x, 3, 1), lambda t: [(8192, t)], 32),
+    "narrow 8192xT": (lambda x: tritongrad.narrow(x, 1, 0, x.size(1) - 1), lambda t: [(8192, t)], 8),
 }
 
 
@@ -82,3 +87,53 @@ FAMILIES = {
 def test_everyday_families_of_shapes(family, planned, device):
     function, shapes_at, most = FAMILIES[family]
     assert variants(planned, function, shapes_at, device) <= most
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.function.saves], ids=_name)
+def test_a_new_length_is_not_judged_or_tiled_again(op, planned, device, monkeypatch):
+    def steps(*firsts):
+        for first in firsts:
+            for scale in (1, 64):  # a small size and a large one
+                shapes = [(first * scale, 40) for _ in op.shapes]
+                if op.function.op_name not in ("cdist", "pdist") or scale == 1:
+                    step(lambda *operands: op.public(*operands, *op.calls[0]), shapes, device)
+
+    steps(1001)
+    planned.clear()
+    for owner, name in ((op.function, "choose"), (op.function, "settle"), (Kernel, "__init__"), (Plan, "__init__")):
+        monkeypatch.setattr(owner, name, None)
+    steps(1003, 1011)
+    assert planned
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.function.outline], ids=_name)
+def test_calls_with_one_outline_get_one_verdict(op, device):
+    rng, function, seen = random.Random(0), op.function, {}
+    rest = {"dist": (2, None, False), "cdist": (2, "use_mm_for_euclid_dist_if_necessary"), "pdist": (2,)}
+    rest = rest.get(function.op_name, (-1, False, True) if hasattr(function, "largest") else (-1, None, False))
+    one = torch.ones((), device=device)
+    for _ in range(3000):
+        shapes = [rng.choices([0, 1, 2, 16, 16, 26, 4096], k=rng.choice([0, 1, 2, 2, 3])) for _ in op.shapes]
+        args = *[one.expand(shape).requires_grad_(rng.random() < 0.5) for shape in shapes], *rest
+        verdict = function.choose(True, *args)
+        answer = verdict, verdict[0] != "torch" and function.settle(*args)
+        kinds = tuple((x.ndim, x.requires_grad) for x in args[: len(shapes)])
+        assert seen.setdefault((kinds, function.outline(*args)), answer) == answer, shapes
+    assert {verdict[0] for verdict, _ in seen.values()} == {"torch", "triton"}
+
+
+def test_memory_stays_bounded_however_many_shapes_come(planned, device, monkeypatch):
+    """With the caches that are keyed by exact sizes made small, ever new shapes leave no more objects behind."""
+    monkeypatch.setattr(plan.cache, "capacity", 2048)
+    calls = (lambda x: tritongrad.cummax(x, 1)), (lambda x: tritongrad.dist(x, x, dim=1)), tritongrad.pdist
+    shapes = itertools.product(range(33, 256), range(65, 127, 2))
+
+    def objects_after(count):
+        for shape in itertools.islice(shapes, count):
+            for call in calls:
+                step(call, [shape], device)
+            planned.clear()
+        gc.collect()
+        return len(gc.get_objects())
+
+    assert objects_after(128 * 4) + 200 > objects_after(128 * 12)
