@@ -43,7 +43,6 @@ _LIMITS = {
     "scan_serial_tiles": (scans, "SERIAL_TILES"),
     "scan_programs": (scans, "PROGRAMS"),
     "scan_small": (scans, "SMALL"),
-    "lead": (scans, "LEAD"),
     "looks_back": (scans, "LOOKS_BACK"),
     "copy_small": (copies, "SMALL"),
     "norm_small": (norms, "SMALL"),

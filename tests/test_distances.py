@@ -152,11 +152,13 @@ def _peak(d):
         ([(3, 9, 301), (3, 1, 301)], 2, "misaligned", torch.float16),
         ([(4, 3, 2100), (1, 3, 2100)], 1, "padded", torch.float32),
         ([(2, 70, 67), (2, 70, 67)], None, "transposed", torch.bfloat16),
+        ([(700, 3), (700, 3)], 1, "dense", torch.bfloat16),
+        ([(5, 40, 33), (5, 40, 33)], 0, "transposed", torch.float32),
     ],
-    ids=["short rows", "longer rows", "a short sum down columns", "crossed"],
+    ids=["short rows", "longer rows", "a short sum down columns", "crossed", "points", "few terms crossed"],
 )
 def test_the_tiles_of_large_inputs_at_their_real_size(shapes, dim, layout, dtype, rig, tune):
-    tune(norm_programs=2, norm_cached=2)
+    tune(norm_programs=2, norm_cached=2, norm_small=0)
     a, b = (torch.randn(shape).to(rig.device, dtype) for shape in shapes)
     operands = LAYOUTS[layout](a).requires_grad_(), b.requires_grad_()
     twins = doubles(operands)

@@ -142,8 +142,12 @@ def test_nothing_leaks_without_the_collector(count, backward, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "shape, key, path",
-    [((64, 64), s_[:, :32], "triton"), ((64, 64), s_[:, :16], "torch"), ((512, 64), s_[:, 0], "triton")],
-    ids=["many elements", "fewer", "fewer but scattered"],
+    [
+        pytest.param((64, 64), s_[:, :32], "triton", id="many elements"),
+        pytest.param((64, 64), s_[:, :16], "torch", id="fewer"),
+        pytest.param((512, 64), s_[:, 0], "triton", id="fewer but scattered"),
+        pytest.param((64, 64), s_[:8, :16], "triton", id="fewer but in two cuts"),
+    ],
 )
 def test_a_lone_view_with_enough_elements_is_ours(shape, key, path, device, monkeypatch):
     monkeypatch.setattr(rules, "LONE_ELEMENTS", 2048)

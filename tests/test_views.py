@@ -74,6 +74,13 @@ def test_thousands_of_pieces(name, sample, rig):
     check(record, sample, record.operands(sample, torch.float32, rig.device), rig, use=lambda at: at % 7 != 3)
 
 
+@pytest.mark.parametrize("lengths", [[1, 2, 40000], [40000, 3], [1, 40000, 2]], ids=str)
+def test_a_long_unused_piece_is_left_to_a_fill(lengths, rig):
+    sample = Sample((2, sum(lengths)), lengths, 1)
+    check(BY_NAME["split"], sample, [_leaf(rig, *sample.shapes[0])], rig, use=lambda at: lengths[at] < 9)
+    assert rig.backend != "triton" or rig.work[0].kernel.function.__name__ == "fill_kernel"
+
+
 def test_each_piece_may_have_its_own_layout(rig):
     layouts = iter(LAYOUTS.values())
     sample = Sample((3, 2 * len(LAYOUTS), 6), 2, 1)

@@ -24,15 +24,18 @@ Like = tuple[Ints, Pattern | None, torch.dtype]
 """A stand-in for an operand: its shape, the pattern of its strides and its dtype."""
 
 
-def _stand_ins(problem: Problem, a: Tensor, b: Tensor, outputs: int) -> list[Like]:
-    nbytes = max(a.nbytes, b.nbytes, outputs * a.itemsize)
-    rounded = general if nbytes < (tiling.SMALL_PAIRS if problem.pairs else tiling.SMALL) else close_to
+def _stand_ins(problem: Problem, a: Tensor, b: Tensor, shape: Ints) -> list[Like]:
+    if problem.pairs:
+        small = max(a.nbytes, b.nbytes, math.prod(problem.result_shape(shape)) * a.itemsize) < tiling.SMALL_PAIRS
+    else:
+        small = math.prod(shape) * a.itemsize < tiling.SMALL
+    rounded = general if small else close_to
     found: list[Like] = []
     for x in (a, b):
         sizes = x.shape
         # The length of the rows that make pairs seldom changes, and each is read many times.
-        shape = (*map(rounded, sizes[:-1]), close_to(sizes[-1])) if problem.pairs else tuple(map(rounded, sizes))
-        found.append((shape, _pattern(x), x.dtype))
+        like = (*map(rounded, sizes[:-1]), close_to(sizes[-1])) if problem.pairs else tuple(map(rounded, sizes))
+        found.append((like, _pattern(x), x.dtype))
     return found
 
 
@@ -125,8 +128,10 @@ class _Reduction:
 
 @functools.lru_cache(PLANS)
 def _merge_kernel(method: str, wide: bool, dtypes: Dtypes, writes: Ints, width: int) -> Kernel:
-    tile = {"SPLITS": min(2048, layout.MAX_TILE) // width, "OUTPUTS": width}
-    return Kernel(kernels.merge_kernel, dtypes, wide=wide, warps=8, METHOD=method, WRITES=writes, **tile)
+    splits = min(2048, layout.MAX_TILE) // width
+    return Kernel(
+        kernels.merge_kernel, dtypes, wide=wide, warps=8, METHOD=method, WRITES=writes, SPLITS=splits, OUTPUTS=width
+    )
 
 
 def _merge(work: _Work, method: str, dtypes: Dtypes, writes: Ints, outputs: int, *tensors: int) -> Launch:
@@ -149,7 +154,7 @@ def plan_norm(problem: Problem, a: Tensor, b: Tensor) -> Launches:
     shape = broadcast(*problem.aligned_dims(a.shape, b.shape)) or ()
     result = problem.result_shape(shape)
     outputs, dense = math.prod(result), layout.dense_strides(result)
-    reduction, writes, dtypes = _norm(problem, *_stand_ins(problem, a, b, outputs))
+    reduction, writes, dtypes = _norm(problem, *_stand_ins(problem, a, b, shape))
     work = reduction.work(shape, (a.stride(), b.stride(), dense), outputs)
     results, reals, split = [(result, dense, dtype) for dtype in dtypes], (problem.real,) * 2, work.splits > 1
     norm = reduction.kernels.get((work.wide, split)) or reduction.kernel(
@@ -211,7 +216,7 @@ def plan_gradients(problem: Problem, grad: Tensor, first: Tensor, second: Tensor
         raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
 
     targets = [x if x.is_contiguous() else torch.empty_like(x, device="meta") for x in given]
-    stand_ins = _stand_ins(problem, *given, grad.numel())
+    stand_ins = _stand_ins(problem, *given, shape)
     gradients = [(tuple(x.shape), x.stride(), x.dtype) for x in compress(targets, problem.wanted)]
     results, inputs = (grad.stride(), layout.dense_strides(result)), 3 + len(norms)
     steps: list[Launch] = []

@@ -12,7 +12,8 @@ TARGET = 2
 # Measured on an H100 and an H200. Tile sizes are powers of two.
 TILE, OUTER_TILE, OUTER_DEPTH, WARPS = 2048, 4096, 16, 4
 SMALL, SMALL_PAIRS = 4 << 20, 16 << 20
-"""While no tensor has so many bytes the host sets the pace, and a few general tiles serve all sizes."""
+"""Under so many bytes of differences, or for pairs of any one tensor, a few general tiles serve all sizes."""
+SHORT, SHORT_TILE = 7, 512
 PROGRAMS = 2048
 """A reduction with few outputs is split until it has about this many programs ..."""
 SERIAL_TILES = 8
@@ -64,9 +65,12 @@ def _outer_product(dims: list[Dim], sides: list[int]) -> NormTile:
     return NormTile(_filled(extents, sides, dims, budget), warps, streaming=False)
 
 
-def _streaming(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
-    budget, warps = min(TILE // (2 if itemsize == 8 else 1), layout.MAX_TILE), WARPS
+def _streaming(dims: list[Dim], larger: int, itemsize: int, elements: int) -> NormTile:
+    budget, warps = elements // (2 if itemsize == 8 else 1), WARPS
     total, outputs = layout.count(dims), size_of(dims, TARGET)
+    if outputs == 1 and total * itemsize < SMALL:  # a few programs at most, which wait for one tile after another
+        budget, warps = budget * 2, warps * 2
+    budget = min(budget, layout.MAX_TILE)
     # An operand that moves along the fastest dim is fetched as often as the largest, whatever its own size.
     busy = [k for k, stride in enumerate(dims[0].strides) if stride or size_of(dims, k) * 16 >= total]
     fast = list(dict.fromkeys([0, *(at for k in busy if (at := layout.fastest(dims, k)) is not None)]))[:3]
@@ -100,7 +104,14 @@ def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
         for side in (0, 1)
     ]
     sides = sorted({at for at in apart if at is not None and sizes[at] >= 8})
-    return _outer_product(dims, sides) if len(sides) == 2 else _streaming(dims, larger, itemsize)
+    if len(sides) == 2:
+        return _outer_product(dims, sides)
+    few = sizes[0] <= SHORT and sizes[0] != power_of_two(sizes[0])
+    if few and not dims[0].strides[TARGET] and dims[1:] and dims[1].strides[TARGET]:
+        # So few terms are left to the loop. Inside the tile, each of their threads would take the root of the sum.
+        tile = _streaming(dims[1:], larger, itemsize, SHORT_TILE)
+        return tile._replace(extents={at + 1: extent for at, extent in tile.extents.items()})
+    return _streaming(dims, larger, itemsize, TILE)
 
 
 def leading_dim(dims: list[Dim], tiles: list[int]) -> int:

@@ -126,15 +126,6 @@ def store(
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Start to bring the memory sectors at these valid addresses into L2. For NVIDIA's GPUs alone."""
-    if INTERPRETED:
-        tl.load(pointers)
-    else:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
-
-
-@triton.jit
 def below(index: tl.tensor, bound: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """index < bound for a 1-D index, where the answer is the same over each run of RUN elements."""
     return tl.max_constancy(index < bound, [RUN])

@@ -115,10 +115,7 @@ def scan_kernel(
         inner_tiles, chunks, chunk_tiles = (1,), (1,), length
     program = tl.program_id(0).to(INDEX)
     if PHASE == LOOK_BACK:
-        lookback.fetch_tile(
-            ptrs, program + chunk_tiles, outer, length, step_strides, chunks, GROUPS * RUN, READS, REVERSE
-        )
-        program, chunk_tiles = lookback.take_ticket(ptrs[len(ptrs) - 1]).to(INDEX), chunk_tiles * 0 + 1
+        program = lookback.take_ticket(ptrs[len(ptrs) - 1]).to(INDEX)
     if PHASE == TOTALS:
         # Going through the chunks backwards leaves the first ones in L2 for the next pass.
         program = tl.num_programs(0) - 1 - program

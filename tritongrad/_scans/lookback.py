@@ -17,7 +17,6 @@ and the mark that they are there share one 64-bit word, so no fence is needed.
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import divide, offsets_along, prefetch
 from tritongrad._scans import ordered
 from tritongrad._scans.runs import across_groups, from_group
 
@@ -27,37 +26,6 @@ POSTED = tl.constexpr(1 << 32)
 @triton.jit
 def take_ticket(board: tl.tensor) -> tl.tensor:
     return tl.atomic_add(board, 1, sem="relaxed")
-
-
-@triton.jit
-def _each_sector(STEPS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    APART: tl.constexpr = min(256 // BITS, STEPS)
-    return tl.arange(0, STEPS // APART) * APART
-
-
-@triton.jit
-def fetch_tile(
-    ptrs: tl.tuple,
-    ticket: tl.tensor,
-    lines: tl.tuple,
-    length: tl.tensor,
-    step_strides: tl.tuple,
-    tiles: tl.tuple,
-    STEPS: tl.constexpr,
-    READS: tl.constexpr,
-    REVERSE: tl.constexpr,
-) -> None:
-    """Bring the inputs of a later `ticket` into L2, or the memory would idle while programs wait for each other."""
-    if ticket < tl.num_programs(0):
-        line = divide(ticket, tiles)
-        for read in tl.static_range(len(READS)):
-            if READS[read].pointer == read:  # else it is an earlier input again
-                base = ptrs[read] + offsets_along(line, lines, READS[read].strides)
-                step = (ticket - line * tiles[0]) * STEPS + _each_sector(
-                    STEPS, base.dtype.element_ty.primitive_bitwidth
-                )
-                step = tl.minimum(step, length - 1)
-                prefetch(base + (length - 1 - step if REVERSE else step) * step_strides[READS[read].strides])
 
 
 @triton.constexpr_function

@@ -176,8 +176,7 @@ class Scan:
         outer_tiles, tiles, inner_tiles = map(cdiv, (outer[0], length, inner[0]), tile.extents)
         each = tiling.chunk_tiles(tile, outer_tiles * inner_tiles, tiles)
         chunks, lines, first = cdiv(tiles, each), outer[0] * inner[0], len(self._dtypes)
-        lead = tiling.LEAD if tile.schedule == "look back" else each
-        scalars = ((outer, inner, length, space.step.strides, divisor(inner_tiles), divisor(chunks), lead),)
+        scalars = ((outer, inner, length, space.step.strides, divisor(inner_tiles), divisor(chunks), each),)
         steps = [Launch(phase, outer_tiles * inner_tiles * chunks, scalars) for phase in kernels]
         if tile.schedule == "whole":
             return steps, []
@@ -196,7 +195,7 @@ class Scan:
         """The dtypes of the state, and then the kernel of each pass over the input."""
         operator = self._typed(outline.wide)
         state = operator.state
-        phases = {
+        phases: dict[str, list[tuple[tl.constexpr, tuple[torch.dtype, ...]]]] = {
             "whole": [(kernel.WHOLE, ())],
             "look back": [(kernel.LOOK_BACK, (torch.int64,))],
             "chunks": [(kernel.TOTALS, state), (kernel.RESUME, state * (2 if operator.ordered else 1))],

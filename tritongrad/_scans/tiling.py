@@ -18,7 +18,6 @@ SERIAL_TILES = 32
 """Walking this many tiles takes less time than the two more launches that chunks need. Looking back needs one."""
 PROGRAMS = 8192
 """How many programs the chunks of rows should make. Columns, which carry a state for each line, make a quarter."""
-LEAD = 512
 LOOKS_BACK = torch.version.hip is None
 """That one program sees another's notes while both run has been tested on NVIDIA's GPUs alone."""
 

@@ -119,7 +119,7 @@ def _key(x: Tensor, number: int) -> tuple[Any, ...]:
 
 def is_first(view: Tensor, x: Tensor, function: Any, args: tuple[Any, ...]) -> bool:
     """Whether x's graph has no view before torch's new `view`. It is then noted, for the next to adopt."""
-    edge = x.grad_fn
+    edge: Any = x.grad_fn
     if edge is None:
         edge = view.grad_fn
         while edge is not None and (following := edge.next_functions):

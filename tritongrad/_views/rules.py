@@ -21,9 +21,9 @@ LONE_ELEMENTS = 1 << 25
 NOT_INTEGERS = "torch", "the arguments are not plain integers"
 
 
-def gains_alone(view: Tensor) -> bool:
-    """Elements that do not fill memory sectors count four times."""
-    elements = view.numel()
+def gains_alone(view: Tensor, between: int = 0) -> bool:
+    """Elements that do not fill memory sectors count four times, and so do those of a gradient in `between`."""
+    elements = view.numel() + 4 * between
     if elements * 4 < LONE_ELEMENTS or not view.is_cuda:
         return False
     runs = [size for size, stride in zip(view.shape, view.stride(), strict=True) if stride == 1]

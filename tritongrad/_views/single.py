@@ -19,7 +19,8 @@ from tritongrad.strided._region import Region
 class View(Function):
     """torch's own view, whose gradient is written into a region of the base's. Views of one tensor share that base."""
 
-    least_bytes, history, before_node_hook = rules.LEAST_BYTES, private.writable, leave_pool
+    least_bytes: ClassVar[tuple[int, int] | None] = rules.LEAST_BYTES
+    history, before_node_hook = private.writable, leave_pool
     locate: ClassVar[Callable[..., Region]]
     """The view's region, from the base's shape and the other arguments, which are valid."""
 
@@ -37,7 +38,11 @@ class View(Function):
         if not (x.requires_grad and torch.is_grad_enabled()):
             return None
         view = cls.reference(x, *args)
-        return view if not rules.gains_alone(view) and is_first(view, x, cls, args) else None
+        return view if not cls.gains_alone(view, x, *args) and is_first(view, x, cls, args) else None
+
+    @classmethod
+    def gains_alone(cls, view: Tensor, x: Tensor, *args: Any) -> bool:
+        return rules.gains_alone(view)
 
     @classmethod
     def choose(cls, sized: bool, x: Tensor, *args: Any, **unused: Any) -> checks.Verdict:

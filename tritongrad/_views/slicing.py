@@ -72,6 +72,14 @@ class Index(View):
         return None if regions.basic_key(key) is None else super().alone(x, key)
 
     @classmethod
+    def gains_alone(cls, view: Tensor, x: Tensor, key: Any) -> bool:
+        """torch cuts one dim at a time, and fills and copies a gradient for the view in between too."""
+        region = cls.locate(x.shape, key)
+        lengths = [1 if axis is None else region.view_shape[axis] for _, _, axis in region.windows]
+        shares = [length / size for length, size in zip(lengths, x.shape, strict=True) if length < size]
+        return rules.gains_alone(view, between=int(x.numel() * shares[0]) if shares[1:] else 0)
+
+    @classmethod
     def choose(cls, sized: bool, x: Tensor, key: Any) -> Verdict:
         verdict = rules.choose_view(sized, x)
         if verdict[0] == "torch":

@@ -51,8 +51,11 @@ class Partition(Function):
         pieces = max(len(how) if listed else cls.count(shape[dim], int(how)), 1)
         # torch's backward is one cat. That is slow for pieces narrower than a few sectors, and otherwise loses only
         # where a piece is unused or misaligned. So wide pieces must be large enough to hide our host time for each.
-        narrow = math.prod(shape[dim:]) * x.itemsize < 64 * pieces
-        return rules.choose_view(sized, x, weight=min(1, 256 / pieces) if narrow else 4 / (12 + pieces))
+        row, size = math.prod(shape[dim:]) * x.itemsize, max(shape[dim], 1)
+        if row < 64 * pieces:
+            return rules.choose_view(sized, x, weight=min(1, 256 / pieces))
+        aligned = row // size * math.gcd(size, *(how if listed else [size // pieces])) % 16 == 0
+        return rules.choose_view(sized, x, weight=3 / (14 + pieces) if aligned else 4 / (12 + pieces))
 
     @classmethod
     def settle(cls, x: Tensor, *args: Any) -> Settings:
@@ -157,7 +160,11 @@ class TensorSplit(View):
     is a slice with a plan and a node of its own, and they share a gradient by fusion.
     """
 
-    op_name, reference, alone = "tensor_split", torch.tensor_split, None
+    op_name, reference = "tensor_split", torch.tensor_split
+
+    @classmethod
+    def alone(cls, x: Tensor, *args: Any) -> None:
+        """Its pieces never are."""
 
     @staticmethod
     def apply(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0) -> Pieces:

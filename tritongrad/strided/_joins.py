@@ -9,7 +9,7 @@ from tritongrad._launch import layout
 from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
 from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, divisor
 from tritongrad.strided import _kernels, _plans
-from tritongrad.strided._plans import INTEGERS, WARPS, plan_copy, tile_for
+from tritongrad.strided._plans import INTEGERS, WARPS, plan_copy, plan_fill, tile_for
 
 
 class _Piece(NamedTuple):
@@ -61,6 +61,8 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
             runs.append([])
         position += length
 
+    if rows * shape[dim] * unit > _plans.SMALL and (rest := _beside_gap(runs, shape[dim] * unit, dtype.itemsize)):
+        runs, steps = rest, [plan_fill(shape, dst, dtype.itemsize, 0).steps[0].on(base), *steps]
     for run in filter(None, runs):
         if len(run) > 8 and all(piece.width == 1 for piece in run):
             plan, slots = _interleave, 64 if dtype.itemsize < 8 else 32
@@ -72,6 +74,15 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
             spare = len(launch.kernel.dtypes) - 1 - len(pieces)
             steps.append(launch.on(base, *(piece.number for piece in pieces + pieces[-1:] * spare)))
     return Launches([buffer], steps)
+
+
+def _beside_gap(runs: list[list[_Piece]], width: int, itemsize: int) -> list[list[_Piece]] | None:
+    """The runs without a gap that is nearly all of a long row. A fill of the whole buffer writes those zeros faster."""
+    for at, run in enumerate(runs):
+        for place, piece in enumerate(run):
+            if piece.row_stride < 0 and piece.width * 16 >= max(width * 15, (1 << 16) // itemsize):
+                return [*runs[:at], run[:place], run[place + 1 :], *runs[at + 1 :]]
+    return None
 
 
 def _is_wide(pieces: list[_Piece], rows: int, width: int) -> bool:
@@ -119,8 +130,14 @@ def _interleave(pieces: list[_Piece], slots: int, rows: int, width: int, itemsiz
     vector = math.gcd(tile_for(rows * len(pieces), itemsize)[1], width, start, stop)
     slots = min(max(layout.power_of_two(len(pieces)), 16), slots)
     height = min(32 * WARPS, layout.MAX_TILE)
-    options = {"wide": _is_wide(pieces, rows, width), "warps": WARPS, "packed": [0] * (vector > 1)}
-    dtypes = (INTEGERS[itemsize],) * (1 + slots)
-    kernel = Kernel(_kernels.interleave_kernel, dtypes, **options, ROWS=height, DST_VECTOR=vector)
+    kernel = Kernel(
+        _kernels.interleave_kernel,
+        (INTEGERS[itemsize],) * (1 + slots),
+        wide=_is_wide(pieces, rows, width),
+        warps=WARPS,
+        packed=[0] * (vector > 1),
+        ROWS=height,
+        DST_VECTOR=vector,
+    )
     strides = *(piece.row_stride for piece in pieces), *[-1] * (slots - len(pieces))
     return Launch(kernel, cdiv(rows, height), (rows, width, start, stop, strides))

@@ -40,8 +40,8 @@ def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
 def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int) -> Launches:
     dims = _in_memory_order(shape, strides)
     tile, vector = tile_for(layout.count(dims), itemsize)
-    options = {"TILE": tile, "VECTOR": layout.vector_width(dims, 0, 0, vector)}
-    kernel = Kernel(_kernels.fill_kernel, (INTEGERS[itemsize],), wide=layout.needs_wide(dims), warps=WARPS, **options)
+    vector, wide = layout.vector_width(dims, 0, 0, vector), layout.needs_wide(dims)
+    kernel = Kernel(_kernels.fill_kernel, (INTEGERS[itemsize],), wide=wide, warps=WARPS, TILE=tile, VECTOR=vector)
     return Launches((), [Launch(kernel, cdiv(layout.count(dims), tile), (layout.flattened(dims), Bits(bits)))])
 
 
