@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("records", "support")
 
-from support import NumPyBackend, forget_plans, log_launches, poison, set_limits  # noqa: E402
+from support import Counting, NumPyBackend, forget_plans, log_launches, poison, set_limits  # noqa: E402
 
 import tritongrad  # noqa: E402
 from tritongrad._launch import compiler  # noqa: E402
@@ -105,6 +105,22 @@ def poisoned(monkeypatch):
     allocators += [(torch, "empty"), (torch, "empty_like")]
     for owner, name in allocators:
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+
+
+@pytest.fixture
+def counting(poisoned):
+    """Serves the CPU with torch's ops, which are far faster than Triton's interpreter."""
+    counting = Counting()
+    earlier = tritongrad.strided.register_backend("cpu", counting)
+    yield counting
+    tritongrad.strided.register_backend("cpu", earlier)
+
+
+@pytest.fixture
+def no_gc():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

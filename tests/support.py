@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from tritongrad._launch.launch import Launches, allocate
 from tritongrad._routing import plan, shortcuts
 from tritongrad._scans import tiling as scans
 from tritongrad.strided import Backend
-from tritongrad.strided import _plans as copies
+from tritongrad.strided import _tiling as copies
+from tritongrad.strided._backend import PortableBackend
 
 ROOT = Path(__file__).parent.parent
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -190,6 +192,28 @@ def run_python(*arguments, before=(), timeout=900, **variables):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
+
+
+class Counting(PortableBackend):
+    """Counts the elements written, and watches the buffers they go to."""
+
+    def __init__(self):
+        self.written = 0
+        self.buffers = []
+
+    def _count(self, dst):
+        self.written += dst.numel()
+        base = dst if dst._base is None else dst._base
+        if not any(known() is base for known in self.buffers):
+            self.buffers.append(weakref.ref(base))
+
+    def fill(self, dst, value):
+        self._count(dst)
+        super().fill(dst, value)
+
+    def strided_copy(self, dst, src, accumulate=False):
+        self._count(dst)
+        super().strided_copy(dst, src, accumulate)
 
 
 class NumPyBackend(Backend):

@@ -80,6 +80,26 @@ def test_a_first_view_that_has_died_keeps_its_own_gradient(x):
     assert found[:, 0].tolist() == [2, 1, 0, 0] and dense == 1
 
 
+def test_a_first_view_from_long_ago_does_not_delay_the_gradient(x):
+    first, order, other = tritongrad.narrow(x, 0, 0, 1), [], x.detach().requires_grad_()
+    for _ in range(100):
+        other = other * 1
+    other.register_hook(lambda grad: order.append("other"))
+    x.register_hook(lambda grad: order.append("x"))
+    (other.sum() + tritongrad.narrow(x, 0, 0, 2).sum()).backward()
+    assert order == ["x", "other"] and first.requires_grad
+
+
+def test_each_training_step_has_its_own_first_view(x):
+    losses = []
+    with tritongrad.record() as calls:
+        for _ in range(3):
+            losses.append(tritongrad.narrow(x, 0, 0, 1).sum())
+            losses[-1].backward()
+            torch.optim.SGD([x]).step()
+    assert [call.path for call in calls] == ["torch"] * 3
+
+
 @pytest.mark.parametrize("early", [True, False])
 @pytest.mark.parametrize("hook", ["tensor", "retain", "before", "after"])
 def test_hooks_on_an_adopted_view_see_its_gradient(hook, early, x):

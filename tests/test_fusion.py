@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tritongrad
 from tritongrad._routing import private, shortcuts
-from tritongrad.strided._backend import PortableBackend
+from tritongrad._views import fusion
 
 NAMES = ("diagonal", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind", "tensor_split")
 TORCH = SimpleNamespace(
@@ -31,48 +31,15 @@ TORCH = SimpleNamespace(
 )
 
 
-class Counting(PortableBackend):
-    """Counts the elements written, and watches the buffers they go to."""
-
-    def __init__(self):
-        self.written = 0
-        self.buffers = []
-
-    def _count(self, dst):
-        self.written += dst.numel()
-        base = dst if dst._base is None else dst._base
-        if not any(known() is base for known in self.buffers):
-            self.buffers.append(weakref.ref(base))
-
-    def fill(self, dst, value):
-        self._count(dst)
-        super().fill(dst, value)
-
-    def strided_copy(self, dst, src, accumulate=False):
-        self._count(dst)
-        super().strided_copy(dst, src, accumulate)
-
-
 @pytest.fixture(autouse=True)
 def always():
     with tritongrad.routing("always"):
         yield
 
 
-@pytest.fixture
-def counting(poisoned):
-    """Serves the CPU with torch's ops, which are far faster than Triton's interpreter."""
-    counting = Counting()
-    earlier = tritongrad.strided.register_backend("cpu", counting)
-    yield counting
-    tritongrad.strided.register_backend("cpu", earlier)
-
-
-@pytest.fixture
-def no_gc():
-    gc.disable()
-    yield
-    gc.enable()
+@pytest.fixture(params=[fusion.MEMBERS, 1], ids=["members", "hub"])
+def members(request, monkeypatch):
+    monkeypatch.setattr(fusion, "MEMBERS", request.param)
 
 
 def leaf(device="cpu", shape=(4, 4)):
@@ -218,7 +185,7 @@ def check_programs(seeds, device):
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
-def test_random_programs_match_torch(first, counting):
+def test_random_programs_match_torch(first, counting, members):
     check_programs(range(first, first + 100), "cpu")
     assert counting.written
 
@@ -448,7 +415,7 @@ SCENARIOS = [
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_matches_torch(scenario, device, poisoned):
+def test_matches_torch(scenario, device, poisoned, members):
     agree(scenario, device)
 
 
@@ -482,7 +449,7 @@ def test_a_key_that_torch_skips_costs_no_copy(counting):
 
 
 @pytest.mark.parametrize("hooked", range(3))
-def test_a_hook_on_a_node_sees_and_edits_only_its_own_gradient(hooked, counting):
+def test_a_hook_on_a_node_sees_and_edits_only_its_own_gradient(hooked, counting, members):
     x = leaf()
     views = [tritongrad.select(x, 0, row) for row in range(3)]
     views[hooked].grad_fn.register_hook(lambda inputs, outputs: (inputs[0] * 5, *inputs[1:]))
@@ -500,7 +467,7 @@ def test_a_node_called_by_hand_during_backward_changes_nothing(counting):
     assert (x.grad[:, 0].tolist(), seen[0][:, 0].tolist()) == ([1, 1, 1, 0], [0, 1, 0, 0])
 
 
-def test_the_buffer_is_handed_on_before_newer_nodes_run(counting):
+def test_the_buffer_is_handed_on_before_newer_nodes_run(counting, members):
     x, order = leaf(), []
     earlier = take(tritongrad, x)
     other = leaf() * 2
@@ -524,7 +491,7 @@ def test_anomaly_mode_names_the_view(in_forward, counting):
             views[0].backward(torch.full((4,), torch.nan))
 
 
-def test_compiled_autograd(device):
+def test_compiled_autograd(device, members):
     def scenario(ops):
         x = leaf(device)
         total = loss([*take(ops, x * 2), *take(ops, x)[:2], ops.split(x, 2)[1], *ops.views(x, 0, 1)])
@@ -597,7 +564,7 @@ def test_probes_pass_whatever_the_caller_has_set(probe):
 
 
 @pytest.mark.parametrize("ending", ["none", "backward", "stopped", "failed"])
-def test_nothing_leaks_without_the_garbage_collector(ending, counting, no_gc):
+def test_nothing_leaks_without_the_garbage_collector(ending, counting, no_gc, members):
     x = leaf()
     views = take(tritongrad, x)
     total = loss(views)
@@ -637,8 +604,8 @@ def test_disjoint_views_write_each_element_once(rows, counting):
     [
         ([0, 1, 2, 3], "copy copy copy join"),
         ([3, slice(0, 2)], "copy join"),
-        ([slice(4, 40), 1, 0], "copy copy copy copy copy fill"),
-        ([slice(0, 2), 1, 0], "copy copy copy copy fill copy"),
+        ([slice(4, 40), 1, 0], "copy copy copy join fill"),
+        ([slice(0, 2), 1, 0], "copy copy join fill copy"),
     ],
     ids=["columns", "with gaps", "then a wide band", "then an overlap"],
 )
@@ -660,13 +627,25 @@ def test_a_band_that_is_put_aside_is_safe_from_later_writes_to_its_gradient(devi
 
 
 def test_default_routing_fuses_on_the_cpu(counting):
-    x = torch.ones(16, 64, 2048, requires_grad=True)
+    x, rows = torch.ones(16, 64, 2048, requires_grad=True), [row * 27 % 64 for row in range(64)]
     with tritongrad.routing("auto"), tritongrad.enabled(), tritongrad.record() as calls:
-        total = sum(x[:, step].sum() * step for step in range(64))
+        total = sum(x[:, row].sum() * row for row in rows)
     total.backward()
     assert [call.path for call in calls] == ["torch"] + ["portable"] * 63
     assert (pools(total), counting.written) == (1, x.numel())
     assert torch.equal(x.grad, torch.arange(64.0)[:, None].expand_as(x))
+
+
+def test_a_pass_asks_about_few_of_the_views_that_are_not_part_of_it(counting, monkeypatch):
+    x, asked, will_run = leaf(), [], private.will_run
+    kept = [loss(take(tritongrad, x)) for _ in range(200)]
+    monkeypatch.setattr(private, "will_run", lambda node: asked.append(node) or will_run(node))
+    for total in kept[0], kept[100], kept[1] + kept[-1]:
+        asked.clear()
+        counting.buffers.clear()
+        (found,) = torch.autograd.grad(total, x)
+        assert len(asked) <= fusion.MEMBERS + 1 and len(counting.buffers) == 1
+        assert_close(found / found[0, 0], (expected := plain(TORCH, "cpu")[0] - 1) / expected[0, 0])
 
 
 @pytest.mark.gpu
@@ -685,7 +664,7 @@ def test_peak_memory_is_at_most_one_input_above_torch(device):
 
 
 @pytest.mark.gpu
-def test_views_on_side_streams(device):
+def test_views_on_side_streams(device, members):
     def scenario(ops):
         x, main, totals = leaf(device), torch.cuda.current_stream(), []
         base = x * 2

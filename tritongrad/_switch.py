@@ -10,9 +10,11 @@ from torch import Tensor
 from tritongrad._ops import OPS, Op
 from tritongrad._routing import calls, modes, private, router
 from tritongrad._routing.function import Function
+from tritongrad._views import loops
 from tritongrad._views.diagonals import Diagonal
 from tritongrad._views.slicing import index
 from tritongrad._views.splitting import split
+from tritongrad._views.writes import Assign, assign
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,6 +31,7 @@ _OURS: dict[Any, Op] = {
 }
 _OURS[Tensor.split] = _OURS[torch.split]._replace(public=_split_method)
 _OURS[Tensor.__getitem__] = next(op for op in OPS if op.public is index)
+_OURS[Tensor.__setitem__] = Op(assign, Assign, (), ())
 _ON_SHARDS = {Diagonal, *(op.function for op in OPS if op.function.saves)}
 """What is rerouted for a DTensor too. Its own diagonal gathers the whole tensor, while its other views lose nothing."""
 
@@ -36,7 +39,8 @@ _ON_SHARDS = {Diagonal, *(op.function for op in OPS if op.function.saves)}
 class enabled(router.Switch):
     """Inside this context, or a function decorated with it, torch's own spellings of our ops go through the router.
 
-    That is the torch function, the Tensor method and basic bracket indexing. It nests, and holds for this thread only.
+    That is the torch function, the Tensor method and basic brackets, read or assigned to. It nests, and holds for
+    this thread only.
     """
 
     # Compiled on its own, after a graph break, this frame would answer one `func` with the graph of another.
@@ -50,6 +54,11 @@ class enabled(router.Switch):
             return ours.public(*args)
         # Only torch knows the overload of diagonal for named dims.
         return func(*args, **kwargs) if "outdim" in kwargs else ours.public(*args, **kwargs)
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if not torch.compiler.is_compiling() and router.beside_switch() is None:
+            loops.close_windows()
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)
@@ -75,6 +84,6 @@ def _reroutes(function: type[Function], types: Any, args: tuple[Any, ...]) -> bo
     else:
         return True
     # An enclosing switch sees this call next, and then notes it.
-    if calls.listening.logs and not (private.can_route() and router.switch_among(private.function_modes())):
+    if calls.listening.logs and router.beside_switch() is None:
         calls.note(function.op_name, args[:2], "torch", reason)
     return False

@@ -6,6 +6,8 @@ when the answer is no.
 
 import contextlib
 import functools
+import operator
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -175,6 +177,18 @@ def writable(x: Tensor) -> bool | None:
     return True if rights is False or rights == _WRITABLE else False if rights == _PROTECTED else None
 
 
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def was_written(x: Tensor) -> bool:
+    """Whether the last thing that autograd saw of x was a write to a part of it."""
+    return type(x.grad_fn).__name__ == "CopySlices"
+
+
 def grant(views: Sequence[Tensor], writable: bool) -> None:
     """Let `views` be written in place, which a Function's refuse, or make them refuse in the words of torch's split."""
     for view in views:
@@ -233,9 +247,37 @@ def node_hooks(node: Any) -> list[dict[int, Any]]:
         return [before.hooks_dict_ref(), after.hooks_dict_ref()]
 
 
-def run_after(node: Any, other: Any) -> None:
-    """When both are ready, let the engine take `other` first, and then our `node`."""
-    node._set_sequence_nr(max(other._sequence_nr() - 1, 0))
+def edge_of(x: Tensor) -> Any:
+    """The node that takes x's gradient. A leaf's lives only as long as something holds it."""
+    return x.grad_fn or x[...].grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+
+
+def is_in_graph(x: Any) -> bool:
+    """False only for a leaf that has no such node."""
+    return not x.is_leaf or x._use_count() > 1
+
+
+def run_after(node: Any, other: Any) -> bool:
+    """When both are ready, let the engine take `other` first, and then our `node`.
+
+    That is refused if many nodes were made between them: to wait for those might delay a gradient past FSDP2's hooks.
+    """
+    near = 0 < node._sequence_nr() - other._sequence_nr() <= 64
+    if near:
+        node._set_sequence_nr(max(other._sequence_nr() - 1, 0))
+    return near
+
+
+def run_when_ready(node: Any) -> None:
+    """However old our `node` is, let the engine take it before the others."""
+    node._set_sequence_nr(1 << 62)
+
+
+def holders(x: Any) -> tuple[int, tuple[int, ...]]:
+    """Which storage x has, and the references to x and to that storage, from C++ and from Python."""
+    storage = x.untyped_storage()
+    address = storage._cdata
+    return address, (x._use_count(), _C._storage_Use_Count(address), sys.getrefcount(x), sys.getrefcount(storage))
 
 
 def after_graph_task(callback: Callable[[], None]) -> None:
@@ -251,8 +293,9 @@ def will_run(node: Any) -> bool:
 @probe("separate view calls do not share a gradient")
 def can_fuse() -> bool:
     leaf = torch.ones(2, requires_grad=True)
+    seen: list[object] = [is_in_graph(leaf)]
     used, also_used, unused = (_Head.apply(leaf) for _ in range(3))
-    seen: list[object] = []
+    seen.append(is_in_graph(leaf) and edge_of(leaf).variable is leaf)
 
     def look(grad: Tensor) -> None:
         seen.extend(will_run(view.grad_fn) for view in (used, also_used, unused))
@@ -268,4 +311,4 @@ def can_fuse() -> bool:
     native.grad_fn.register_prehook(lambda grads: seen.append(list(map(len, hooks))))
     later.register_hook(lambda grad: seen.append("later"))
     torch.autograd.grad((native + later).sum(), leaf)
-    return seen == [True, True, False, True, "ended", [1, 0], "later"]
+    return seen == [False, True, True, True, False, True, "ended", [1, 0], "later"]

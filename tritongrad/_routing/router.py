@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -25,8 +25,11 @@ class Switch(TorchFunctionMode):
     """The base of `enabled`, by which the router knows it."""
 
 
-def switch_among(stack: Sequence[object]) -> bool:
-    return any(isinstance(mode, Switch) for mode in stack)
+def beside_switch() -> list[object] | None:
+    """If a switch is on, the other function modes. Ops run under just those, or their torch calls would be rerouted."""
+    stack = private.function_modes() if private.can_route() else ()
+    others = [mode for mode in stack if not isinstance(mode, Switch)]
+    return others if len(others) < len(stack) else None
 
 
 @private.never_a_frame
@@ -34,13 +37,13 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
     """Run an op. `forced` skips the size rule. A repeated call stays in this frame, for the reason in `shortcuts`."""
     if is_dynamo_compiling():
         return function.traced(*args) if function.traced and _traceable(function, args) else function.reference(*args)
-    if private.any_function_mode() and private.can_route() and switch_among(stack := private.function_modes()):
-        # Come back with the switch lifted, or it would reroute the torch calls made below.
-        others = [mode for mode in stack if not isinstance(mode, Switch)]
+    if private.any_function_mode() and (others := beside_switch()) is not None:
         return private.under_function_modes(others, route, function, args, forced)
 
     x, mode, least = args[0], modes.current.mode, function.least_bytes
     sized = mode == "auto" and not forced
+    if function.in_loop and mode != "never" and not forced and (result := function.in_loop(sized, *args)) is not None:
+        return result
     try:
         small = x.nbytes < least[x.is_cuda] if sized and least and type(x) in PLAIN_TYPES else None
     except RuntimeError:  # a sparse tensor has no such size

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritongrad._launch.launch import allocate
 from tritongrad._routing.plan import Run
+from tritongrad._views import regions
 from tritongrad.strided._region import Band, Region
 from tritongrad.strided._registry import backend_for
 
@@ -26,10 +27,9 @@ def embed(region: Region, grad: Tensor) -> Tensor:
     return plan_embed(region, grad)(grad)[0]
 
 
-def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
-    """`embed` in torch ops, for double backward and for gradients that are more than their memory."""
-    # Unlike as_strided and brackets, these views work on batched tensors and on every subclass.
-    base = view = grad.new_zeros(region.shape)
+def view_differentiably(region: Region, base: Tensor) -> Tensor:
+    """The region's elements in order. Unlike as_strided and brackets, it works on batched tensors and subclasses."""
+    view = base
     walked: list[int] = []
     for start, step, axis in region.windows:
         if axis is None:
@@ -38,10 +38,21 @@ def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
             stop = start + region.view_shape[axis] * step
             view = torch.ops.aten.slice.Tensor(view, len(walked), start, stop, step)
             walked.append(axis)
-    if tied := [dim for dim, axis in enumerate(walked) if walked.count(axis) > 1]:
-        view = view.diagonal(0, tied[0], tied[1])
+    tied = [dim for dim, axis in enumerate(walked) if walked.count(axis) > 1]
+    return view.diagonal(0, tied[0], tied[1]) if tied else view
+
+
+def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
+    """`embed` in torch ops, for double backward and for gradients that are more than their memory."""
+    base = grad.new_zeros(region.shape)
+    view = view_differentiably(region, base)
     view.copy_(grad.reshape(view.shape))
     return base
+
+
+def joined(pieces: Sequence[Tensor], dim: int, rank: int) -> Tensor:
+    """In torch ops. The pieces all have the base's `rank`, or all lack `dim`."""
+    return (torch.cat if pieces[0].ndim == rank else torch.stack)(tuple(pieces), dim)
 
 
 def _keeps_other_dims(region: Region) -> bool:
@@ -79,44 +90,59 @@ class Canvas:
     While the views are disjoint bands of one dim, the rest stays unwritten, so each element is written once. Any other
     view first zeroes the gaps, and from then on gradients are added.
 
-    Narrow bands would each rewrite every memory sector. While there are only those, they are put aside and then joined.
+    Narrow bands would each rewrite every memory sector, so they are put aside and then joined.
     """
 
     def __init__(self) -> None:
+        self._backend: Any = None  # until the first gradient
         self._buffer: Any = None
         self._bands: list[Band] = []  # sorted; empty once every element holds a value
         self._aside: list[tuple[Region, Tensor]] = []
 
     def add(self, region: Region, grad: Tensor, lasts: bool = False) -> None:
         """`lasts` says that `grad` stays as it is until `finish`."""
-        if self._buffer is None and not self._aside:
-            self._backend, self._bands = backend_for(grad.device), [region.band] if region.band else []
-            fresh = True
-        elif 0 in region.view_shape:
+        if self._backend and 0 in region.view_shape:
             return
-        else:
-            fresh = self._claim(region.band)
-        if self._buffer is None and fresh and self._is_narrow(region, grad):
+        if not self._claim(region.band, grad):
+            self._allocated(region, grad)
+            self._fill_in()
+            self._backend._copy_into(self._buffer, region, grad, True)
+        elif self._is_narrow(region, grad):
             self._aside.append((region, grad if lasts else self._backend.contiguous(grad)))
-            return
-        if fresh and region.band is None and not region.whole:
+        elif region.band is None and not region.whole:
             (self._buffer,) = self._backend._embedding(region, grad)(grad)
-            return
-        if self._buffer is None:
-            (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
-            while self._aside:
-                self._backend._copy_into(self._buffer, *self._aside.pop(), False)
-        if not fresh:
-            self._zero_gaps()
-        self._backend._copy_into(self._buffer, region, grad, not fresh)
+        else:
+            self._backend._copy_into(self._allocated(region, grad), region, grad, False)
 
-    def finish(self) -> Tensor:
+    def add_pieces(self, region: Region, pieces: Sequence[Tensor]) -> None:
+        """The gradient of a band, in equal pieces along its dim."""
+        assert region.band
+        (dim, start, stop), like = region.band, pieces[0]
+        if self._claim(region.band, like):
+            lengths = ((stop - start) // len(pieces),) * len(pieces)
+            self._backend._join_into(self._allocated(region, like), dim, start, lengths, pieces)
+        else:
+            self.add(region, joined(pieces, dim, len(region.shape)))
+
+    def take(self, grad: Tensor) -> None:
+        """A row-major gradient of the whole base, which nothing else holds."""
+        if self._claim(None, grad):
+            self._buffer = grad
+        else:
+            self.add(regions.of_index(grad.shape, ()), grad)
+
+    def finish(self) -> Tensor | None:
         """Hand the buffer over, keeping no reference, so that autograd need not copy it."""
-        if self._aside and (join := plan_join(self._aside)):
+        if self._buffer is None and self._aside and (join := plan_join(self._aside)):
             return join(*[grad for _, grad in self._aside])[0]
-        self._zero_gaps()
+        self._fill_in()
         buffer, self._buffer = self._buffer, None
         return buffer
+
+    def _allocated(self, region: Region, like: Tensor) -> Tensor:
+        if self._buffer is None:
+            (self._buffer,) = allocate(like, ((region.shape, region.base_strides, like.dtype),))
+        return self._buffer
 
     def _is_narrow(self, region: Region, grad: Tensor) -> bool:
         if region.band is None or not _keeps_other_dims(region):
@@ -124,8 +150,12 @@ class Canvas:
         dim, start, stop = region.band
         return (stop - start) * region.base_strides[dim] * grad.itemsize < self._backend._narrow_bytes
 
-    def _claim(self, band: Band | None) -> bool:
+    def _claim(self, band: Band | None, grad: Tensor) -> bool:
+        """Whether no gradient has touched this band, or for None the base."""
         bands = self._bands
+        if self._backend is None:
+            self._backend, self._bands = backend_for(grad.device), [band] if band else []
+            return True
         if band is None or not bands or band.dim != bands[0].dim:
             return False
         at = bisect.bisect(bands, band)
@@ -134,13 +164,21 @@ class Canvas:
         bands.insert(at, band)
         return True
 
-    def _zero_gaps(self) -> None:
+    def _fill_in(self) -> None:
+        """Give every element of the buffer its value."""
         if not self._bands:
             return
-        dim = self._bands[0].dim
-        starts = [0] + [band.stop for band in self._bands]
-        stops = [band.start for band in self._bands] + [self._buffer.shape[dim]]
-        for start, stop in zip(starts, stops, strict=True):
-            if start < stop:
-                self._backend.fill(self._buffer.narrow(dim, start, stop - start), 0)
-        self._bands = []
+        dim, aside = self._bands[0].dim, {region.band: grad for region, grad in self._aside}
+        run: list[Band] = []
+        position, end = 0, self._buffer.shape[dim]
+        for band in (*self._bands, Band(dim, end, end)):
+            if run and (band.start > position or band not in aside):
+                lengths = tuple([each.stop - each.start for each in run])
+                self._backend._join_into(self._buffer, dim, run[0].start, lengths, [aside[each] for each in run])
+                run = []
+            if band.start > position:
+                self._backend.fill(self._buffer.narrow(dim, position, band.start - position), 0)
+            if band in aside:
+                run.append(band)
+            position = band.stop
+        self._bands, self._aside = [], []

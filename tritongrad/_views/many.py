@@ -60,7 +60,7 @@ class Views(Function):
     def plan_backward(cls, settings: Settings, *grads: Tensor | None) -> Run:
         used = settings.used(grads)
 
-        def paint(*grads: Tensor) -> tuple[Tensor]:
+        def paint(*grads: Tensor) -> tuple[Any]:
             canvas = Canvas()
             for at, region in used:
                 canvas.add(region, grads[at], lasts=True)

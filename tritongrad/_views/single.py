@@ -5,14 +5,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from tritongrad._routing import checks, private
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._views import rules
 from tritongrad._views.canvas import embed_differentiably, plan_embed
-from tritongrad._views.fusion import is_first, join_pool, leave_pool
+from tritongrad._views.fusion import for_token, gathering_of, is_first, leave_pool, may_paint, pooled
 from tritongrad.strided._region import Region
 
 
@@ -61,38 +60,33 @@ class View(Function):
 
     @classmethod
     def run(cls, plan: Plan, x: Tensor) -> Tensor:
-        view = cls.under_node(x, plan)
+        view = pooled(cls, x, plan)
         private.grant((view,), plan.settings.writable)
-        join_pool(view.grad_fn, x)
         return view
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan) -> Tensor:
+    def forward(ctx: Any, x: Tensor, plan: Plan, token: Tensor | None) -> Tensor:
         plan.keep(ctx)
-        ctx.pool = ()
+        ctx.pool, ctx.token = (), token
         return plan.function.reference(x, *plan.settings.args)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        plan, pool = ctx.plan, ctx.pool
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, gathering = ctx.plan, gathering_of(ctx)
         region, is_alias = plan.settings.region, plan.settings.is_alias
-        # Compiled autograd traces this with a stand-in for the node, and runs no pass of the engine.
-        pooled = isinstance(ctx, BackwardCFunction) and pool and pool.is_shared()
         if grad is None:
             own = None
         elif is_alias and grad.shape == region.shape:
             own = grad
         elif is_alias:
             own = grad.view(region.shape) if checks.first_order(grad) else embed_differentiably(region, grad)
-        elif pooled and not torch.is_anomaly_enabled() and checks.first_order(grad):
-            return pool.leave(ctx, region, grad), None
+        elif gathering and may_paint(grad):
+            return gathering.leave(ctx, (region, grad)), None, None
         elif results := plan.backward(ctx, grad):
             own = results[0]
         else:
             own = embed_differentiably(region, grad)
-        if pooled and (shared := pool.leave(ctx, region, None)) is not None:
-            return shared if own is None else shared + own, None
-        return own, None
+        return gathering.leave(ctx, own=own) if gathering else own, None, for_token(ctx)
 
 
 def _skips_slices(key: Any) -> bool:

@@ -10,7 +10,7 @@ from tritongrad._launch.layout import Ints
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.checks import Verdict
 from tritongrad._routing.router import route
-from tritongrad._views import regions, rules
+from tritongrad._views import loops, regions, rules, steps
 from tritongrad._views.single import View
 from tritongrad.strided._region import Region
 
@@ -39,6 +39,10 @@ class Narrow(View):
         return route(Narrow, (input, dim, start, length), True)
 
     @staticmethod
+    def in_loop(sized: bool, x: Tensor, dim: int, start: int, length: int) -> Tensor | None:
+        return loops.read("narrow", sized, x, steps.of_block, dim, start, length)
+
+    @staticmethod
     def locate(shape: Ints, dim: int, start: int, length: int) -> Region:
         start = int(start) + (shape[dim] if start < 0 else 0)
         return regions.along(shape, dim, (start, start + int(length), 1))
@@ -53,6 +57,10 @@ class Select(View):
     def apply(input: Tensor, dim: int, index: int) -> Tensor:
         return route(Select, (input, dim, index), True)
 
+    @staticmethod
+    def in_loop(sized: bool, x: Tensor, dim: int, index: int) -> Tensor | None:
+        return loops.read("select", sized, x, steps.of_position, dim, index)
+
 
 class Index(View):
     """`input[key]` for a key of integers, slices, None and Ellipsis, under one node where torch makes one for each."""
@@ -62,6 +70,10 @@ class Index(View):
     @staticmethod
     def apply(input: Tensor, key: Any) -> Tensor:
         return route(Index, (input, key), True)
+
+    @staticmethod
+    def in_loop(sized: bool, x: Tensor, key: Any) -> Tensor | None:
+        return loops.read("index", sized, x, steps.of_key, key)
 
     @staticmethod
     def freeze(rest: tuple[Any, ...]) -> regions.Key | None:

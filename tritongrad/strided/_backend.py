@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -18,7 +19,7 @@ class Backend(abc.ABC):
     A destination overlaps neither itself nor the source. A source may have zero strides and must not be written.
     """
 
-    _narrow_bytes = 0
+    _narrow_bytes: int = 0
     """Pieces with fewer neighbouring bytes are much faster to join in one pass than to copy one by one."""
 
     @property
@@ -62,15 +63,19 @@ class Backend(abc.ABC):
 
         def join(*pieces: Tensor) -> tuple[Tensor, ...]:
             (base,), rest = allocate(pieces[0], (buffer,)), iter(pieces)
-            for band, there in zip(base.split_with_sizes(lengths, dim), present, strict=True):
-                if there:
-                    piece = next(rest)
-                    self.strided_copy(band if piece.ndim == band.ndim else band.squeeze(dim), piece, False)
-                else:
-                    self.fill(band, 0)
+            Backend._join_into(self, base, dim, 0, lengths, [next(rest) if there else None for there in present])
             return (base,)
 
         return join
+
+    def _join_into(self, base: Tensor, dim: int, start: int, lengths: Ints, pieces: Sequence[Any]) -> None:
+        """Write such pieces into the fresh dense `base`, from `start` on."""
+        bands = base.narrow(dim, start, sum(lengths)).split_with_sizes(lengths, dim)
+        for band, piece in zip(bands, pieces, strict=True):
+            if piece is None:
+                self.fill(band, 0)
+            else:
+                self.strided_copy(band if piece.ndim == band.ndim else band.squeeze(dim), piece, False)
 
 
 class PortableBackend(Backend):

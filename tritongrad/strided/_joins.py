@@ -8,8 +8,9 @@ from typing import NamedTuple
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
 from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, divisor
-from tritongrad.strided import _kernels, _plans
-from tritongrad.strided._plans import INTEGERS, WARPS, plan_copy, plan_fill, tile_for
+from tritongrad.strided import _kernels, _tiling
+from tritongrad.strided._plans import INTEGERS, plan_copy, plan_fill
+from tritongrad.strided._tiling import WARPS, tile_for
 
 
 class _Piece(NamedTuple):
@@ -23,8 +24,13 @@ class _Piece(NamedTuple):
 
 
 @functools.lru_cache(PLANS // 16)  # each may have thousands of pieces
-def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | None, ...]) -> Launches:
-    """From the pieces that have strides in `sources` to the buffer, with zeros for the others."""
+def plan_join(
+    buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | None, ...], start: int | None = None
+) -> Launches:
+    """From the pieces that have strides in `sources` to the buffer, with zeros for the others.
+
+    With a `start`, they fill only a band of it, and the buffer is the last input.
+    """
     shape, dst, dtype = buffer
     if 0 in shape:
         return Launches([buffer], [])
@@ -45,7 +51,7 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
 
     runs: list[list[_Piece]] = [[]]
     steps: list[Launch] = []
-    inputs, position = itertools.count(), 0
+    inputs, position = itertools.count(), start or 0
     for length, src in zip(lengths, sources, strict=True):
         number = base if src is None else next(inputs)  # a slot for zeros is never read
         src = src if src is None or len(src) == len(shape) else (*src[:dim], 0, *src[dim:])
@@ -61,7 +67,7 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
             runs.append([])
         position += length
 
-    if rows * shape[dim] * unit > _plans.SMALL and (rest := _beside_gap(runs, shape[dim] * unit, dtype.itemsize)):
+    if rows * shape[dim] * unit > _tiling.SMALL and (rest := _beside_gap(runs, shape[dim] * unit, dtype.itemsize)):
         runs, steps = rest, [plan_fill(shape, dst, dtype.itemsize, 0).steps[0].on(base), *steps]
     for run in filter(None, runs):
         if len(run) > 8 and all(piece.width == 1 for piece in run):
@@ -73,7 +79,7 @@ def plan_join(buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | Non
             launch = plan(pieces, slots, rows, shape[dim] * unit, dtype.itemsize)
             spare = len(launch.kernel.dtypes) - 1 - len(pieces)
             steps.append(launch.on(base, *(piece.number for piece in pieces + pieces[-1:] * spare)))
-    return Launches([buffer], steps)
+    return Launches([buffer] if start is None else [], steps)
 
 
 def _beside_gap(runs: list[list[_Piece]], width: int, itemsize: int) -> list[list[_Piece]] | None:
@@ -95,7 +101,7 @@ def _join(pieces: list[_Piece], slots: int, rows: int, width: int, itemsize: int
     total = stop - pieces[0].start
     tile, vector = tile_for(rows * total, itemsize)
     widths = [piece.width for piece in pieces]
-    mixed = total * itemsize < len(pieces) * min(256, tile) or rows * total <= _plans.SMALL
+    mixed = total * itemsize < len(pieces) * min(256, tile) or rows * total <= _tiling.SMALL
     if mixed:  # every column searches the pieces, so a thread should have one column and many rows
         columns = min(32 * WARPS, tile)
         span = min(total, columns)

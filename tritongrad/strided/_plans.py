@@ -12,24 +12,12 @@ import torch
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Bits, Kernel, Launch, Launches
 from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, divisor
-from tritongrad.strided import _kernels
+from tritongrad.strided import _kernels, _tiling
 from tritongrad.strided._region import Region
+from tritongrad.strided._tiling import TRANSPOSE_SIDE, WARPS, tile_for
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """The type in which elements of each size are moved."""
-
-TILE_BYTES, WARPS, TRANSPOSE_SIDE = 8192, 4, 64
-"""Measured on an H100 and an H200."""
-SMALL = 1 << 16
-"""Up to so many elements no access has a vector and no tile fits the sizes, so that few kernels serve them all."""
-
-
-def tile_for(elements: int, itemsize: int) -> tuple[int, int]:
-    """A tile's elements, and the most that one access may move."""
-    if elements <= SMALL:  # they may still lie far apart, as on a diagonal, so they are spread over many programs
-        return min(32 * WARPS, layout.MAX_TILE), 1
-    tile = min(TILE_BYTES // itemsize, layout.MAX_TILE)
-    return tile, min(layout.VECTOR_BYTES // itemsize, tile)
 
 
 def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
@@ -54,7 +42,7 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
         columns, rows = dims[:turn], dims[turn:]
         tile = min(TRANSPOSE_SIDE**2, layout.MAX_TILE)
         width = height = 1 << (tile.bit_length() - 1) // 2
-        if layout.count(dims) > SMALL:
+        if layout.count(dims) > _tiling.SMALL:
             height = layout.extent_for(layout.count(rows), height)
             width = layout.extent_for(layout.count(columns), tile // height)
     else:

@@ -58,3 +58,8 @@ class TritonBackend(Backend):
     def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Run:
         strides = tuple([None if piece is None else piece.stride() for piece in like])
         return plan_join(buffer, dim, lengths, strides).or_else(PORTABLE._joining(buffer, dim, lengths, like))
+
+    def _join_into(self, base: Tensor, dim: int, start: int, lengths: Ints, pieces: Sequence[Tensor]) -> None:
+        buffer = tuple(base.shape), base.stride(), base.dtype
+        launches = plan_join(buffer, dim, lengths, tuple(map(Tensor.stride, pieces)), start)
+        launches.run(lambda *_: PORTABLE._join_into(base, dim, start, lengths, pieces), *pieces, base)
