@@ -18,6 +18,7 @@ TABLES = {
     "distances": "Distances",
     "views": "Views",
     "everyday": "Everyday sizes",
+    "loops": "Loops",
     "steps": "Whole steps",
     "cpu": "On the CPU",
 }

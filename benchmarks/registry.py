@@ -1,5 +1,6 @@
 """Every case of the tables. Each gives its real size first and its toy size second."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from benchmarks import calls
 from benchmarks.case import Case, Pick, Shape, near_one, tensor_case
 from benchmarks.everyday import everyday
 from benchmarks.examples import attention, corner_pooling, gaussian_process, huggingface, recurrent, state_space
+from benchmarks.loops import loop_case, loops
 
 BF16 = torch.bfloat16
 SQUARE = (8192, 8192), (4, 8)
@@ -140,6 +142,8 @@ def _steps(pick: Pick) -> Iterator[Case]:
     yield step("Gaussian process N=4096", gaussian_process.build)
     yield step("Phi-3 two layers 4x2048 bf16", huggingface.build_phi3, dtype=BF16)
     yield step("Mamba two layers 4x512", huggingface.build_mamba)
+    yield step("Mamba two layers 8x256", functools.partial(huggingface.build_mamba, batch=(8, 256)))
+    yield step("RecurrentGemma three layers 16x512 bf16", huggingface.build_recurrent_gemma, dtype=BF16)
 
 
 def _cpu(pick: Pick) -> Iterator[Case]:
@@ -148,6 +152,8 @@ def _cpu(pick: Pick) -> Iterator[Case]:
     yield _case("select 16x200x2048 200 calls", [short], _selects(short[1]), peers=("eager", "rewritten"), **common)
     # Eager's time is quadratic in the number of calls, and would be minutes here.
     yield _case("select 16x2000x2048 2000 calls", [long], _selects(long[1]), peers=("rewritten",), **common)
+    yield loop_case("out[:, t] = h", (16, 200, 2048), pick)
+    yield loop_case("out[:, t] = h", (16, 2000, 2048), pick, peers=("rewritten",))
 
 
 def table_cases(toy: bool = False) -> list[Case]:
@@ -155,5 +161,5 @@ def table_cases(toy: bool = False) -> list[Case]:
         return small if toy else real
 
     tables = {"scans": _scans, "distances": _distances, "views": _views, "everyday": everyday}
-    tables |= {"steps": _steps, "cpu": _cpu}
+    tables |= {"loops": loops, "steps": _steps, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

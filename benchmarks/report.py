@@ -192,11 +192,11 @@ def _draw_table(axes: Any, title: str, rows: Sequence[Row]) -> None:
 def _draw_chart(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if not row["seed"] and row["table"] != "cpu" and lead(row) > 0]
+    rows = [row for row in rows if not row["seed"] and row["table"] not in ("cpu", "changing") and lead(row) > 0]
     if not rows:
         raise ValueError("no case of the tables has a lead to draw")
-    tables = list(_grouped(rows, lambda row: row["table"]).items())
-    columns = [column for column in (tables[:2], tables[2:]) if column]
+    tables = sorted(_grouped(rows, lambda row: row["table"]).items(), key=lambda table: list(TABLES).index(table[0]))
+    columns = [column for column in (tables[:3], tables[3:]) if column]
     lines = max(sum(len(own) + 3 for _, own in column) for column in columns)
     figure = Figure(figsize=(6.5 * len(columns), 0.8 + 0.23 * lines), layout="constrained")
     for panel, column in zip(figure.subfigures(1, len(columns), squeeze=False)[0], columns, strict=True):
@@ -216,7 +216,8 @@ def filled_in(page: str, rows: Sequence[Row]) -> str:
         "tables": _case_tables([row for row in rows if not row["seed"]]),
         "sweep": _sweep_table(rows),
         "startup": startup_table(rows),
-        "losses": _losses(rows),
+        "changing": changing_table(rows),
+        "losses": _losses([row for row in rows if row["table"] != "changing"]),
     }
     marked = re.compile(r"(<!-- begin (\w+) -->).*?(<!-- end -->)", re.DOTALL)
     return marked.sub(lambda match: f"{match[1]}\n{sections[match[2]]}\n\n{match[3]}", page)

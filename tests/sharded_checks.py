@@ -602,13 +602,19 @@ def the_kernels_do_the_work(name, mesh):
 
 
 class Block(torch.nn.Module):
-    """Takes several views of a parameter, and of an activation, in separate calls."""
+    """Takes several views of a parameter, and of an activation, in separate calls and in a loop."""
 
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(randn(4, 4))
+        self.steps = torch.nn.Parameter(randn(30, 4) / 8)
 
     def forward(self, x, index):
+        states = x.new_zeros(12, *x.shape)
+        with contextlib.nullcontext() if index is operator.getitem else tg.enabled():
+            for t in range(12):
+                states[t] = x = x + self.steps[t] * self.steps[t + 1]
+        x = states.mean(0)
         top, bottom = index(self.weight, slice(0, 2)), index(self.weight, slice(1, 3))
         hidden = (x @ torch.cat([top, bottom]).T + index(self.weight, 3)).tanh()
         return index(hidden, (..., slice(0, 1))) * index(hidden, (..., slice(2, 3))) + hidden

@@ -54,7 +54,7 @@ def changed(path: Path) -> list[results.Row]:
 
 @pytest.mark.parametrize("case", [*TOYS.values(), *SWEPT], ids=lambda case: case.name)
 def test_every_case_runs_our_code_and_is_right(case, device) -> None:
-    if case.name.startswith(("Phi-3", "Mamba")):
+    if case.name.startswith(("Phi-3", "Mamba", "RecurrentGemma")):
         pytest.importorskip("transformers")
     names = ["always", *(peer for peer in case.peers if peer in ("eager", "rewritten"))]
     checked = check(Workload(case, "cpu" if case.table == "cpu" else device.type), names)

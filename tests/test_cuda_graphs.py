@@ -19,6 +19,14 @@ def many_pieces(x, y):
     return x.repeat(40, 1).unbind()[::2]
 
 
+def loop(x, y):
+    long = x.repeat(8, 1)
+    out = torch.zeros_like(long)
+    for t in range(len(long)):
+        out[t] = out[t - 1] / 2 + long[t] * y[0]
+    return out
+
+
 def host_scalar(x, y):
     return x.dist(torch.tensor(0.5)), torch.tensor(0.5).dist(y)
 
@@ -36,7 +44,7 @@ PAIRS = [
     *(pytest.param(case.function, case.torch, id=case.name) for case in CASES),
     *(
         pytest.param(tritongrad.enabled()(function), function, id=function.__name__)
-        for function in (fused, many_pieces, host_scalar, long_axis)
+        for function in (fused, many_pieces, loop, host_scalar, long_axis)
     ),
     pytest.param(raw(tritongrad), raw(torch.ops.aten), id="raw_gradients"),
 ]

@@ -21,6 +21,7 @@ BUILDERS = {
     "gaussian_process": gaussian_process.build,
     "phi3": huggingface.build_phi3,
     "mamba": huggingface.build_mamba,
+    "recurrent_gemma": huggingface.build_recurrent_gemma,
 }
 
 
@@ -47,7 +48,7 @@ def train(build: Callable, scope: Callable) -> tuple[torch.Tensor, torch.Tensor]
 def test_loss_curve_matches_torch(name: str, tune: Callable) -> None:
     if DEVICE == "cpu":
         tune(max_tile=32)  # the interpreter pays for a whole tile, however little of it is used
-    if name in ("phi3", "mamba"):
+    if BUILDERS[name].__module__ == huggingface.__name__:
         pytest.importorskip("transformers")
     expected_losses, expected_values = train(BUILDERS[name], contextlib.nullcontext)
     with tritongrad.routing("always"), tritongrad.record() as calls:

@@ -104,6 +104,11 @@ def in_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform or the tracer would see a torch op."""
+    return not can_route() or bool(_C._len_torch_dispatch_stack() or _C._is_tracing() or transform())
+
+
 def saved_tensor_hooks(while_tracing: bool = False) -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(while_tracing) is not None
 

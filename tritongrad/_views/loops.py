@@ -4,8 +4,8 @@ A Python node costs more host time than torch's view, so a loop gets no such nod
 dim, one `Window` takes a stretch of them ahead. Each step gets an alias of its piece: a native node with one output, so
 it may be written in place.
 
-Pieces hold their base, so what holds the pieces decides what can leak. That is only the nodes of the aliases, and only
-while the loop may go on. The base's gradient edge holds just the count of the steps.
+Pieces hold their base, so what holds the pieces decides what can leak. That is only the node of each window's first
+alias, and only while the loop may go on. The base's gradient edge holds just the count of the steps.
 """
 
 import functools
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._routing import calls, private
-from tritongrad._routing.shortcuts import describe
+from tritongrad._routing.shortcuts import Kind, describe
 from tritongrad._views import fusion, rules
 from tritongrad._views.steps import Form, Step
 from tritongrad._views.windows import Span, Window
@@ -71,9 +71,9 @@ class _Walks:
 class _Supply:
     """The pieces of x's windows of one form, by their starts, for as long as x stays in one `state`."""
 
-    def __init__(self, x: Tensor, state: tuple[Any, ...], walks: _Walks) -> None:
+    def __init__(self, x: Tensor, kind: Kind, walks: _Walks) -> None:
         self.x: Tensor | None = x  # keeps its id in use
-        self.state, self.walks, self.path = state, walks, ""
+        self.kind, self.state, self.walks, self.path = kind, _state(x), walks, ""
         self.pieces: dict[int, Tensor] = {}
         self.writable, self.served = bool(private.writable(x)), 0
         self.ending: list[int] = []
@@ -104,28 +104,29 @@ def close_windows(idle_since: int | None = None) -> None:
             _close(_open.supplies.pop(key))
 
 
-def read(op: str, sized: bool, x: Tensor, as_step: Callable[..., Step | None], *args: Any) -> Tensor | None:
+def read(op: str, as_step: Callable[..., Step | None], sized: bool, x: Tensor, *args: Any) -> Tensor | None:
     """The view for `args`, if it goes on with a loop over x."""
     if type(x) not in private.PLAIN_TYPES or not (x.requires_grad and torch.is_grad_enabled()):
         return None
-    layout = describe((x,), True)
-    if not (layout and (step := as_step(layout[0][1], *args))):
+    if x.is_nested or private.is_watched() or not (step := as_step(x.shape, *args)):
         return None
     form, start = step
     known = _open.supplies.get((id(x), form))
     supply = known() if known else None
-    if supply and supply.state != _state(x, layout):
+    if supply and not (supply.kind(x) and supply.state == _state(x)):
         supply.close()
         supply = None
-    piece = supply.pieces.get(start) if supply else None
-    if not supply or piece is None:
-        if not (opened := _open_window(supply, sized, x, layout, form, start)):
-            return None
-        supply, piece = opened
+    view: Any
+    if supply and (piece := supply.pieces.get(start)) is not None:
+        view = piece[...]
+    elif opened := _open_window(supply, sized, x, form, start):
+        supply, view = opened[0], opened[1][...]
+        view.grad_fn.metadata["tritongrad"] = supply
+    else:
+        return None
 
-    view: Any = piece[...]
     private.grant((view,), supply.writable)
-    view.grad_fn.metadata["tritongrad"], supply.served = supply, next(_clock)
+    supply.served = next(_clock)
     if supply.ending and start == supply.ending[-1]:
         supply.ending.pop()
         if not supply.ending:
@@ -136,17 +137,19 @@ def read(op: str, sized: bool, x: Tensor, as_step: Callable[..., Step | None], *
     return view
 
 
-def _state(x: Tensor, layout: Any) -> tuple[Any, ...]:
+def _state(x: Tensor) -> tuple[Any, ...]:
     """What a piece has in common with a new view. `x.data = ...` and `detach_()` leave the version as it is."""
-    return layout, private.version(x), x.grad_fn, x.data_ptr(), fusion.stream_of(x)
+    return private.version(x), x.grad_fn, x.data_ptr(), x.shape, x.stride(), fusion.stream_of(x)
 
 
 def _open_window(
-    supply: _Supply | None, sized: bool, x: Tensor, layout: Any, form: Form, start: int
+    supply: _Supply | None, sized: bool, x: Tensor, form: Form, start: int
 ) -> tuple[_Supply, Tensor] | None:
     """If the view at `start` calls for a new window, the supply that now has its pieces, and the first of those."""
-    size, length = layout[0][1][form.dim - sum([axis < form.dim for axis in form.new_axes])], form.length or 1
-    if size < (RUN + FEWEST) * length or not (private.can_fuse() and private.is_in_graph(x)):
+    size, length = x.shape[form.dim], form.length or 1
+    if size < (RUN + FEWEST) * length or not (
+        private.can_fuse() and private.is_in_graph(x) and x.layout is torch.strided
+    ):
         return None
     edge, version = private.edge_of(x), private.version(x)
     notes, key = edge.metadata, ("tritongrad", x.output_nr, form, threading.get_ident())
@@ -156,20 +159,22 @@ def _open_window(
     starts = walks.ahead(start, length, size)
     if supply:
         starts = starts[: next((at for at, each in enumerate(starts) if each in supply.pieces), None)]
-    if len(starts) < FEWEST or not (x.numel() and fusion.sums_in_own_dtype(x)):
+    if len(starts) < FEWEST or not ((kinds := describe((x,))) and x.numel() and fusion.sums_in_own_dtype(x)):
         return None
     path, large = rules.choose_view(False, x)[0], not sized or x.nbytes >= rules.LEAST_BYTES[x.is_cuda]
     if path == "torch":
         return None
 
     close_windows(walks.offer(starts))
-    supply = supply if supply and supply.pieces else _Supply(x, _state(x, layout), walks)
+    supply = supply if supply and supply.pieces else _Supply(x, kinds[0], walks)
     known = _open.supplies[id(x), form] = weakref.ref(supply)
     supply.path = path if large else "portable"
     if not 0 <= starts[-1] + starts.step <= size - length:
         supply.ending = [starts[-1], starts[-2]]
-    base = functools.reduce(torch.unsqueeze, form.new_axes, x)
-    span = Span(tuple(base.shape), form.dim, starts if starts.step > 0 else starts[::-1], not form.length, large)
+    base, dim = x, form.dim
+    for axis in form.new_axes:
+        base, dim = base.unsqueeze(axis), dim + (axis <= dim)
+    span = Span(tuple(base.shape), dim, starts if starts.step > 0 else starts[::-1], not form.length, large)
     args = base, span, functools.partial(_close, known)
     pieces = fusion.pooled(Window, *args) if large else Window.under_node(*args, None)
     supply.pieces.update(zip(span.starts, pieces, strict=True))

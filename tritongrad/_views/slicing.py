@@ -1,5 +1,6 @@
 """slice, narrow, select and index."""
 
+import functools
 import operator
 from typing import Any
 
@@ -33,14 +34,11 @@ class Narrow(View):
     """A view of `length` positions from `start` along a dim."""
 
     op_name, reference = "narrow", torch.narrow
+    in_loop = staticmethod(functools.partial(loops.read, op_name, steps.of_block))
 
     @staticmethod
     def apply(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
         return route(Narrow, (input, dim, start, length), True)
-
-    @staticmethod
-    def in_loop(sized: bool, x: Tensor, dim: int, start: int, length: int) -> Tensor | None:
-        return loops.read("narrow", sized, x, steps.of_block, dim, start, length)
 
     @staticmethod
     def locate(shape: Ints, dim: int, start: int, length: int) -> Region:
@@ -52,28 +50,22 @@ class Select(View):
     """A view of one position along a dim, without that dim."""
 
     op_name, reference, locate = "select", torch.select, regions.along
+    in_loop = staticmethod(functools.partial(loops.read, op_name, steps.of_position))
 
     @staticmethod
     def apply(input: Tensor, dim: int, index: int) -> Tensor:
         return route(Select, (input, dim, index), True)
-
-    @staticmethod
-    def in_loop(sized: bool, x: Tensor, dim: int, index: int) -> Tensor | None:
-        return loops.read("select", sized, x, steps.of_position, dim, index)
 
 
 class Index(View):
     """`input[key]` for a key of integers, slices, None and Ellipsis, under one node where torch makes one for each."""
 
     op_name, reference = "index", operator.getitem
+    in_loop = staticmethod(functools.partial(loops.read, op_name, steps.of_key))
 
     @staticmethod
     def apply(input: Tensor, key: Any) -> Tensor:
         return route(Index, (input, key), True)
-
-    @staticmethod
-    def in_loop(sized: bool, x: Tensor, key: Any) -> Tensor | None:
-        return loops.read("index", sized, x, steps.of_key, key)
 
     @staticmethod
     def freeze(rest: tuple[Any, ...]) -> regions.Key | None:

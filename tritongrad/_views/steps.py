@@ -1,10 +1,13 @@
 """Which views can be a step of a loop: those of one position or one block of a dim, and all of the other dims."""
 
 import functools
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tritongrad._launch.layout import PLANS, Ints
 from tritongrad._routing.arguments import is_int
+
+_ALL, _NONE, _ELLIPSIS = slice(None), type(None), type(Ellipsis)
 
 
 class Form(NamedTuple):
@@ -14,7 +17,7 @@ class Form(NamedTuple):
     length: int | None
     """A block's. None drops the dim."""
     new_axes: Ints = ()
-    """Where the key has None, as dims to unsqueeze in turn. `dim` counts them."""
+    """Where the key has None, as dims to unsqueeze in turn."""
 
 
 Step = tuple[Form, int]
@@ -37,37 +40,33 @@ def of_block(shape: Ints, dim: Any, start: Any, length: Any) -> Step | None:
 
 
 def of_key(shape: Ints, key: Any) -> Step | None:
-    items, cut = key if type(key) is tuple else (key,), None
-    for at, item in enumerate(items):
-        if type(item) is slice:
-            if item.start is item.stop is item.step is None:
-                continue
-        elif item is None or item is Ellipsis:
-            continue
-        if cut is not None:
-            return None
-        cut = at
-    if cut is None or not (found := _place(tuple(map(type, items)), cut, len(shape))):
+    items = key if type(key) is tuple else (key,)
+    integer, slices, forms = _places(len(shape), *map(type, items))
+    if not forms or items.count(_ALL) != len(slices) - (integer is None):
         return None
-    item, size, form = items[cut], shape[found[0]], found[1]
-    if type(item) is not slice:
-        return (form, int(item) % size) if is_int(item) and -size <= item < size else None
-    if not all(each is None or is_int(each) for each in (item.start, item.stop, item.step)) or item.step not in (
-        None,
-        1,
-    ):
+    if integer is not None:
+        form = forms[integer]
+        index, size = int(items[integer]), shape[form.dim]
+        return (form, index % size) if -size <= index < size else None
+    form, cut = next((forms[at], items[at]) for at in slices if items[at] != _ALL)
+    if not all(each is None or is_int(each) for each in (cut.start, cut.stop, cut.step)) or cut.step not in (None, 1):
         return None
-    start, stop, _ = item.indices(size)
+    start, stop, _ = cut.indices(shape[form.dim])
     return (_form(form.dim, stop - start, form.new_axes), start) if start < stop else None
 
 
 @functools.lru_cache(PLANS)
-def _place(types: tuple[type, ...], cut: int, rank: int) -> tuple[int, Form] | None:
-    """The dim that a key of these types cuts, and the form of a position there. None if the key is not valid."""
-    ellipses, nones = types.count(type(Ellipsis)), types.count(type(None))
-    skipped = rank - (len(types) - ellipses - nones)
-    if ellipses > 1 or skipped < 0:
-        return None
-    dims = [at + (skipped - 1) * types[:at].count(type(Ellipsis)) for at in range(len(types))]
-    new_axes = tuple([dim for dim, kind in zip(dims, types, strict=True) if kind is type(None)])
-    return dims[cut] - types[:cut].count(type(None)), Form(dims[cut], None, new_axes)
+def _places(rank: int, *types: type) -> tuple[int | None, Ints, dict[int, Form]]:
+    """Where a key of these types has its integer and its slices, and the form of a position at each.
+
+    There are no forms if it has several integers, or is no valid basic index.
+    """
+    places = [at for at, kind in enumerate(types) if kind not in (_NONE, _ELLIPSIS)]
+    integers = [at for at in places if issubclass(types[at], Integral) and types[at] is not bool]
+    slices, skipped = tuple([at for at in places if types[at] is slice]), rank - len(places)
+    if integers[1:] or len(integers) + len(slices) < len(places) or types.count(_ELLIPSIS) > 1 or skipped < 0:
+        return None, (), {}
+    dims = [at + (skipped - 1) * types[:at].count(_ELLIPSIS) for at in range(len(types))]
+    new_axes = tuple([dim for dim, kind in zip(dims, types, strict=True) if kind is _NONE])
+    forms = {at: Form(dims[at] - types[:at].count(_NONE), None, new_axes) for at in places}
+    return integers[0] if integers else None, slices, forms
