@@ -115,7 +115,7 @@ def check_programs(seeds, device):
 
 @pytest.fixture(autouse=True)
 def short_loops(monkeypatch):
-    for owner, name, value in (loops, "RUN", 3), (loops, "FEWEST", 2), (loops, "MOST", 6), (fusion, "MEMBERS", 3):
+    for owner, name, value in (loops, "RUN", 2), (loops, "FEWEST", (2, 2)), (loops, "MOST", 6), (fusion, "MEMBERS", 3):
         monkeypatch.setattr(owner, name, value)
 
 

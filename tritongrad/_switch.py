@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tritongrad._ops import OPS, Op
 from tritongrad._routing import calls, modes, private, router
@@ -30,7 +31,7 @@ _OURS: dict[Any, Op] = {
     if hasattr(torch, op.function.op_name) and hasattr(owner, op.function.op_name)
 }
 _OURS[Tensor.split] = _OURS[torch.split]._replace(public=_split_method)
-_OURS[Tensor.__getitem__] = next(op for op in OPS if op.public is index)
+_BRACKETS = _OURS[Tensor.__getitem__] = next(op for op in OPS if op.public is index)
 _OURS[Tensor.__setitem__] = Op(assign, Assign, (), ())
 _ON_SHARDS = {Diagonal, *(op.function for op in OPS if op.function.saves)}
 """What is rerouted for a DTensor too. Its own diagonal gathers the whole tensor, while its other views lose nothing."""
@@ -48,6 +49,8 @@ class enabled(router.Switch):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Every torch call comes by here, x.shape included, so a miss must stay one look-up.
         ours = _OURS.get(func)
+        if ours is _BRACKETS and not is_dynamo_compiling() and (view := loops.read_again(*args)) is not None:
+            return view
         if ours is None or not _reroutes(ours.function, types, args):
             return func(*args, **kwargs) if kwargs else func(*args)
         if not kwargs:

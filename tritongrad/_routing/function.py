@@ -61,7 +61,7 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     least_bytes: ClassVar[tuple[int, int] | None] = None
     """Off a GPU and on one: the size rule refuses any smaller input, before the router looks for a plan."""
     in_loop: ClassVar[Callable[..., Any] | None] = None
-    """(sized, *args): the result, if the call goes on with a loop over its input, and else None. It notes the call."""
+    """(large, *args): the result, if the call goes on with a loop over its input, and else None. It notes the call."""
     alone: ClassVar[Callable[..., Any] | None] = None
     """(*args): torch's result where the size rule would take only a second call on the same input, and else None."""
     history: ClassVar[Callable[[Tensor], Hashable] | None] = None

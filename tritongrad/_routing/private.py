@@ -194,10 +194,18 @@ def was_written(x: Tensor) -> bool:
     return type(x.grad_fn).__name__ == "CopySlices"
 
 
+def rights(writable: bool) -> object:
+    """For `set_rights`: to be written in place, which a Function's views refuse, or to refuse in the words of split."""
+    return _WRITABLE if writable else _PROTECTED
+
+
+set_rights: Any = getattr(getattr(_C, "_autograd", None), "_set_creation_meta", None)
+
+
 def grant(views: Sequence[Tensor], writable: bool) -> None:
-    """Let `views` be written in place, which a Function's refuse, or make them refuse in the words of torch's split."""
+    granted = rights(writable)
     for view in views:
-        _C._autograd._set_creation_meta(view, _WRITABLE if writable else _PROTECTED)
+        set_rights(view, granted)
 
 
 class _Head(torch.autograd.Function):

@@ -42,15 +42,16 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
 
     x, mode, least = args[0], modes.current.mode, function.least_bytes
     sized = mode == "auto" and not forced
-    if function.in_loop and mode != "never" and not forced and (result := function.in_loop(sized, *args)) is not None:
-        return result
     try:
-        small = x.nbytes < least[x.is_cuda] if sized and least and type(x) in PLAIN_TYPES else None
+        small = x.nbytes < least[x.is_cuda] and sized if least and type(x) in PLAIN_TYPES else None
     except RuntimeError:  # a sparse tensor has no such size
         small = None
+    in_loop = small is not None and mode != "never" and not forced and function.in_loop
+    if in_loop and (result := in_loop(not small, *args)) is not None:
+        return result
     if small:
         verdict, ours = TOO_SMALL, None
-    elif small is False and function.alone and (result := function.alone(*args)) is not None:
+    elif sized and small is False and function.alone and (result := function.alone(*args)) is not None:
         if calls.listening.logs:
             calls.note(function.op_name, args[:1], *ALONE)
         return result

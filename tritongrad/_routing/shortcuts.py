@@ -58,6 +58,16 @@ def describe(tensors: Sequence[Any], layouts: bool = False) -> tuple[Any, ...] |
     return None if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0 else tuple(found)
 
 
+def exactly_like(x: Tensor) -> Kind:
+    """Whether a tensor has the kind, shape and strides of the plain `x`."""
+    if can_guard():
+        return _C._dynamo.guards.TensorGuards(
+            x, dynamic_dims_sizes=[[*x.shape]], dynamic_dims_strides=[[*x.stride()]]
+        ).check
+    own = describe((x,), True)
+    return lambda other: describe((other,), True) == own
+
+
 def _guard(x: Tensor) -> Kind:
     free = [[None] * x.ndim]
     return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=free, dynamic_dims_strides=free).check

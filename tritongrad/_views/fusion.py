@@ -192,9 +192,9 @@ def pooled(function: type[Function], x: Tensor, *args: Any, founding: bool = Tru
     `detach_()` or a write in place. Only a `founding` node makes a new one. `forward` must take one more argument,
     and set `ctx.pool, ctx.token` to () and that.
     """
-    if not (x.requires_grad and private.can_fuse() and sums_in_own_dtype(x)):
+    edge = private.edge_of(x) if x.requires_grad and private.can_fuse() and sums_in_own_dtype(x) else None
+    if edge is None or not (founding or edge.metadata):
         return function.under_node(x, *args, None)
-    edge = private.edge_of(x)
     notes, key = edge.metadata, _key(x)
     pool = earlier = notes.get(key)
     if type(pool) is not Pool:

@@ -18,16 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._routing import calls, private
-from tritongrad._routing.shortcuts import Kind, describe
-from tritongrad._views import fusion, rules
+from tritongrad._routing import calls, modes, private, shortcuts
+from tritongrad._routing.shortcuts import describe
+from tritongrad._views import fusion, rules, steps
 from tritongrad._views.steps import Form, Step
 from tritongrad._views.windows import Span, Window
 
-RUN = 6
-"""So many neighbouring views make a loop."""
-GROWTH, FEWEST, MOST = 4, 4, 1024
-"""A window has this many pieces for each step so far, within these limits."""
+RUN = 4
+"""So many neighbouring views make a loop, not counting a tensor's first."""
+GROWTH, MOST = 32, 1024
+"""A window has so many pieces a step so far, up to a limit, since a piece costs a hundredth of a window ..."""
+FEWEST = 24, 4
+"""... and no fewer than make up for its own host time, in a small tensor and in a large one."""
 
 _clock = itertools.count()
 
@@ -58,7 +60,7 @@ class _Walks:
             return range(0)
         left = range(start, size - length + 1, length) if up >= down else range(start, -1, -length)
         wanted = min(GROWTH * (max(up, down) - 1 - self.needs + RUN), MOST)
-        return left if len(left) < wanted + FEWEST else left[:wanted]
+        return left if len(left) < wanted + FEWEST[0] else left[:wanted]
 
     def offer(self, starts: range) -> int:
         """Count the views of a window as taken, and say when their run began."""
@@ -71,21 +73,46 @@ class _Walks:
 class _Supply:
     """The pieces of x's windows of one form, by their starts, for as long as x stays in one `state`."""
 
-    def __init__(self, x: Tensor, kind: Kind, walks: _Walks) -> None:
+    def __init__(self, x: Tensor, walks: _Walks) -> None:
         self.x: Tensor | None = x  # keeps its id in use
-        self.kind, self.state, self.walks, self.path = kind, _state(x), walks, ""
+        self.fits, self.state, self.walks, self.path = shortcuts.exactly_like(x), _state(x), walks, ""
         self.pieces: dict[int, Tensor] = {}
-        self.writable, self.served = bool(private.writable(x)), 0
-        self.ending: list[int] = []
-        """The last start of the dim and the one before, until they are served in turn."""
+        self.rights, self.served = private.rights(bool(private.writable(x))), 0
+        self.awaited = self.last = -1
+        """The loop ends at the `last` start of the dim, if it has served the one before."""
+
+    def serve(self, op: str, x: Tensor, start: int) -> Tensor | None:
+        piece = self.pieces.get(start)
+        if piece is None or not torch.is_grad_enabled():
+            return None
+        if not self.fits(x) or self.state != _state(x) or private.in_dispatch_mode():
+            self.close()
+            return None
+        view, self.served = piece[...], next(_clock)
+        private.set_rights(view, self.rights)
+        if start == self.awaited:
+            self.awaited = self.last
+            if start == self.last:
+                self.walks.runs, self.walks.offered = {}, range(0)
+                self.close()
+        if calls.listening.logs:
+            calls.note(op, (x,), self.path, "a step of a loop")
+        return view
 
     def close(self) -> None:
         self.pieces, self.x, self.state = {}, None, ()
 
 
+def _state(x: Tensor) -> tuple[Any, ...]:
+    """What else a piece has in common with a new view. `x.data = ...` and `detach_()` leave the version as it is."""
+    return private.version(x), x.grad_fn, x.data_ptr(), fusion.stream_of(x)
+
+
 class _Open(threading.local):
     def __init__(self) -> None:
         self.supplies: dict[tuple[int, Form], weakref.ref[_Supply]] = {}
+        self.spellings: dict[int, tuple[weakref.ref[_Supply], steps.Spelling]] = {}
+        """For `read_again`: the key that a loop uses on each tensor."""
 
 
 _open = _Open()
@@ -102,75 +129,70 @@ def close_windows(idle_since: int | None = None) -> None:
         supply = known()
         if not (supply and supply.pieces) or idle_since is None or supply.served < idle_since:
             _close(_open.supplies.pop(key))
+            _open.spellings.pop(key[0], None)
 
 
-def read(op: str, as_step: Callable[..., Step | None], sized: bool, x: Tensor, *args: Any) -> Tensor | None:
+def read(op: str, as_step: Callable[..., Step | None], large: bool, x: Tensor, *args: Any) -> Tensor | None:
     """The view for `args`, if it goes on with a loop over x."""
-    if type(x) not in private.PLAIN_TYPES or not (x.requires_grad and torch.is_grad_enabled()):
+    if not (x.requires_grad and torch.is_grad_enabled()) or _is_new(x) or private.is_watched() or x.is_nested:
         return None
-    if x.is_nested or private.is_watched() or not (step := as_step(x.shape, *args)):
+    if not (step := as_step(shape := x.shape, *args)):
         return None
     form, start = step
+    if shape[form.dim] < (RUN + FEWEST[large]) * (form.length or 1) or x.layout is not torch.strided:
+        return None
     known = _open.supplies.get((id(x), form))
     supply = known() if known else None
-    if supply and not (supply.kind(x) and supply.state == _state(x)):
-        supply.close()
-        supply = None
-    view: Any
-    if supply and (piece := supply.pieces.get(start)) is not None:
-        view = piece[...]
-    elif opened := _open_window(supply, sized, x, form, start):
-        supply, view = opened[0], opened[1][...]
-        view.grad_fn.metadata["tritongrad"] = supply
-    else:
-        return None
-
-    private.grant((view,), supply.writable)
-    supply.served = next(_clock)
-    if supply.ending and start == supply.ending[-1]:
-        supply.ending.pop()
-        if not supply.ending:
-            supply.walks.runs, supply.walks.offered = {}, range(0)
-            supply.close()
-    if calls.listening.logs:
-        calls.note(op, (x,), supply.path, "a step of a loop")
+    view = supply.serve(op, x, start) if supply else None
+    if view is None and (supply := _open_window(supply, x, form, start, large)):
+        view = supply.serve(op, x, start)
+        view.grad_fn.metadata["tritongrad"] = supply  # type: ignore[union-attr,index]
+    if supply and view is not None and as_step is steps.of_key and not form.length:
+        _open.spellings[id(x)] = weakref.ref(supply), steps.spelling(len(shape), *args)
     return view
 
 
-def _state(x: Tensor) -> tuple[Any, ...]:
-    """What a piece has in common with a new view. `x.data = ...` and `detach_()` leave the version as it is."""
-    return private.version(x), x.grad_fn, x.data_ptr(), x.shape, x.stride(), fusion.stream_of(x)
+def _is_new(x: Any) -> bool:
+    """Whether no view of x came before. Most tensors get only one, so that one is not even counted."""
+    if (edge := x.grad_fn) is None:
+        return not (private.can_fuse() and private.is_in_graph(x))
+    return edge.metadata.setdefault("tritongrad: viewed", mark := object()) is mark
 
 
-def _open_window(
-    supply: _Supply | None, sized: bool, x: Tensor, form: Form, start: int
-) -> tuple[_Supply, Tensor] | None:
-    """If the view at `start` calls for a new window, the supply that now has its pieces, and the first of those."""
-    size, length = x.shape[form.dim], form.length or 1
-    if size < (RUN + FEWEST) * length or not (
-        private.can_fuse() and private.is_in_graph(x) and x.layout is torch.strided
-    ):
+def read_again(x: Tensor, key: Any) -> Tensor | None:
+    """`x[key]`, if that is an open loop's key with another position. The router's way takes twice the host time."""
+    known = _open.spellings.get(id(x))
+    if not known or private.any_function_mode() or modes.current.mode == "never":
         return None
-    edge, version = private.edge_of(x), private.version(x)
+    supply, (types, slices, at), items = known[0](), known[1], key if type(key) is tuple else (key,)
+    alike = supply and tuple(map(type, items)) == types and items.count(steps.ALL) == slices
+    return supply.serve("index", x, items[at]) if supply and alike else None
+
+
+def _open_window(supply: _Supply | None, x: Tensor, form: Form, start: int, large: bool) -> _Supply | None:
+    """If the view at `start` calls for a new window, the supply that now has its pieces."""
+    edge, version, size, length = private.edge_of(x), private.version(x), x.shape[form.dim], form.length or 1
     notes, key = edge.metadata, ("tritongrad", x.output_nr, form, threading.get_ident())
     walks = notes.get(key)
     if walks is None or walks.version != version:
         walks = notes[key] = _Walks(version)
-    starts = walks.ahead(start, length, size)
-    if supply:
-        starts = starts[: next((at for at, each in enumerate(starts) if each in supply.pieces), None)]
-    if len(starts) < FEWEST or not ((kinds := describe((x,))) and x.numel() and fusion.sums_in_own_dtype(x)):
+    if not (starts := walks.ahead(start, length, size)):
         return None
-    path, large = rules.choose_view(False, x)[0], not sized or x.nbytes >= rules.LEAST_BYTES[x.is_cuda]
-    if path == "torch":
+    if supply and not (supply.fits(x) and supply.state == _state(x)):
+        supply.close()
+    if supply and (taken := supply.pieces.keys() & starts):
+        starts = starts[: min(map(starts.index, taken))]
+    if len(starts) < FEWEST[large] or not (describe((x,)) and x.numel() and fusion.sums_in_own_dtype(x)):
+        return None
+    if (path := rules.choose_view(False, x)[0]) == "torch" or not private.can_fuse():
         return None
 
     close_windows(walks.offer(starts))
-    supply = supply if supply and supply.pieces else _Supply(x, kinds[0], walks)
+    supply = supply if supply and supply.pieces else _Supply(x, walks)
     known = _open.supplies[id(x), form] = weakref.ref(supply)
     supply.path = path if large else "portable"
     if not 0 <= starts[-1] + starts.step <= size - length:
-        supply.ending = [starts[-1], starts[-2]]
+        supply.awaited, supply.last = starts[-2:]
     base, dim = x, form.dim
     for axis in form.new_axes:
         base, dim = base.unsqueeze(axis), dim + (axis <= dim)
@@ -178,4 +200,4 @@ def _open_window(
     args = base, span, functools.partial(_close, known)
     pieces = fusion.pooled(Window, *args) if large else Window.under_node(*args, None)
     supply.pieces.update(zip(span.starts, pieces, strict=True))
-    return supply, pieces[span.starts.index(start)]
+    return supply

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tritongrad._launch.layout import PLANS, Ints
 from tritongrad._routing.arguments import is_int
 
-_ALL, _NONE, _ELLIPSIS = slice(None), type(None), type(Ellipsis)
+ALL, _NONE, _ELLIPSIS = slice(None), type(None), type(Ellipsis)
 
 
 class Form(NamedTuple):
@@ -22,6 +22,8 @@ class Form(NamedTuple):
 
 Step = tuple[Form, int]
 """With the position at which the view starts, which is in range."""
+Spelling = tuple[tuple[type, ...], int, int]
+"""The types in a key, how many of them are slices, and where its integer is."""
 
 _form = functools.lru_cache(PLANS)(Form)
 
@@ -42,17 +44,30 @@ def of_block(shape: Ints, dim: Any, start: Any, length: Any) -> Step | None:
 def of_key(shape: Ints, key: Any) -> Step | None:
     items = key if type(key) is tuple else (key,)
     integer, slices, forms = _places(len(shape), *map(type, items))
-    if not forms or items.count(_ALL) != len(slices) - (integer is None):
+    if not forms or items.count(ALL) != len(slices) - (integer is None):
         return None
     if integer is not None:
         form = forms[integer]
         index, size = int(items[integer]), shape[form.dim]
         return (form, index % size) if -size <= index < size else None
-    form, cut = next((forms[at], items[at]) for at in slices if items[at] != _ALL)
-    if not all(each is None or is_int(each) for each in (cut.start, cut.stop, cut.step)) or cut.step not in (None, 1):
+    for at in slices:
+        if (cut := items[at]) != ALL:
+            break
+    for bound in (cut.start, cut.stop):
+        if bound is not None and type(bound) is not int and not is_int(bound):
+            return None
+    if cut.step is not None and not (is_int(cut.step) and cut.step == 1):
         return None
+    form = forms[at]
     start, stop, _ = cut.indices(shape[form.dim])
     return (_form(form.dim, stop - start, form.new_axes), start) if start < stop else None
+
+
+def spelling(rank: int, key: Any) -> Spelling:
+    """Of a key that `of_key` took for a position."""
+    types = tuple(map(type, key if type(key) is tuple else (key,)))
+    integer, slices, _ = _places(rank, *types)
+    return types, len(slices), integer or 0
 
 
 @functools.lru_cache(PLANS)

@@ -92,33 +92,41 @@ def _can_write() -> bool:
 
 
 def _choose(out: Tensor, key: Any, value: Any) -> checks.Verdict:
-    mode, tensors = modes.current.mode, (out, value) if isinstance(value, Tensor) else (out,)
+    mode = modes.current.mode
     if mode == "never":
         return "torch", "routing is 'never'"
-    if not (torch.is_grad_enabled() and (out.requires_grad or tensors[-1].requires_grad)):
+    if type(out) not in private.PLAIN_TYPES or out.layout is not torch.strided:
+        return "torch", "the target is not plain strided memory"
+    if mode == "auto" and out.nbytes < rules.LEAST_BYTES[out.is_cuda]:
+        return checks.TOO_SMALL
+    tensors = (out, value) if isinstance(value, Tensor) else (out,)
+    if not checks.needs_grad(*tensors):
         return "torch", "no gradient is needed"
     if not describe(tensors):
         return "torch", private.transform() or "the tensors are not plain memory, or a mode watches them"
-    if mode == "auto" and out.nbytes < rules.LEAST_BYTES[out.is_cuda]:
-        return checks.TOO_SMALL
+    if regions.basic_key(key) is None:
+        return "torch", "the key is not a basic index"
+    if type(value) not in (int, float, bool) and not (tensors[1:] and _fits(value, out)):
+        return "torch", "the value is not a real number, or a tensor of such on the target's device"
     if private.is_view(out):
         return "torch", "the target is a view"
     node = out.grad_fn
-    if mode == "auto" and not hasattr(node, "chain") and not private.was_written(out):
-        return "torch", "a first write, which gains nothing alone"
-    if regions.basic_key(key) is None:
-        return "torch", "the key is not a basic index"
-    if out.dtype not in checks.FLOATS or out.is_meta or 0 in out.stride():
-        return "torch", "the target is not a dense floating-point tensor"
-    if type(value) not in (int, float, bool) and not (tensors[1:] and _fits(value, out)):
-        return "torch", "the value is not a real number, or a tensor of such on the target's device"
-    if (node is None and out.requires_grad) or out.is_inference() or torch.is_inference_mode_enabled():
-        return "torch", "autograd restricts writes to the target"
     if (node is None or out.retains_grad) and out.grad is not None:
         return "torch", "a Function would clear the target's .grad"
-    if not (private.can_fuse() and _can_write()):
-        return "torch", "a private torch API changed"
+    if not hasattr(node, "chain") and (obstacle := _obstacle(out, mode == "auto")):
+        return "torch", obstacle
     return "portable", checks.TAKEN[mode == "auto"]
+
+
+def _obstacle(out: Tensor, sized: bool) -> str | None:
+    """Why no chain of writes may begin here."""
+    if sized and not private.was_written(out):
+        return "a first write, which gains nothing alone"
+    if out.dtype not in checks.FLOATS or out.is_meta or 0 in out.stride():
+        return "the target is not a dense floating-point tensor"
+    if (out.is_leaf and out.requires_grad) or out.is_inference():
+        return "autograd restricts writes to the target"
+    return None if private.can_fuse() and _can_write() else "a private torch API changed"
 
 
 def _fits(value: Tensor, out: Tensor) -> bool:
