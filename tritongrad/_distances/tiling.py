@@ -13,7 +13,6 @@ TARGET = 2
 TILE, OUTER_TILE, OUTER_DEPTH, WARPS = 2048, 4096, 16, 4
 SMALL, SMALL_PAIRS = 4 << 20, 16 << 20
 """Under so many bytes of differences, or for pairs of any one tensor, a few general tiles serve all sizes."""
-SHORT, SHORT_TILE = 7, 512
 PROGRAMS = 2048
 """A reduction with few outputs is split until it has about this many programs ..."""
 SERIAL_TILES = 8
@@ -106,10 +105,9 @@ def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
     sides = sorted({at for at in apart if at is not None and sizes[at] >= 8})
     if len(sides) == 2:
         return _outer_product(dims, sides)
-    few = sizes[0] <= SHORT and sizes[0] != power_of_two(sizes[0])
-    if few and not dims[0].strides[TARGET] and dims[1:] and dims[1].strides[TARGET]:
+    if sizes[0] in (3, 5, 6, 7) and not dims[0].strides[TARGET] and dims[1:] and dims[1].strides[TARGET]:
         # So few terms are left to the loop. Inside the tile, each of their threads would take the root of the sum.
-        tile = _streaming(dims[1:], larger, itemsize, SHORT_TILE)
+        tile = _streaming(dims[1:], larger, itemsize, TILE // 2)
         return tile._replace(extents={at + 1: extent for at, extent in tile.extents.items()})
     return _streaming(dims, larger, itemsize, TILE)
 

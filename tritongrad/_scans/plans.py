@@ -54,8 +54,7 @@ def _kernel(
         wide=outline.wide,
         warps=max(warps, 1),
         # Long runs of fp64 would take a few more, and a multiprocessor would then hold a quarter fewer threads.
-        registers=tile.shape.registers
-        or (128 if operator.costly and torch.float64 in operator.state and run >= 8 else None),
+        registers=128 if operator.costly and torch.float64 in operator.state and run >= 8 else None,
         packed=[each.pointer for each in reads + stores if each.vector > 1],
         DIM=dim,
         OP=kernel.Functions(operator.enter, operator.combine, operator.leave),

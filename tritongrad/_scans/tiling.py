@@ -36,8 +36,6 @@ class ScanShape(NamedTuple):
     """How many tiles are in flight at once, through shared memory."""
     ahead: bool = False
     """Whether the next tile is in flight, in registers."""
-    registers: int | None = None
-    """The most that a thread may have."""
 
 
 class ScanRule(NamedTuple):
@@ -46,12 +44,10 @@ class ScanRule(NamedTuple):
     shapes: tuple[tuple[int, ScanShape], ...]
     """Each with the number of programs that is enough."""
     chunks: ScanShape
-    look_back: ScanShape | None = None
-    """For one pass in place of two. Its tile lies in one line."""
 
 
-def _rule(*shapes: tuple[int, ScanShape], chunks: ScanShape | None = None, back: ScanShape | None = None) -> ScanRule:
-    return ScanRule(shapes, chunks or shapes[0][1], back)
+def _rule(*shapes: tuple[int, ScanShape], chunks: ScanShape | None = None) -> ScanRule:
+    return ScanRule(shapes, chunks or shapes[0][1])
 
 
 _LONG_ROW = ScanShape(4096, 16)
@@ -64,19 +60,16 @@ _FEW_CROSSED = (128, ScanShape(2048, 8, 32, 2, 3))
 
 RULES = {
     # The axis is contiguous. One warp needs no barriers, which suits short rows and dear arithmetic.
-    "rows": _rule(
-        (768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW, back=_LONG_ROW
-    ),
-    "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW, back=_LONG_ROW),
-    "costly rows": _rule((1536, ScanShape(512, 8)), *_ONE_WARP_FIRST[1:], chunks=_ONE_WARP_FIRST[0][1], back=_LONG_ROW),
-    "costly half rows": _rule(*_ONE_WARP_FIRST, back=_LONG_ROW),
+    "rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 16)), (192, _LONG_ROW), chunks=_LONG_ROW),
+    "light rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
+    "costly rows": _rule((1536, ScanShape(512, 8)), *_ONE_WARP_FIRST[1:], chunks=_ONE_WARP_FIRST[0][1]),
+    "costly half rows": _rule(*_ONE_WARP_FIRST),
     # Where a run cannot be loaded in vectors, or is of dear fp64, it is shorter.
     "odd rows": _rule(
         (3072, ScanShape(256, 8)),
         (256, ScanShape(1024, 8, ahead=True)),
         (128, ScanShape(2048, 8)),
         chunks=ScanShape(1024, 8),
-        back=ScanShape(2048, 8),
     ),
     # Neighbouring lines are contiguous. Odd sizes allow no vectors, and put rows across the edges of sectors.
     "columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
@@ -180,7 +173,8 @@ def rule_name(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> s
     """The entry of `RULES` for this scan."""
     (_, length, inners), axes, odd = outline.sizes, outline.axes, [vector < 4 for vector in outline.vectors]
     if set(axes) == {STEP}:
-        if (costly and itemsize == 8) or (length > 512 and any(odd) and (costly or itemsize < 4)):
+        dear = (costly and itemsize < 4) or (length > 512 and (costly or itemsize < 4))
+        if (costly and itemsize == 8) or (dear and any(odd)):
             return "odd rows"
         if costly:
             return "costly half rows" if itemsize < 4 else "costly rows"
@@ -218,6 +212,18 @@ def _fit(shape: ScanShape, outline: Outline, costly: bool, itemsize: int) -> Sca
     return ScanTile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
+def _looking_back(odd: bool, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
+    """Its tile lies in one line. Runs of 32 steps gain up to 3% in fp32, and take twice as long to compile."""
+    if odd and (costly or itemsize < 4):
+        steps, run = 2048, 8
+    else:
+        steps, run = 4096 if (ordered or odd or itemsize < 4) and not costly else 2048, 16
+    if itemsize == 8:
+        steps, run = min(steps, 2048), 8
+    steps = min(steps, layout.MAX_TILE)
+    return ScanTile((1, steps, 1), ScanShape(steps, max(min(run, steps // 4), 1)), "look back")
+
+
 @functools.lru_cache(PLANS)
 def tile_for(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
     """`costly` and `ordered` are the operator's, and `itemsize` the first input's."""
@@ -229,10 +235,8 @@ def tile_for(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> Sc
             return tile._replace(shape=tile.shape._replace(stages=1))
         if outers * inners >= enough:
             return tile
-    if rule.look_back and LOOKS_BACK and outline.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
-        steps = min(rule.look_back.elements // (2 if itemsize == 8 else 1), layout.MAX_TILE)
-        run = max(min(rule.look_back.run // (2 if itemsize == 8 else 1), steps // 4), 1)
-        return ScanTile((1, steps, 1), rule.look_back._replace(run=run), "look back")
+    if LOOKS_BACK and set(outline.axes) == {STEP} and outline.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
+        return _looking_back(min(outline.vectors) < 4, costly, ordered, itemsize)
     if tiles <= SERIAL_TILES:
         return tile
     # The tile past a chunk is another program's, so none is loaded ahead.
