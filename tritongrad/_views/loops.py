@@ -146,7 +146,8 @@ def read(op: str, as_step: Callable[..., Step | None], large: bool, x: Tensor, *
     view = supply.serve(op, x, start) if supply else None
     if view is None and (supply := _open_window(supply, x, form, start, large)):
         view = supply.serve(op, x, start)
-        view.grad_fn.metadata["tritongrad"] = supply  # type: ignore[union-attr,index]
+        if view is not None:  # else a backward pass on another thread has just closed it
+            view.grad_fn.metadata["tritongrad"] = supply  # type: ignore[union-attr,index]
     if supply and view is not None and as_step is steps.of_key and not form.length:
         _open.spellings[id(x)] = weakref.ref(supply), steps.spelling(len(shape), *args)
     return view
