@@ -159,6 +159,22 @@ def test_a_loop_whose_views_die_at_once_soon_stops_making_windows(pieces):
     assert sum(pieces) < 1000
 
 
+def test_a_read_that_is_thrown_away_does_not_lose_the_window(pieces):
+    x = leaf(shape=(1, 300))
+    with tritongrad.enabled(), tritongrad.record() as calls:
+        total = sum(torch.where(x[:, t] > 0, x[:, t], 0.0) for t in range(300))
+    assert served(calls) > 580 and len(pieces) <= 4
+    assert torch.equal(torch.autograd.grad(total, x)[0], (x > 0).float())
+
+
+def test_a_view_that_was_taken_without_a_gradient_is_left_alone():
+    with torch.no_grad():
+        x = leaf().transpose(0, 2)
+    product = x * leaf(shape=(2,))
+    with tritongrad.enabled():
+        assert [view.grad_fn for view in walk(x)] == [None] * STEPS and product.grad_fn
+
+
 def test_every_loop_over_one_tensor_is_served(pieces):
     x = leaf() * 1
     with tritongrad.enabled(), tritongrad.record() as calls:
@@ -335,6 +351,13 @@ def compiled_autograd(device):
     return x.grad
 
 
+def backward_under_another_autocast(device):
+    x = torch.ones(2, STEPS, device=device, dtype=torch.half, requires_grad=True)
+    total = loss(walk(x))
+    with torch.autocast(device.type, torch.bfloat16):
+        return torch.autograd.grad(total, x)
+
+
 def wider_gradient(device):
     x, other = (torch.ones(1, STEPS, device=device, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
     x.grad_dtype = torch.float32
@@ -352,12 +375,25 @@ SCENARIOS = [
     backward_at_every_step,
     compiled_autograd,
     wider_gradient,
+    backward_under_another_autocast,
 ]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_matches_torch(scenario, mode, device, counting):
     agree(scenario, device)
+
+
+@pytest.mark.xfail(strict=True, reason="a window keeps gradients until it runs, and torch forbids such a hook")
+def test_a_hook_that_overwrites_its_gradient():
+    def scenario():
+        x, h = leaf(), 0
+        for t in range(STEPS):
+            h = h + x[:, t]
+            h.register_hook(torch.Tensor.neg_)
+        return torch.autograd.grad(loss([h]), x)
+
+    agree(scenario)
 
 
 def test_threads_read_one_tensor(mode, counting):

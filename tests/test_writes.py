@@ -240,6 +240,25 @@ def test_a_hook_may_swap_the_gradient(swap, device):
     agree(scenario)
 
 
+def test_the_result_of_a_users_function_may_be_written():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.chain = ctx.pool = ctx.token = [2]
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def scenario():
+        out = Doubled.apply(x := leaf())
+        out[0] = 1
+        return torch.autograd.grad(loss(out), x)
+
+    agree(scenario)
+
+
 def whole_passes(step, shape):
     """How many ops of backward write a whole gradient."""
     with torch.autograd.profiler.profile(record_shapes=True) as profile:

@@ -135,7 +135,7 @@ class Scan:
         if count > tiling.SMALL or length > tiling.SMALL_LENGTH or not _are_near(shape, strides):
             return Launches(buffers, *self._tuned(shape, strides, dim))
         # No dims are joined and no access has a vector, so the kernel depends on no size or stride.
-        key = tiling.general_name(count // length, length, strides[0][dim]), len(shape)
+        key = tiling.general_name(count // length, length, strides[0][dim]), len(shape), dim
         general = self._kernels.get(key) or self._kernels.setdefault(key, self._general(key[0], dim, len(strides)))
         return Launches(
             buffers, [Launch(general, cdiv(count, length * general.constants["OUTERS"]), ((shape, *strides),))]

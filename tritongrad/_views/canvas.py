@@ -1,6 +1,7 @@
 """Building the gradient of a base from the gradients of its views."""
 
 import bisect
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,10 @@ def embed_differentiably(region: Region, grad: Tensor) -> Tensor:
 
 def joined(pieces: Sequence[Tensor], dim: int, rank: int) -> Tensor:
     """In torch ops. The pieces all have the base's `rank`, or all lack `dim`."""
-    return (torch.cat if pieces[0].ndim == rank else torch.stack)(tuple(pieces), dim)
+    join = torch.cat if pieces[0].ndim == rank else torch.stack
+    # The CPU's autocast refuses to join the half type that is not its own.
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
+        return join(tuple(pieces), dim)
 
 
 def _keeps_other_dims(region: Region) -> bool:

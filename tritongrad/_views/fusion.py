@@ -174,7 +174,7 @@ def is_first(view: Tensor, x: Tensor, function: Any, args: tuple[Any, ...]) -> b
             edge = following[0][0]
         if edge is None:
             return True
-    elif hasattr(edge, "chain"):  # one of our writes. The next would share its buffer with this view
+    elif hasattr(edge, "tritongrad_chain"):  # one of our writes. The next would share its buffer with this view
         return False
     notes, key = edge.metadata, _key(x)
     earlier = notes.get(key)

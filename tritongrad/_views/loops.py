@@ -13,7 +13,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,39 +34,53 @@ FEWEST = 24, 4
 _clock = itertools.count()
 
 
+class _Run(NamedTuple):
+    """How many neighbouring views lead to one, from below and from above, and since when."""
+
+    up: int
+    down: int
+    began: int
+
+
 class _Walks:
     """The runs of neighbouring views of one form that a gradient edge has seen lately."""
 
     def __init__(self, version: int) -> None:
-        self.version, self.needs, self.offered = version, RUN, range(0)
-        self.runs: dict[int, tuple[int, int, int]] = {}
-        """By the start of their latest view: how many views lead there upwards and downwards, and since when."""
+        self.version, self._needs = version, RUN
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._runs: dict[int, _Run] = {}  # by the start of their latest view
+        self._offered, self._retries = range(0), 3
 
     def ahead(self, start: int, length: int, size: int) -> range:
         """Count a view that no window served. If it goes on with a loop, give the starts of a window from there."""
-        runs = self.runs
-        if start in self.offered:  # that window was lost half-way, and so would the next be
-            self.needs *= 4
+        runs = self._runs
+        if start in self._offered[:1] and self._retries:  # the window died with its first view, as in x[t] > 0
+            self._retries -= 1
+            return self._offered
+        if start in self._offered:  # it was lost half-way, and so would the next be
+            self._needs *= 4
             runs.clear()
-        self.offered = range(0)
+        self._offered = range(0)
         if start in runs:
             return range(0)
         if len(runs) >= 32:
             del runs[next(iter(runs))]
-        alone = 0, 0, next(_clock)
-        below, above = runs.get(start - length, alone), runs.get(start + length, alone)
-        up, down, _ = runs[start] = below[0] + 1, above[1] + 1, min(below[2], above[2])
-        if max(up, down) <= self.needs:
+        none = _Run(0, 0, next(_clock))
+        below, above = runs.get(start - length, none), runs.get(start + length, none)
+        up, down, _ = runs[start] = _Run(below.up + 1, above.down + 1, min(below.began, above.began))
+        if max(up, down) <= self._needs:
             return range(0)
         left = range(start, size - length + 1, length) if up >= down else range(start, -1, -length)
-        wanted = min(GROWTH * (max(up, down) - 1 - self.needs + RUN), MOST)
-        return left if len(left) < wanted + FEWEST[0] else left[:wanted]
+        wanted = min(GROWTH * (max(up, down) - 1 - self._needs + RUN), MOST)
+        return left if len(left) < wanted + max(FEWEST) else left[:wanted]  # leave no rest too short for a window
 
     def offer(self, starts: range) -> int:
         """Count the views of a window as taken, and say when their run began."""
-        (up, down, began), more = self.runs[starts[0]], len(starts) - 1
-        self.runs[starts[-1]] = (up + more, 0, began) if starts.step > 0 else (0, down + more, began)
-        self.offered = starts
+        (up, down, began), more = self._runs[starts[0]], len(starts) - 1
+        self._runs[starts[-1]] = _Run(up + more, 0, began) if starts.step > 0 else _Run(0, down + more, began)
+        self._offered = starts
         return began
 
 
@@ -93,7 +107,7 @@ class _Supply:
         if start == self.awaited:
             self.awaited = self.last
             if start == self.last:
-                self.walks.runs, self.walks.offered = {}, range(0)
+                self.walks.start_afresh()
                 self.close()
         if calls.listening.logs:
             calls.note(op, (x,), self.path, "a step of a loop")
@@ -134,7 +148,7 @@ def close_windows(idle_since: int | None = None) -> None:
 
 def read(op: str, as_step: Callable[..., Step | None], large: bool, x: Tensor, *args: Any) -> Tensor | None:
     """The view for `args`, if it goes on with a loop over x."""
-    if not (x.requires_grad and torch.is_grad_enabled()) or _is_new(x) or private.is_watched() or x.is_nested:
+    if not (x.requires_grad and torch.is_grad_enabled()) or not _note_view(x) or private.is_watched() or x.is_nested:
         return None
     if not (step := as_step(shape := x.shape, *args)):
         return None
@@ -153,11 +167,11 @@ def read(op: str, as_step: Callable[..., Step | None], large: bool, x: Tensor, *
     return view
 
 
-def _is_new(x: Any) -> bool:
-    """Whether no view of x came before. Most tensors get only one, so that one is not even counted."""
+def _note_view(x: Any) -> bool:
+    """True if a view of x came before. Most tensors get only one, so that one is not even counted."""
     if (edge := x.grad_fn) is None:
-        return not (private.can_fuse() and private.is_in_graph(x))
-    return edge.metadata.setdefault("tritongrad: viewed", mark := object()) is mark
+        return private.can_fuse() and private.is_in_graph(x)
+    return edge.metadata.setdefault("tritongrad: viewed", mark := object()) is not mark
 
 
 def read_again(x: Tensor, key: Any) -> Tensor | None:
@@ -173,6 +187,8 @@ def read_again(x: Tensor, key: Any) -> Tensor | None:
 def _open_window(supply: _Supply | None, x: Tensor, form: Form, start: int, large: bool) -> _Supply | None:
     """If the view at `start` calls for a new window, the supply that now has its pieces."""
     edge, version, size, length = private.edge_of(x), private.version(x), x.shape[form.dim], form.length or 1
+    if edge is None:  # a view that was taken under no_grad
+        return None
     notes, key = edge.metadata, ("tritongrad", x.output_nr, form, threading.get_ident())
     walks = notes.get(key)
     if walks is None or walks.version != version:

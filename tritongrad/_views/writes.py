@@ -37,13 +37,14 @@ class Assign(Function):
         out.data[key] = value  # marking it counts the version up, which must happen once
         ctx.mark_dirty(out)
         ctx.set_materialize_grads(False)
-        ctx.chain, ctx.pool, ctx.token = getattr(out.grad_fn, "chain", None) or _Chain(), (), token
+        ctx.tritongrad_chain = getattr(out.grad_fn, "tritongrad_chain", None) or _Chain()
+        ctx.pool, ctx.token = (), token
         ctx.key, ctx.value = key, (value.shape, value.dtype) if isinstance(value, Tensor) else None
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
-        gathering, chain, (for_out, _, for_value, _) = gathering_of(ctx), ctx.chain, ctx.needs_input_grad
+        gathering, chain, (for_out, _, for_value, _) = gathering_of(ctx), ctx.tritongrad_chain, ctx.needs_input_grad
         if grad is None:
             return gathering.leave(ctx) if gathering else None, None, None, None
         if checks.first_order(grad):
@@ -83,7 +84,7 @@ def _can_write() -> bool:
         out = Assign.under_node(leaf * 1, 0, 0.0, None)
         out.register_hook(lambda grad: kept.append(keep(grad)))
         Assign.under_node(out, 1, 0.0, None).sum().backward()
-        return out.grad_fn.chain.references
+        return out.grad_fn.tritongrad_chain.references
 
     ways = lambda grad: grad, Tensor.detach, Tensor.untyped_storage, torch.utils.dlpack.to_dlpack
     alone, *shared = map(references, (id, *ways))
@@ -113,7 +114,7 @@ def _choose(out: Tensor, key: Any, value: Any) -> checks.Verdict:
     node = out.grad_fn
     if (node is None or out.retains_grad) and out.grad is not None:
         return "torch", "a Function would clear the target's .grad"
-    if not hasattr(node, "chain") and (obstacle := _obstacle(out, mode == "auto")):
+    if not hasattr(node, "tritongrad_chain") and (obstacle := _obstacle(out, mode == "auto")):
         return "torch", obstacle
     return "portable", checks.TAKEN[mode == "auto"]
 
