@@ -38,8 +38,8 @@ def test_scans_of_one_rank_after_another(name, dim, rig):
 @pytest.mark.parametrize("tiles", [{}, TUNED], ids=["general", "tuned"])
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
 def test_pdist_of_few_rows(layout, tiles, rig, tune):
-    tune(**tiles)
-    for shape in thinned([(rows, width) for rows in (2, 3, 5) for width in (1, 3, 7)], 2):
+    tune(**tiles, norm_programs=1)  # 600 columns then count as very many
+    for shape in thinned([(rows, width) for rows in (2, 3, 5) for width in (1, 3, 7, 600)], 2):
         agrees(tritongrad.pdist, torch.pdist, [operand(shape, layout, rig)])
     assert rig.work
 

@@ -93,7 +93,9 @@ def schedule_for(shape: Ints, strides: list[Ints], pairs: bool, triangular: Ints
     for dim in dims:
         taken = next(n for n in range(len(order) + 1) if math.prod(shape[at] for at in order[:n]) == dim.size)
         members, order = [*members, tuple(order[:taken])], order[taken:]
-    tile, warps, streaming = tile_for(dims, larger, itemsize, bool(triangular))
+    tile, warps, streaming = tile_for(dims, larger, itemsize)
+    if triangular:  # the kernel finds a pair's place from the axes of its tile
+        tile = tile | {at: 1 for at in range(len(dims)) if at not in tile}
 
     places = [*tile, *[-1] * (3 - len(tile)), *(at for at in range(len(dims)) if at not in tile)][::-1]
     dims = [dims[at] if at >= 0 else Dim(1, (0,) * operands) for at in places]

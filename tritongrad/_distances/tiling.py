@@ -95,8 +95,8 @@ def _streaming(dims: list[Dim], larger: int, itemsize: int, elements: int) -> No
     return NormTile(_filled(extents, grow, dims, budget, layout.whole_sectors(itemsize)), warps)
 
 
-def tile_for(dims: list[Dim], larger: int, itemsize: int, triangle: bool) -> NormTile:
-    """`larger` is the operand by which `dims` are ordered. A `triangle` needs all its dims in the tile."""
+def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
+    """`larger` is the operand by which `dims` are ordered."""
     sizes = [dim.size for dim in dims]
     apart = [
         max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
@@ -107,7 +107,7 @@ def tile_for(dims: list[Dim], larger: int, itemsize: int, triangle: bool) -> Nor
         return _outer_product(dims, sides)
     if (
         sizes[0] in (3, 5, 6, 7)
-        and not triangle
+       
         and not dims[0].strides[TARGET]
         and dims[1:]
         and dims[1].strides[TARGET]
