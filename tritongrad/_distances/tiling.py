@@ -105,13 +105,7 @@ def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
     sides = sorted({at for at in apart if at is not None and sizes[at] >= 8})
     if len(sides) == 2:
         return _outer_product(dims, sides)
-    if (
-        sizes[0] in (3, 5, 6, 7)
-       
-        and not dims[0].strides[TARGET]
-        and dims[1:]
-        and dims[1].strides[TARGET]
-    ):
+    if sizes[0] in (3, 5, 6, 7) and not dims[0].strides[TARGET] and dims[1:] and dims[1].strides[TARGET]:
         # So few terms are left to the loop. Inside the tile, each of their threads would take the root of the sum.
         tile = _streaming(dims[1:], larger, itemsize, TILE // 2)
         return tile._replace(extents={at + 1: extent for at, extent in tile.extents.items()})

@@ -67,7 +67,8 @@ class Plan:
         kinds = None if is_dynamo_compiling() or torch.is_grad_enabled() else describe(tensors, exact)
         key, read = (kinds, ctx.shapes) if exact and self.saved else kinds, tensors[: function.backward_reads]
         run = kinds and self._backwards.get(key)
-        if not run:
+        # Kernels that take any layout check the shapes themselves, but only of what they read.
+        if not run or (not exact and function.backward_reads and _shape(tensors[-1]) != _shape(tensors[0])):
             if not (self._intact(ctx, tensors) and kinds and self.kernels):
                 return None
             run = self._backwards.remember(key, function.plan_backward(self.settings, *read))

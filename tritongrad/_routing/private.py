@@ -261,8 +261,11 @@ def node_hooks(node: Any) -> list[dict[int, Any]]:
 
 
 def edge_of(x: Tensor) -> Any:
-    """The node that takes x's gradient. A leaf's lives only as long as something holds it."""
-    return x.grad_fn or x[...].grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    """The node that takes x's gradient, if views of x are recorded. A leaf's lives only while something holds it."""
+    if edge := x.grad_fn:
+        return edge
+    alias = x[...].grad_fn
+    return alias and alias.next_functions[0][0]
 
 
 def is_in_graph(x: Any) -> bool:
