@@ -1,1 +1,1 @@
-"""Speed and memory of tritongrad beside its peers. See `python -m benchmarks --help` and docs/benchmarks.md."""
+"""Speed and memory of tritongrad beside its peers. See `python -m benchmarks --help` and docs/benchmarking.md."""

@@ -89,7 +89,11 @@ def _setup_table(rows: Sequence[Row]) -> str:
     lines = []
     for setup, own in _grouped(rows, lambda row: tuple(row[column] for column in SETUP)).items():
         ops = sorted({_op(row) for row in own})
-        line = {"Rows": f"{len(own)}, of {' and '.join(ops)}" if len(ops) < 3 else str(len(own))}
+        line = {
+            "Rows": f"{len(own)}, of {' and '.join(ops)}"
+            if len(ops) < 3 and all(map(str.isidentifier, ops))
+            else str(len(own))
+        }
         line |= zip(("Device", "torch", "Triton", "tritongrad", "Caveat"), setup, strict=True)
         for heading, column in (("Copy TB/s", "copy_tb_s"), ("With", "library")):
             line[heading] = ", ".join(sorted({row[column] for row in own} - {""}))
