@@ -106,7 +106,7 @@ def in_dispatch_mode() -> bool:
 
 def is_watched() -> bool:
     """Whether a dispatch mode, a transform or the tracer would see a torch op."""
-    return not can_route() or bool(_C._len_torch_dispatch_stack() or _C._is_tracing() or transform())
+    return not can_route() or in_dispatch_mode() or jit_tracing() or transform() is not None
 
 
 def saved_tensor_hooks(while_tracing: bool = False) -> bool:

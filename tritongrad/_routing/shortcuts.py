@@ -61,16 +61,14 @@ def describe(tensors: Sequence[Any], layouts: bool = False) -> tuple[Any, ...] |
 def exactly_like(x: Tensor) -> Kind:
     """Whether a tensor has the kind, shape and strides of the plain `x`."""
     if can_guard():
-        return _C._dynamo.guards.TensorGuards(
-            x, dynamic_dims_sizes=[[*x.shape]], dynamic_dims_strides=[[*x.stride()]]
-        ).check
+        return _guard(x, exact=True)
     own = describe((x,), True)
     return lambda other: describe((other,), True) == own
 
 
-def _guard(x: Tensor) -> Kind:
-    free = [[None] * x.ndim]
-    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+def _guard(x: Tensor, exact: bool = False) -> Kind:
+    sizes, strides = (x.shape, x.stride()) if exact else ([None] * x.ndim,) * 2
+    return _C._dynamo.guards.TensorGuards(x, dynamic_dims_sizes=[[*sizes]], dynamic_dims_strides=[[*strides]]).check
 
 
 def _comparison(x: Tensor) -> Kind:

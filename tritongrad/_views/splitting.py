@@ -162,10 +162,6 @@ class TensorSplit(View):
 
     op_name, reference = "tensor_split", torch.tensor_split
 
-    @classmethod
-    def alone(cls, x: Tensor, *args: Any) -> None:
-        """Its pieces never are."""
-
     @staticmethod
     def apply(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0) -> Pieces:
         return route(TensorSplit, (input, indices_or_sections, dim), True)
