@@ -1,7 +1,7 @@
 """Makes Triton's interpreter as unforgiving as a GPU, and fast enough for a test suite.
 
 As shipped it ignores vectorisation hints, reads whatever address it is given, gives masked lanes a zero and scans
-strictly from left to right. Each of those hides a fault that a GPU would show.
+strictly from left to right. Each of those hides a fault that a GPU would show. It also fuses no multiply-add.
 """
 
 import dataclasses
@@ -90,6 +90,12 @@ def _broadcast(original, self, handle, shape):
         extents = zip(handle.attr["tt.contiguity"], handle.data.shape, shape, strict=True)
         result.attr["tt.contiguity"] = [run if before == after else 1 for run, before, after in extents]
     return result
+
+
+def _fma(original, self, x, y, z):
+    """The product is exact, as on a GPU."""
+    wide = np.longdouble if z.data.dtype == np.float64 else np.float64
+    return TensorHandle((x.data.astype(wide) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
 def _tensors(arguments):
@@ -197,6 +203,7 @@ def install():
     _wrap(InterpreterBuilder, "create_masked_load", _load)
     _wrap(InterpreterBuilder, "create_masked_store", _store)
     _wrap(InterpreterBuilder, "create_broadcast", _broadcast)
+    _wrap(InterpreterBuilder, "create_fma", _fma)
     _wrap(TensorHandle, "set_attr", _hint)
     _wrap(GridExecutor, "__call__", _launch)
     _wrap(interpreter, "_patch_lang", _patch_once)

@@ -133,6 +133,27 @@ def _either_way(scan):
     return reference
 
 
+def loop(a, b, dim, *, initial=None, reverse=False, resets=None):
+    """linear_scan, step by step."""
+    shape = torch.broadcast_shapes(torch.as_tensor(a).shape, b.shape)
+    gates = a.expand(shape).unbind(dim) if torch.is_tensor(a) else [a] * shape[dim]
+    terms, flags = b.expand(shape).unbind(dim), resets is None or resets.expand(shape).unbind(dim)
+    h, results = 0 if initial is None else initial, [None] * shape[dim]
+    if torch.is_tensor(h) and h.ndim == len(shape):
+        h = h.squeeze(dim)
+    for t in range(shape[dim])[:: -1 if reverse else 1]:
+        gate = gates[t]
+        if resets is not None:
+            gate, h = (torch.where(flags[t], b.new_zeros(()), each) for each in (gate, h))
+        results[t] = h = gate * h + terms[t]
+    return torch.stack(results, dim) if results else a * b
+
+
+def gated(sample):
+    a, *others = normal(sample)
+    return [a.tanh(), *others]
+
+
 def _dist(a, b, p=2, *, dim=None, keepdim=False):
     return torch.dist(a, b, p) if dim is None and not keepdim else torch.linalg.vector_norm(a - b, p, dim, keepdim)
 
@@ -378,6 +399,26 @@ RECORDS = [
         _SCANS,
         _SCAN_ERRORS,
         real=lambda n: S((3, 5 * n), 1),
+        call=(1,),
+    ),
+    Record(
+        "linear_scan",
+        "LinearScan",
+        "recurrence",
+        loop,
+        [
+            *(
+                Sample(s.shapes * 2, *s.args, tiles=s.tiles, reaches=" ".join(s.reaches), **s.kwargs)
+                for s in _SCANS[:-1]
+            ),
+            small([(8,), (2, 9, 8)], 1, reaches="gate"),
+            small([(3, 20, 1), (3, 20, 4)], 1, reverse=True, reaches="gate"),
+            wide([(), (3, 37)], -1, reaches="wide gate"),
+            S([(3, 5), (5,)], 0),
+        ],
+        [S([(3, 4), (3,)], 0), S([(3, 4)] * 2, 2), S([(), ()], 0), S([(3, 4)] * 2, 1.0), S([(3, 4)] * 2)],
+        gated,
+        real=lambda n: S([(3, 6, n)] * 2, 1),
         call=(1,),
     ),
     Record(

@@ -8,6 +8,7 @@ from tritongrad._routing.modes import routing
 from tritongrad._routing.release import VERSION as _VERSION
 from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
 from tritongrad._scans.extrema import CumMax, CumMin, cummax, cummin
+from tritongrad._scans.linear import LinearScan, linear_scan
 from tritongrad._scans.scatter import cummaxmin_backward
 from tritongrad._switch import enabled
 from tritongrad._views.diagonals import Diagonal, diagonal
@@ -39,6 +40,7 @@ __all__ = [
     "Diagonal",
     "Dist",
     "Index",
+    "LinearScan",
     "LogCumSumExp",
     "Narrow",
     "PDist",
@@ -62,6 +64,7 @@ __all__ = [
     "distributed",
     "enabled",
     "index",
+    "linear_scan",
     "logcumsumexp",
     "narrow",
     "nn",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tritongrad._distances import norms, pairwise
 from tritongrad._routing.function import Function
-from tritongrad._scans import cumulative, extrema
+from tritongrad._scans import cumulative, extrema, linear
 from tritongrad._views import diagonals, many, slicing, splitting
 
 
@@ -39,6 +39,7 @@ OPS = [
     Op(cumulative.cumsum, cumulative.CumSum, [(2, 150_000)], [(1,)]),
     Op(cumulative.cumprod, cumulative.CumProd, _MATRIX, [(1,)]),
     Op(cumulative.logcumsumexp, cumulative.LogCumSumExp, _MATRIX, [(1,)]),
+    Op(linear.linear_scan, linear.LinearScan, _MATRIX * 2, [(1,)]),
     Op(norms.dist, norms.Dist, _MATRIX * 2, [(2,)]),
     Op(pairwise.cdist, pairwise.CDist, [(200, 40), (120, 40)], [(1,)]),
     Op(pairwise.pdist, pairwise.PDist, [(200, 40)], [(2,)]),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._distances import norms, pairwise
-from tritongrad._scans import cumulative, extrema
+from tritongrad._scans import cumulative, extrema, linear
 from tritongrad._views import diagonals, many, slicing, splitting
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "Diagonal",
     "Dist",
     "Index",
+    "LinearScan",
     "LogCumSumExp",
     "Narrow",
     "PDist",
@@ -44,6 +45,13 @@ class _Stateless(torch.nn.Module):
         self._arguments = tuple(arguments)
         for name, value in arguments.items():
             setattr(self, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model that an earlier release saved gets the default of each argument that came later."""
+        ours = next(each for each in type(self).__mro__ if each.__module__ == __name__)
+        defaults = vars(ours)["__init__"].__kwdefaults__ or {}
+        later = {name: value for name, value in defaults.items() if name not in state}
+        super().__setstate__({**later, **state, "_arguments": (*state["_arguments"], *later)})
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._arguments}
@@ -165,51 +173,83 @@ class TensorSplit(_Stateless):
 class CumMax(_Stateless):
     """`tritongrad.cummax` with fixed arguments."""
 
-    def __init__(self, dim: int, *, reverse: bool = False, return_indices: bool = True) -> None:
-        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices)
+    def __init__(
+        self, dim: int, *, reverse: bool = False, return_indices: bool = True, keep_shards: bool = False
+    ) -> None:
+        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices, keep_shards=keep_shards)
 
-    def forward(self, input: Tensor) -> Any:
-        return extrema.cummax(input, **self._keywords())
+    def forward(self, input: Tensor, resets: Tensor | None = None) -> Any:
+        return extrema.cummax(input, resets=resets, **self._keywords())
 
 
 class CumMin(_Stateless):
     """`tritongrad.cummin` with fixed arguments."""
 
-    def __init__(self, dim: int, *, reverse: bool = False, return_indices: bool = True) -> None:
-        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices)
+    def __init__(
+        self, dim: int, *, reverse: bool = False, return_indices: bool = True, keep_shards: bool = False
+    ) -> None:
+        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices, keep_shards=keep_shards)
 
-    def forward(self, input: Tensor) -> Any:
-        return extrema.cummin(input, **self._keywords())
+    def forward(self, input: Tensor, resets: Tensor | None = None) -> Any:
+        return extrema.cummin(input, resets=resets, **self._keywords())
 
 
 class CumSum(_Stateless):
     """`tritongrad.cumsum` with fixed arguments."""
 
-    def __init__(self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False) -> None:
-        super().__init__(dim=dim, dtype=dtype, reverse=reverse)
+    def __init__(
+        self,
+        dim: int,
+        *,
+        dtype: torch.dtype | None = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        keep_shards: bool = False,
+    ) -> None:
+        super().__init__(dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive, keep_shards=keep_shards)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return cumulative.cumsum(input, **self._keywords())
+    def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
+        return cumulative.cumsum(input, resets=resets, **self._keywords())
 
 
 class CumProd(_Stateless):
     """`tritongrad.cumprod` with fixed arguments."""
 
-    def __init__(self, dim: int, *, dtype: torch.dtype | None = None, reverse: bool = False) -> None:
-        super().__init__(dim=dim, dtype=dtype, reverse=reverse)
+    def __init__(
+        self,
+        dim: int,
+        *,
+        dtype: torch.dtype | None = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        keep_shards: bool = False,
+    ) -> None:
+        super().__init__(dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive, keep_shards=keep_shards)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return cumulative.cumprod(input, **self._keywords())
+    def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
+        return cumulative.cumprod(input, resets=resets, **self._keywords())
 
 
 class LogCumSumExp(_Stateless):
     """`tritongrad.logcumsumexp` with fixed arguments."""
 
+    def __init__(self, dim: int, *, reverse: bool = False, exclusive: bool = False, keep_shards: bool = False) -> None:
+        super().__init__(dim=dim, reverse=reverse, exclusive=exclusive, keep_shards=keep_shards)
+
+    def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
+        return cumulative.logcumsumexp(input, resets=resets, **self._keywords())
+
+
+class LinearScan(_Stateless):
+    """`tritongrad.linear_scan` with fixed arguments."""
+
     def __init__(self, dim: int, *, reverse: bool = False) -> None:
         super().__init__(dim=dim, reverse=reverse)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return cumulative.logcumsumexp(input, **self._keywords())
+    def forward(
+        self, a: Tensor | complex, b: Tensor, initial: Tensor | complex | None = None, resets: Tensor | None = None
+    ) -> Tensor:
+        return linear.linear_scan(a, b, initial=initial, resets=resets, **self._keywords())
 
 
 class Dist(_Stateless):

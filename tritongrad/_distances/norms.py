@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tritongrad._distances.function import Norm, is_exponent
-from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._distances.problem import Problem
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._launch.launch import DTYPES
-from tritongrad._launch.layout import Ints
+from tritongrad._launch.layout import Ints, broadcast
 from tritongrad._routing import checks
 from tritongrad._routing.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._routing.checks import FLOATS

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tritongrad._distances.function import Norm, is_exponent
-from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._distances.problem import Problem
 from tritongrad._launch.compiler import kernel_obstacle
+from tritongrad._launch.layout import broadcast
 from tritongrad._routing import checks, private
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.checks import FLOATS

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from tritongrad._distances import kernels, tiling
-from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._distances.problem import Problem
 from tritongrad._distances.schedule import Pattern, close_to, general, pattern_of, schedule_for, strides_like
 from tritongrad._distances.tiling import TARGET
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
-from tritongrad._launch.layout import PLANS, Ints, cdiv, divisor
+from tritongrad._launch.layout import PLANS, Ints, broadcast, cdiv, divisor
 from tritongrad._launch.tiles import triton_type
 
 Dtypes = tuple[torch.dtype, ...]

@@ -88,16 +88,3 @@ class Problem(NamedTuple):
             return (shape[0] * (shape[0] - 1) // 2,)
         reduced = self.reduced(len(shape))
         return tuple([1 if dim in reduced else n for dim, n in enumerate(shape) if self.keepdim or dim not in reduced])
-
-
-def broadcast(a: Sequence[int], b: Sequence[int]) -> Ints | None:
-    """The broadcast of two shapes, or None if there is none."""
-    if len(a) < len(b):
-        a, b = b, a
-    shape = list(a)
-    for dim, size in enumerate(b, len(a) - len(b)):
-        if shape[dim] == 1:
-            shape[dim] = size
-        elif size != 1 and size != shape[dim]:
-            return None
-    return tuple(shape)

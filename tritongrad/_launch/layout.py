@@ -60,6 +60,30 @@ def dense_strides(shape: Sequence[int]) -> Ints:
     return tuple(accumulate(sizes[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(n == 1 or n == size for n, size in zip(shape[::-1], to[::-1], strict=False))
+
+
+def broadcast(a: Sequence[int], b: Sequence[int]) -> Ints | None:
+    """The broadcast of two shapes, or None if there is none."""
+    if len(a) < len(b):
+        a, b = b, a
+    shape = list(a)
+    for dim, size in enumerate(b, len(a) - len(b)):
+        if shape[dim] == 1:
+            shape[dim] = size
+        elif size != 1 and size != shape[dim]:
+            return None
+    return tuple(shape)
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], to: Sequence[int]) -> Ints:
+    """The strides of a tensor that is expanded `to` a shape. Only one that changed after it was saved may not fit."""
+    if not broadcasts(shape, to):
+        raise RuntimeError("a tensor that was saved for backward came back with another shape")
+    return (0,) * (len(to) - len(shape)) + tuple([each * (n > 1) for n, each in zip(shape, strides, strict=True)])
+
+
 def dims_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Dim]:
     """The dims of `shape`, last first."""
     return list(map(Dim, shape, zip(*strides, strict=True)))[::-1]

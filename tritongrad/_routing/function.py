@@ -18,6 +18,7 @@ class _Meta(torch.autograd.function.FunctionMeta):
         super().__init__(name, bases, own)
         if not cls.__module__.startswith("tritongrad.") and {"forward", "backward"} & own.keys():
             raise TypeError(f"{name}.apply would ignore this forward or backward: write a Function of your own")
+        cls.required = cls.operands - cls.optional
         cls.under_node = shortcuts.unwrapped(cls)
         if cls.before_node_hook:
             private.before_node_hooks(cls, cls.before_node_hook)
@@ -54,6 +55,8 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     # What it may change.
     operands: ClassVar[int] = 1
     """How many of the leading arguments are tensors."""
+    optional: ClassVar[int] = 0
+    """How many of the last of those may be None. `run` leaves such out, so no node or kernel meets one."""
     saves: ClassVar[bool] = False
     """Whether forward computes and saves tensors. A checkpoint must find the same ones whoever recomputes them."""
     backward_reads: ClassVar[int | None] = None
@@ -77,8 +80,14 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     before_node_hook: ClassVar[Callable[[Any], None] | None] = None
     """Called with a node when a hook is registered on it."""
 
+    required: ClassVar[int]
     under_node: ClassVar[Callable[..., Any]]
     """(*operands, plan): calls `forward` and records the node."""
+
+    @classmethod
+    def given(cls, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The operands, without the optional ones that are None."""
+        return *args[: cls.required], *[x for x in args[cls.required : cls.operands] if x is not None]
 
     @classmethod
     def run(cls, plan: Plan, *operands: Any, **unused: Any) -> Any:

@@ -60,7 +60,7 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
         kinds, key = describe(operands, function.outline is None), None
         types = tuple(map(type, rest))  # they tell 1 from 1.0 and True
         fixed = rest if IMMUTABLE.issuperset(types) else function.freeze(rest)
-        if kinds and None not in kinds and fixed is not None:
+        if kinds and None not in kinds[: function.required] and fixed is not None:
             sizes, past = function.outline and function.outline(*args), function.history and function.history(x)
             hooked = sized or private.saved_tensor_hooks()  # they matter only to a call without the size rule
             recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -77,7 +77,7 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
 
 def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:
     """The verdict, and the planned op as a function of the operands, or None for torch's. A `key` remembers them."""
-    operands, settings, ours = args[: function.operands], None, None
+    operands, settings, ours = function.given(args), None, None
     if obstacle := _obstacle(operands):
         verdict = "torch", obstacle
     elif detour := _detour(mode):
@@ -118,13 +118,13 @@ def _recomputable_by_us(function: type[Function], args: tuple[Any, ...], sized: 
 
     Only one of them need be under the routing, the dispatch mode or the transform, as in a vmap over `autograd.grad`.
     """
-    if not (function.saves and private.saved_tensor_hooks() and needs_grad(*args[: function.operands])):
+    if not (function.saves and private.saved_tensor_hooks() and needs_grad(*function.given(args))):
         return False
     return function.choose(sized, *args)[0] != "torch"
 
 
 def _traceable(function: type[Function], args: tuple[Any, ...]) -> bool:
-    plain = all(type(x) in PLAIN_TYPES for x in args[: function.operands])
+    plain = all(type(x) in PLAIN_TYPES for x in function.given(args))
     if private.exporting() or private.transform() or not plain:
         return False
     # A checkpoint around a compiled function must recompute with the same graph, whatever the routing then is.

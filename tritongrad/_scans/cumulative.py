@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tritongrad._launch.layout import PLANS
+from tritongrad._launch.layout import PLANS, broadcasts
 from tritongrad._routing import calls, checks
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.checks import FLOATS, precise
@@ -15,20 +15,27 @@ from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
-from tritongrad._scans import formulas
-from tritongrad._scans.common import choose_scan, dtypes_of, wrap_dim
+from tritongrad._scans import formulas, trees
+from tritongrad._scans.common import checked_axis, choose_scan, dtypes_of, result_of, widest, wrap_dim
+from tritongrad._scans.trees import Axis
 
 if TYPE_CHECKING:
     from tritongrad._scans.plans import Scan
 
 
 class Cumulative(Function):
-    """A scan with one result, whose gradient is another scan in the other direction."""
+    """A scan with one result, whose gradient is another scan in the other direction.
 
-    saves = one_shape = True
+    Its arguments are the input, the resets, `dim`, `dtype`, `reverse`, `exclusive` and `keep_shards`.
+    """
+
+    operands, optional, saves, one_shape = 2, 1, True, True
     torch_op: ClassVar[Callable[..., Tensor]]
+    monoid: ClassVar[trees.Monoid]
+    by_tree: ClassVar[Callable[..., Tensor]]
+    """(x, axis): the inclusive scan in differentiable torch ops, in 64 bits."""
     operators: ClassVar[Callable[[], tuple[Any, Any]]]
-    """Gives forward's operator, and backward's, which reads the incoming gradient and what is `kept`."""
+    """Gives what makes forward's operator and backward's, which reads the incoming gradient and what is `kept`."""
     gradient: ClassVar[Callable[..., Tensor]]
     """(settings, grad, *kept), in differentiable torch ops. It must also serve with only what `backward_reads`."""
     autocasts: ClassVar[bool] = True
@@ -37,11 +44,17 @@ class Cumulative(Function):
     class Settings(NamedTuple):
         dim: int
         reverse: bool
+        exclusive: bool
+        packed: bool
+        """Whether there are resets. They are then the last operand."""
         given: torch.dtype
         """The input's, as the kernel gets it."""
         dtype: torch.dtype
         """The result's."""
         wanted: tuple[bool, ...]
+
+        def axis(self, *resets: Tensor) -> Axis:
+            return Axis(self.dim, self.reverse, *resets)
 
     @staticmethod
     def second_result(dtype: torch.dtype) -> list[torch.dtype]:
@@ -49,45 +62,52 @@ class Cumulative(Function):
         return []
 
     @staticmethod
-    def kept(x: Tensor, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return ()
+    def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
+        return resets
 
     @classmethod
-    def reference(cls, x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Tensor:
+    def reference(cls, x: Tensor, resets: Any, dim: int, dtype: Any, reverse: bool, exclusive: bool, _: bool) -> Tensor:
         options = {} if dtype is None else {"dtype": dtype}
+        if resets is not None or exclusive:
+            axis, sample = checked_axis(cls.torch_op, x, resets, dim, reverse, **options)
+            x = x.to(sample.dtype)
+            # An exclusive scan is the inclusive one of the elements one step before.
+            x = axis.earlier(x, *cls.monoid.identity) if exclusive else x
+            if resets is not None or cls is LogCumSumExp:  # torch's has a gradient of NaN behind a leading -inf
+                return result_of(cls.by_tree(x, axis), sample.dtype)
         if reverse:
             return cls.torch_op(x.flip(dim), dim, **options).flip(dim).contiguous()
         return cls.torch_op(x, dim, **options)
 
     @classmethod
-    def choose(cls, sized: bool, x: Tensor, dim: Any, dtype: Any, reverse: bool) -> checks.Verdict:
-        return choose_scan(x, dim, x.dtype in FLOATS and (dtype is None or dtype in FLOATS))
+    def choose(cls, sized: bool, x: Tensor, resets: Any, dim: Any, dtype: Any, *unused: bool) -> checks.Verdict:
+        return choose_scan(x, resets, dim, x.dtype in FLOATS and (dtype is None or dtype in FLOATS))
 
     @classmethod
-    def settle(cls, x: Tensor, dim: int, dtype: torch.dtype | None, reverse: bool) -> Settings:
+    def settle(cls, x: Tensor, resets: Any, dim: int, dtype: Any, reverse: bool, exclusive: bool, _: bool) -> Settings:
         dtype = dtype or (checks.autocast_result(x, x.dtype) if cls.autocasts else x.dtype)
         # torch casts the input first. Only a narrowing cast shows in the result, so only that one is made.
         given = x.dtype if torch.promote_types(x.dtype, dtype) == dtype else dtype
-        return cls.Settings(wrap_dim(dim, x), reverse, given, dtype, checks.wanted(x))
+        return cls.Settings(wrap_dim(dim, x), reverse, exclusive, resets is not None, given, dtype, checks.wanted(x))
 
     @classmethod
     def dtypes(cls, settings: Settings) -> list[torch.dtype]:
         return [settings.dtype, *(cls.second_result(settings.dtype) if any(settings.wanted) else ())]
 
     @classmethod
-    def outline(cls, x: Tensor, *unused: Any) -> bool:
-        return x.numel() == 0
+    def outline(cls, x: Tensor, resets: Tensor | None, *unused: Any) -> tuple[bool, bool]:
+        return x.numel() == 0, resets is None or broadcasts(resets.shape, x.shape)
 
     @classmethod
-    def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
-        return _forward_scan(cls, settings, x.dtype).run
+    def plan_forward(cls, settings: Settings, *operands: Tensor) -> Run:
+        return _forward_scan(cls, settings, *[x.dtype for x in operands]).run
 
     @classmethod
     def plan_backward(cls, settings: Settings, *read: Tensor) -> Run:
         return _backward_scan(cls, settings, *dtypes_of(*read)).run
 
     @classmethod
-    def empty_results(cls, settings: Settings, x: Tensor) -> list[Tensor]:
+    def empty_results(cls, settings: Settings, x: Tensor, *resets: Tensor) -> list[Tensor]:
         return [x.new_empty(x.shape, dtype=dtype) for dtype in cls.dtypes(settings)]
 
     @classmethod
@@ -95,33 +115,44 @@ class Cumulative(Function):
         return [grad.new_empty(grad.shape, dtype=settings.given)]
 
     @classmethod
-    def run(cls, plan: Plan, x: Tensor) -> Tensor:
+    def run(cls, plan: Plan, x: Tensor, resets: Tensor | None) -> Tensor:
         if x.dtype != plan.settings.given:
             x = x.to(plan.settings.given)
-        return (cls.under_node(x, plan) if plan.differentiable else plan.forward(x))[0]
+        operands = (x,) if resets is None else (x, resets.expand(x.shape))
+        return (cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[0]
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Any) -> Sequence[Tensor]:
-        results = plan.forward(x)
-        plan.keep(ctx, *plan.function.kept(x, results))
+    def forward(ctx: Any, *operands_and_plan: Any) -> Sequence[Tensor]:
+        *operands, plan = operands_and_plan
+        results = plan.forward(*operands)
+        plan.keep(ctx, *plan.function.kept(results, *operands))
         return results[:1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        plan, saved = ctx.plan, ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        # A plain cumsum saves nothing. Not asking lets its backward run again without retain_graph, as torch's does.
+        plan = ctx.plan
+        saved = ctx.saved_tensors if plan.saved else ()
         if grad is None:
-            return None, None
+            return None, None, None
         if results := plan.backward(ctx, grad, *saved):
-            return results[0], None
-        return plan.function.gradient(plan.settings, grad, *saved).to(plan.settings.given), None
+            return results[0], None, None
+        return plan.function.in_graph(plan, grad, *saved).to(plan.settings.given), None, None
+
+    @classmethod
+    def in_graph(cls, plan: Plan, grad: Tensor, *saved: Tensor) -> Tensor:
+        """The gradient, where backward builds a graph or a kernel cannot read `grad`."""
+        return cls.gradient(plan.settings, grad, *saved)
 
 
 @functools.lru_cache(PLANS)
-def _forward_scan(function: type[Cumulative], settings: Cumulative.Settings, dtype: torch.dtype) -> "Scan":
+def _forward_scan(function: type[Cumulative], settings: Cumulative.Settings, *dtypes: torch.dtype) -> "Scan":
     from tritongrad._scans.plans import Scan
 
-    make, by_torch = function.operators()[0], functools.partial(function.by_torch, settings)
-    return Scan(make, settings.dim, settings.reverse, [dtype], function.dtypes(settings), by_torch)
+    outputs, by_torch = function.dtypes(settings), functools.partial(function.by_torch, settings)
+    operator = function.operators()[0](widest((*dtypes, *outputs)), settings.exclusive)
+    operator = operator.with_resets(len(dtypes) - 1, False) if settings.packed else operator
+    return Scan(operator, settings.dim, settings.reverse, dtypes, outputs, by_torch)
 
 
 @functools.lru_cache(PLANS)
@@ -131,18 +162,41 @@ def _backward_scan(function: type[Cumulative], settings: Cumulative.Settings, *d
     def by_torch(*read: Tensor) -> list[Tensor]:
         return [function.gradient(settings, *read)]
 
-    return Scan(function.operators()[1], settings.dim, not settings.reverse, dtypes, [settings.given], by_torch)
+    operator = function.operators()[1](widest((*dtypes, settings.given)), settings.exclusive)
+    operator = operator.with_resets(len(dtypes) - 1, True) if settings.packed else operator
+    return Scan(operator, settings.dim, not settings.reverse, dtypes, [settings.given], by_torch)
+
+
+def _as_inclusive(settings: Cumulative.Settings, axis: Axis, grad: Tensor, *read: Tensor) -> list[Tensor]:
+    """What gives an exclusive scan's gradient by the inclusive one's formula. The last elements are in no result."""
+    if not settings.exclusive:
+        return [grad, *read]
+    back = axis.backwards()
+    last = back.earlier(torch.zeros_like(read[0], dtype=torch.bool), True) if read else grad
+    return [back.earlier(grad, 0), *[x.masked_fill(last, 0) for x in read]]
 
 
 @kept_in_graphs
 class CumSum(Cumulative):
-    """The running sum along a dim, in the order of a serial sum. It is its own gradient, and saves nothing."""
+    """The running sum along a dim, in the order of a serial sum. It is its own gradient, and saves only any resets."""
 
-    op_name, torch_op = "cumsum", torch.cumsum
+    op_name, torch_op, monoid = "cumsum", torch.cumsum, trees.SUM
 
     @staticmethod
-    def apply(input: Tensor, dim: int, dtype: torch.dtype | None = None, reverse: bool = False) -> Tensor:
-        return route(CumSum, (input, dim, dtype, bool(reverse)), True)
+    def apply(
+        input: Tensor,
+        dim: int,
+        dtype: torch.dtype | None = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Tensor:
+        return route(CumSum, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)), True)
+
+    @staticmethod
+    def by_tree(x: Tensor, axis: Axis) -> Tensor:
+        return axis.scan(trees.SUM, trees.widened(x))[0]
 
     @staticmethod
     def operators() -> tuple[Any, Any]:
@@ -151,35 +205,40 @@ class CumSum(Cumulative):
         return running_sum, running_sum
 
     @classmethod
-    def by_torch(cls, settings: Cumulative.Settings, x: Tensor) -> tuple[Tensor, ...]:
-        return (cls.reference(x.to(precise(settings.dtype)), settings.dim, None, settings.reverse).to(settings.dtype),)
+    def by_torch(cls, settings: Cumulative.Settings, x: Tensor, resets: Tensor | None = None) -> tuple[Tensor, ...]:
+        options = settings.dim, None, settings.reverse, settings.exclusive, False
+        return (cls.reference(x.to(precise(settings.dtype)), resets, *options).to(settings.dtype),)
 
     @staticmethod
-    def gradient(settings: Cumulative.Settings, grad: Tensor) -> Tensor:
-        return formulas.sum_gradient(grad, settings.dim, settings.reverse)
+    def gradient(settings: Cumulative.Settings, grad: Tensor, *resets: Tensor) -> Tensor:
+        axis = settings.axis(*resets)
+        return formulas.sum_gradient(_as_inclusive(settings, axis, grad)[0], axis)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        # This never asks for the saved tensors, so that it may run again without retain_graph, as torch's does.
-        plan, settings = ctx.plan, ctx.plan.settings
-        if grad is None:
-            return None, None
-        if results := plan.backward(ctx, grad):
-            return results[0], None
-        if plan.kernels and checks.readable(grad):
-            return CumSum.apply(grad, settings.dim, None, not settings.reverse).to(settings.given), None
-        return CumSum.gradient(settings, grad).to(settings.given), None
+    @classmethod
+    def in_graph(cls, plan: Plan, grad: Tensor, *resets: Tensor) -> Tensor:
+        if not (plan.kernels and checks.readable(grad)):
+            return cls.gradient(plan.settings, grad, *resets)
+        back = plan.settings.axis(*resets).backwards()
+        return cls.apply(grad, back.dim, None, back.reverse, plan.settings.exclusive, back.resets)
 
 
 @kept_in_graphs
 class CumProd(Cumulative):
     """The running product along a dim. It saves the input and the unrounded result, and never divides by either."""
 
-    op_name, torch_op = "cumprod", torch.cumprod
+    op_name, torch_op, monoid, by_tree = "cumprod", torch.cumprod, trees.PRODUCT, staticmethod(formulas.products)
 
     @staticmethod
-    def apply(input: Tensor, dim: int, dtype: torch.dtype | None = None, reverse: bool = False) -> Tensor:
-        return route(CumProd, (input, dim, dtype, bool(reverse)), True)
+    def apply(
+        input: Tensor,
+        dim: int,
+        dtype: torch.dtype | None = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Tensor:
+        return route(CumProd, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)), True)
 
     @staticmethod
     def operators() -> tuple[Any, Any]:
@@ -192,17 +251,21 @@ class CumProd(Cumulative):
         return [] if precise(dtype) == dtype else [precise(dtype)]
 
     @staticmethod
-    def kept(x: Tensor, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return x, results[-1]
+    def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
+        return x, results[-1], *resets
 
     @classmethod
-    def by_torch(cls, settings: Cumulative.Settings, x: Tensor) -> tuple[Tensor, ...]:
-        result = formulas.products(x, settings.dim, settings.reverse).to(precise(settings.dtype))
+    def by_torch(cls, settings: Cumulative.Settings, x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
+        axis = settings.axis(*resets)
+        result = formulas.products(axis.earlier(x, 1) if settings.exclusive else x, axis)
+        result = result_of(result, precise(settings.dtype))
         return result.to(settings.dtype), result
 
     @staticmethod
-    def gradient(settings: Cumulative.Settings, grad: Tensor, x: Tensor, result: Tensor) -> Tensor:
-        return formulas.product_gradient(grad, x, settings.dim, settings.reverse)
+    def gradient(settings: Cumulative.Settings, grad: Tensor, x: Tensor, result: Tensor, *resets: Tensor) -> Tensor:
+        axis = settings.axis(*resets)
+        grad, x = _as_inclusive(settings, axis, grad, x)
+        return formulas.product_gradient(grad, x, axis)
 
 
 @kept_in_graphs
@@ -212,11 +275,19 @@ class LogCumSumExp(Cumulative):
     It saves the log of each element's share of the sum so far, and the input, which only a second derivative needs.
     """
 
-    op_name, torch_op, autocasts, backward_reads = "logcumsumexp", torch.logcumsumexp, False, 2
+    op_name, torch_op, autocasts, backward_reads = "logcumsumexp", torch.logcumsumexp, False, -1
+    monoid, by_tree = trees.LOG_SUM, staticmethod(formulas.log_sums)
 
     @staticmethod
-    def apply(input: Tensor, dim: int, reverse: bool = False) -> Tensor:
-        return route(LogCumSumExp, (input, dim, None, bool(reverse)), True)
+    def apply(
+        input: Tensor,
+        dim: int,
+        reverse: bool = False,
+        exclusive: bool = False,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Tensor:
+        return route(LogCumSumExp, (input, resets, dim, None, bool(reverse), bool(exclusive), bool(keep_shards)), True)
 
     @staticmethod
     def operators() -> tuple[Any, Any]:
@@ -229,52 +300,81 @@ class LogCumSumExp(Cumulative):
         return [precise(dtype)]
 
     @staticmethod
-    def kept(x: Tensor, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return results[-1], x
+    def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
+        return results[-1], *resets, x
 
     @classmethod
-    def by_torch(cls, settings: Cumulative.Settings, x: Tensor) -> tuple[Tensor, ...]:
-        x = x.to(precise(settings.dtype))
-        result = cls.reference(x, settings.dim, None, settings.reverse).to(settings.dtype)
-        return result, formulas.log_shares(x, settings.dim, settings.reverse)
+    def by_torch(cls, settings: Cumulative.Settings, x: Tensor, resets: Tensor | None = None) -> tuple[Tensor, ...]:
+        x, axis = x.to(precise(settings.dtype)), Axis(settings.dim, settings.reverse, resets)
+        result = cls.reference(x, resets, settings.dim, None, settings.reverse, settings.exclusive, False)
+        return result.to(settings.dtype), formulas.log_shares(x, axis).to(x.dtype)
 
     @staticmethod
-    def gradient(settings: Cumulative.Settings, grad: Tensor, log_shares: Tensor, x: Tensor | None = None) -> Tensor:
-        if x is None:
-            return formulas.gradient_from_log_shares(grad, log_shares, settings.dim, settings.reverse)
-        return formulas.log_sum_gradient(grad, x, settings.dim, settings.reverse)
+    def gradient(settings: Cumulative.Settings, grad: Tensor, log_shares: Tensor, *others: Tensor) -> Tensor:
+        axis, inputs = settings.axis(*others[: settings.packed]), others[settings.packed :]
+        grad, read = _as_inclusive(settings, axis, grad, inputs[0] if inputs else log_shares)
+        return (formulas.log_sum_gradient if inputs else formulas.gradient_from_log_shares)(grad, read, axis)
 
 
-def _into(out: Tensor, function: type[Cumulative], x: Tensor, dim: int, dtype: Any, reverse: bool) -> Tensor:
-    if reverse:
-        raise TypeError(f"{function.op_name}(): out= cannot be combined with reverse=True")
+def _into(out: Tensor, function: type[Cumulative], x: Tensor, dim: int, dtype: Any, *ours: Any) -> Tensor:
+    if any(ours):
+        raise TypeError(f"{function.op_name}(): out= cannot be combined with reverse, exclusive, resets or keep_shards")
     calls.note_out(function.op_name, x)
     return function.torch_op(x, dim, out=out, **({} if dtype is None else {"dtype": dtype}))
 
 
 @numpy_keywords
 def cumsum(
-    input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None, reverse: bool = False
+    input: Tensor,
+    dim: int,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    resets: Tensor | None = None,
+    keep_shards: bool = False,
 ) -> Tensor:
-    """`torch.cumsum`: the running sum along `dim`, from the end if `reverse`."""
+    """`torch.cumsum`: the running sum along `dim`, from the end if `reverse`.
+
+    `exclusive` leaves each position's own element out, and the sum starts afresh where the bool mask `resets` is set.
+    With `keep_shards`, a DTensor stays sharded along `dim`.
+    """
     if out is not None:
-        return _into(out, CumSum, input, dim, dtype, reverse)
-    return route(CumSum, (input, dim, dtype, bool(reverse)))
+        return _into(out, CumSum, input, dim, dtype, reverse, exclusive, resets is not None, keep_shards)
+    return route(CumSum, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)))
 
 
 @numpy_keywords
 def cumprod(
-    input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None, reverse: bool = False
+    input: Tensor,
+    dim: int,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    resets: Tensor | None = None,
+    keep_shards: bool = False,
 ) -> Tensor:
-    """`torch.cumprod`: the running product along `dim`, from the end if `reverse`."""
+    """`torch.cumprod`: the running product along `dim`. The other keywords are those of `cumsum`."""
     if out is not None:
-        return _into(out, CumProd, input, dim, dtype, reverse)
-    return route(CumProd, (input, dim, dtype, bool(reverse)))
+        return _into(out, CumProd, input, dim, dtype, reverse, exclusive, resets is not None, keep_shards)
+    return route(CumProd, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)))
 
 
 @numpy_keywords
-def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None, reverse: bool = False) -> Tensor:
-    """`torch.logcumsumexp`: the log of the running sum of exponentials along `dim`, from the end if `reverse`."""
+def logcumsumexp(
+    input: Tensor,
+    dim: int,
+    *,
+    out: Tensor | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    resets: Tensor | None = None,
+    keep_shards: bool = False,
+) -> Tensor:
+    """`torch.logcumsumexp`: the log of the running sum of exponentials. The other keywords are those of `cumsum`."""
     if out is not None:
-        return _into(out, LogCumSumExp, input, dim, None, reverse)
-    return route(LogCumSumExp, (input, dim, None, bool(reverse)))
+        return _into(out, LogCumSumExp, input, dim, None, reverse, exclusive, resets is not None, keep_shards)
+    return route(LogCumSumExp, (input, resets, dim, None, bool(reverse), bool(exclusive), bool(keep_shards)))

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from tritongrad._launch.launch import DTYPES
-from tritongrad._launch.layout import PLANS
+from tritongrad._launch.layout import PLANS, broadcasts
 from tritongrad._routing import calls, checks
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run, run_planned
 from tritongrad._routing.router import route
-from tritongrad._scans.common import choose_scan, dtypes_of, positions, wrap_dim
+from tritongrad._scans import trees
+from tritongrad._scans.common import checked_axis, choose_scan, dtypes_of, positions, result_of, wrap_dim
 
 if TYPE_CHECKING:
     from tritongrad._scans.plans import Scan
@@ -25,10 +26,13 @@ class Extremum(Function):
     """The best value so far along a dim, and its position.
 
     Those positions never fall along the scan, so the gradient is a sum over each stretch between two records. Forward
-    saves a flag for each record, not the input and the indices: 1 byte an element instead of 12.
+    saves a flag for each record, not the input and the indices: 1 byte an element instead of 12. A reset is one more
+    record, so backward needs no mask.
+
+    Its arguments are the input, the resets, `dim`, `reverse`, `return_indices` and `keep_shards`.
     """
 
-    saves = one_shape = True
+    operands, optional, saves, one_shape = 2, 1, True, True
     torch_op: ClassVar[Callable[..., Any]]
     result_type: ClassVar[Any]
     largest: ClassVar[bool]
@@ -43,7 +47,12 @@ class Extremum(Function):
             return dtype, torch.int64 if self.indices else None, torch.bool if any(self.wanted) else None
 
     @classmethod
-    def reference(cls, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
+    def reference(cls, x: Tensor, resets: Any, dim: int, reverse: bool, return_indices: bool, _: bool = False) -> Any:
+        if resets is not None:
+            axis, wide = checked_axis(cls.torch_op, x, resets, dim, reverse)[0], trees.widened(x.detach())
+            steps = positions(x, dim).expand(x.shape)
+            indices = result_of(axis.scan(trees.extremum(wide.dtype, cls.largest), wide, steps)[1], torch.int64)
+            return cls.result_type((x.gather(dim, indices), indices)) if return_indices else x.gather(dim, indices)
         if not reverse:
             result = cls.torch_op(x, dim)
             return result if return_indices else result.values
@@ -55,30 +64,31 @@ class Extremum(Function):
         return cls.result_type((values, (last - indices.flip(dim)).contiguous()))
 
     @classmethod
-    def choose(cls, sized: bool, x: Tensor, dim: Any, reverse: bool, return_indices: bool) -> checks.Verdict:
-        verdict = choose_scan(x, dim, x.dtype in DTYPES)
+    def choose(cls, sized: bool, x: Tensor, resets: Any, dim: Any, reverse: bool, *unused: bool) -> checks.Verdict:
+        verdict = choose_scan(x, resets, dim, x.dtype in DTYPES)
         if verdict[0] == "torch" or checks.needs_grad(x):
             return verdict
-        sized = sized and not reverse  # torch's results are the same bits, so speed decides
-        if sized and cls.outline(x, dim)[1]:
+        sized = sized and not reverse and resets is None  # torch's results are the same bits, so speed decides
+        if sized and cls.outline(x, None, dim)[1]:
             return "torch", "no gradient, and too small to gain"
         return "triton", checks.TAKEN[sized]
 
     @classmethod
-    def settle(cls, x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Settings:
+    def settle(cls, x: Tensor, resets: Any, dim: int, reverse: bool, return_indices: bool, _: bool) -> Settings:
         return cls.Settings(wrap_dim(dim, x), reverse, return_indices, checks.wanted(x))
 
     @classmethod
-    def outline(cls, x: Tensor, dim: Any, *unused: bool) -> tuple[bool, bool]:
-        return x.numel() == 0, not (x.requires_grad and torch.is_grad_enabled()) and _is_small(x, dim)
+    def outline(cls, x: Tensor, resets: Tensor | None, dim: Any, *unused: bool) -> tuple[bool, ...]:
+        small = not (x.requires_grad and torch.is_grad_enabled()) and _is_small(x, dim)
+        return x.numel() == 0, small, resets is None or broadcasts(resets.shape, x.shape)
 
     @classmethod
-    def plan_forward(cls, settings: Settings, x: Tensor) -> Run:
-        return _forward_scan(cls, settings, x.dtype).run
+    def plan_forward(cls, settings: Settings, *operands: Tensor) -> Run:
+        return _forward_scan(cls, settings, *[x.dtype for x in operands]).run
 
     @classmethod
-    def by_torch(cls, settings: Settings, x: Tensor) -> tuple[Tensor, ...]:
-        values, indices = cls.reference(x, settings.dim, settings.reverse, True)
+    def by_torch(cls, settings: Settings, x: Tensor, resets: Tensor | None = None) -> tuple[Tensor, ...]:
+        values, indices = cls.reference(x, resets, settings.dim, settings.reverse, True)
         return values, *[indices] * settings.indices, indices == positions(x, settings.dim)
 
     @classmethod
@@ -86,7 +96,7 @@ class Extremum(Function):
         return _backward_scan(settings, *dtypes_of(grad, records)).run
 
     @classmethod
-    def empty_results(cls, settings: Settings, x: Tensor) -> list[Tensor]:
+    def empty_results(cls, settings: Settings, x: Tensor, *resets: Tensor) -> list[Tensor]:
         return [x.new_empty(x.shape, dtype=dtype) for dtype in settings.dtypes(x.dtype) if dtype]
 
     @classmethod
@@ -94,26 +104,28 @@ class Extremum(Function):
         return [grad.new_empty(grad.shape)]
 
     @classmethod
-    def run(cls, plan: Plan, x: Tensor) -> Any:
-        results = cls.under_node(x, plan) if plan.differentiable else plan.forward(x)
+    def run(cls, plan: Plan, x: Tensor, resets: Tensor | None) -> Any:
+        operands = (x,) if resets is None else (x, resets.expand(x.shape))
+        results = cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands)
         return cls.result_type(results) if plan.settings.indices else results[0]
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan) -> Sequence[Tensor]:
-        results = plan.forward(x)
+    def forward(ctx: Any, *operands_and_plan: Any) -> Sequence[Tensor]:
+        *operands, plan = operands_and_plan
+        results = plan.forward(*operands)
         plan.keep(ctx, results[-1])
         return results[:-1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, None, None]:
         plan, (records,) = ctx.plan, ctx.saved_tensors
         if grad is None:
-            return None, None
+            return None, None, None
         if results := plan.backward(ctx, grad, records):
-            return results[0], None
+            return results[0], None, None
         if plan.kernels and checks.readable(grad):
-            return _SegmentSum.apply(plan.settings, grad, records.bool()), None
-        return _scattered(plan.settings, grad, records), None
+            return _SegmentSum.apply(plan.settings, grad, records.bool()), None, None
+        return _scattered(plan.settings, grad, records), None, None
 
 
 def _is_small(x: Tensor, dim: Any) -> bool:
@@ -125,12 +137,13 @@ def _is_small(x: Tensor, dim: Any) -> bool:
 
 
 @functools.lru_cache(PLANS)
-def _forward_scan(function: type[Extremum], settings: Extremum.Settings, dtype: torch.dtype) -> "Scan":
+def _forward_scan(function: type[Extremum], settings: Extremum.Settings, *dtypes: torch.dtype) -> "Scan":
     from tritongrad._scans import operators, plans
 
-    make = functools.partial(operators.extremum, largest=function.largest)
+    operator = operators.extremum(dtypes[0], function.largest)
+    operator = operator.with_resets(1, False) if dtypes[1:] else operator
     by_torch = functools.partial(function.by_torch, settings)
-    return plans.Scan(make, settings.dim, settings.reverse, [dtype], settings.dtypes(dtype), by_torch)
+    return plans.Scan(operator, settings.dim, settings.reverse, dtypes, settings.dtypes(dtypes[0]), by_torch)
 
 
 @functools.lru_cache(PLANS)
@@ -140,7 +153,9 @@ def _backward_scan(settings: Extremum.Settings, *dtypes: torch.dtype) -> "Scan":
     def by_torch(grad: Tensor, records: Tensor) -> list[Tensor]:
         return [_scattered(settings, grad, records)]
 
-    return plans.Scan(operators.segment_sum, settings.dim, not settings.reverse, dtypes, dtypes[:1], by_torch)
+    return plans.Scan(
+        operators.segment_sum(dtypes[0]), settings.dim, not settings.reverse, dtypes, dtypes[:1], by_torch
+    )
 
 
 @kept_in_graphs  # Inductor's own gradient is a scatter with atomics, which in bf16 takes a hundred times as long
@@ -150,8 +165,15 @@ class CumMax(Extremum):
     op_name, torch_op, result_type, largest = "cummax", torch.cummax, torch.return_types.cummax, True
 
     @staticmethod
-    def apply(input: Tensor, dim: int, reverse: bool = False, return_indices: bool = True) -> Any:
-        return route(CumMax, (input, dim, bool(reverse), bool(return_indices)), True)
+    def apply(
+        input: Tensor,
+        dim: int,
+        reverse: bool = False,
+        return_indices: bool = True,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Any:
+        return route(CumMax, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)), True)
 
 
 @kept_in_graphs
@@ -161,15 +183,22 @@ class CumMin(Extremum):
     op_name, torch_op, result_type, largest = "cummin", torch.cummin, torch.return_types.cummin, False
 
     @staticmethod
-    def apply(input: Tensor, dim: int, reverse: bool = False, return_indices: bool = True) -> Any:
-        return route(CumMin, (input, dim, bool(reverse), bool(return_indices)), True)
+    def apply(
+        input: Tensor,
+        dim: int,
+        reverse: bool = False,
+        return_indices: bool = True,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Any:
+        return route(CumMin, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)), True)
 
 
 def _indices_of(settings: Extremum.Settings, records: Tensor) -> Tensor:
     at, records = positions(records, settings.dim), records.bool()
     if settings.reverse:
-        return CumMin.reference(torch.where(records, at, records.numel()), settings.dim, True, False)
-    return CumMax.reference(torch.where(records, at, 0), settings.dim, False, False)
+        return CumMin.reference(torch.where(records, at, records.numel()), None, settings.dim, True, False)
+    return CumMax.reference(torch.where(records, at, 0), None, settings.dim, False, False)
 
 
 def _scattered(settings: Extremum.Settings, grad: Tensor, records: Tensor) -> Tensor:
@@ -192,30 +221,51 @@ class _SegmentSum(torch.autograd.Function):
         return None, grad.gather(ctx.settings.dim, _indices_of(ctx.settings, *ctx.saved_tensors)), None
 
 
-def _into(out: Any, function: type[Extremum], x: Tensor, dim: int, reverse: bool, return_indices: bool) -> Any:
-    if reverse or not return_indices:
-        raise TypeError(f"{function.op_name}(): out= cannot be combined with reverse=True or return_indices=False")
+def _into(out: Any, function: type[Extremum], x: Tensor, dim: int, *ours: Any) -> Any:
+    if any(ours):
+        keywords = "reverse, return_indices, resets or keep_shards"
+        raise TypeError(f"{function.op_name}(): out= cannot be combined with {keywords}")
     calls.note_out(function.op_name, x)
     return function.torch_op(x, dim, out=out)
 
 
 @numpy_keywords
-def cummax(input: Tensor, dim: int, *, out: Any = None, reverse: bool = False, return_indices: bool = True) -> Any:
+def cummax(
+    input: Tensor,
+    dim: int,
+    *,
+    out: Any = None,
+    reverse: bool = False,
+    return_indices: bool = True,
+    resets: Tensor | None = None,
+    keep_shards: bool = False,
+) -> Any:
     """`torch.cummax`: the running maximum along `dim` and its position. The last tie and the last NaN win.
 
-    `reverse` scans from the end. With `return_indices=False` the result is the values alone.
+    `reverse` scans from the end. With `return_indices=False` the result is the values alone. The scan starts afresh
+    where the bool mask `resets` is set. With `keep_shards`, a DTensor stays sharded along `dim`.
     """
     if out is not None:
-        return _into(out, CumMax, input, dim, reverse, return_indices)
-    return route(CumMax, (input, dim, bool(reverse), bool(return_indices)))
+        return _into(out, CumMax, input, dim, reverse, not return_indices, resets is not None, keep_shards)
+    return route(CumMax, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)))
 
 
 @numpy_keywords
-def cummin(input: Tensor, dim: int, *, out: Any = None, reverse: bool = False, return_indices: bool = True) -> Any:
+def cummin(
+    input: Tensor,
+    dim: int,
+    *,
+    out: Any = None,
+    reverse: bool = False,
+    return_indices: bool = True,
+    resets: Tensor | None = None,
+    keep_shards: bool = False,
+) -> Any:
     """`torch.cummin`: the running minimum along `dim` and its position. The last tie and the last NaN win.
 
-    `reverse` scans from the end. With `return_indices=False` the result is the values alone.
+    `reverse` scans from the end. With `return_indices=False` the result is the values alone. The scan starts afresh
+    where the bool mask `resets` is set. With `keep_shards`, a DTensor stays sharded along `dim`.
     """
     if out is not None:
-        return _into(out, CumMin, input, dim, reverse, return_indices)
-    return route(CumMin, (input, dim, bool(reverse), bool(return_indices)))
+        return _into(out, CumMin, input, dim, reverse, not return_indices, resets is not None, keep_shards)
+    return route(CumMin, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)))

@@ -2,7 +2,7 @@
 
 They serve double backward and incoming gradients that a kernel cannot read. torch's own formulas would not do: they
 read zeros on the host, and give NaN behind a masked prefix. Gradients come in fp32 or better. The
-private functions take the scan's dim last, and run first to last.
+private functions serve lines without resets, take the scan's dim last, and run first to last.
 """
 
 import math
@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tritongrad._routing.checks import precise
+from tritongrad._scans import trees
+from tritongrad._scans.trees import Axis
 
 
 def _reaches(x: Tensor) -> Iterator[int]:
@@ -98,43 +100,57 @@ def _log_shares(x: Tensor) -> Tensor:
     return torch.where(x == peak, -earlier.log1p(), x - peak - total.log()).masked_fill(x == -math.inf, -math.inf)
 
 
-def _from_log_shares(grad: Tensor, log_shares: Tensor) -> Tensor:
-    gain = -log_shares[..., 1:].expm1()
-    for reach in _reaches(grad):
-        grad = grad + pad(gain * grad[..., reach:], (0, reach))
-        gain = gain[..., :-reach] * gain[..., reach:]
-    return log_shares.exp() * grad
-
-
-def _along(formula: Callable[..., Tensor], dtype: torch.dtype, dim: int, reverse: bool, *tensors: Tensor) -> Tensor:
+def _along(formula: Callable[..., Tensor], dtype: torch.dtype, axis: Axis, *tensors: Tensor) -> Tensor:
+    dim, reverse = axis.dim, axis.reverse
     lines = [torch.atleast_1d(each).to(dtype).transpose(dim, -1) for each in tensors]
     result = formula(*(line.flip(-1) for line in lines)).flip(-1) if reverse else formula(*lines)
     return result.transpose(dim, -1).reshape(tensors[-1].shape).contiguous()
 
 
-def sum_gradient(grad: Tensor, dim: int, reverse: bool) -> Tensor:
+def sum_gradient(grad: Tensor, axis: Axis) -> Tensor:
+    if axis.resets is not None:
+        return axis.backwards().scan(trees.SUM, trees.widened(grad))[0]
     grad = grad.to(precise(grad.dtype))
-    return grad.cumsum(dim) if reverse else grad.flip(dim).cumsum(dim).flip(dim)
+    return grad.cumsum(axis.dim) if axis.reverse else grad.flip(axis.dim).cumsum(axis.dim).flip(axis.dim)
 
 
-def product_gradient(grad: Tensor, x: Tensor, dim: int, reverse: bool) -> Tensor:
-    return _along(_cumprod, torch.float64, dim, reverse, grad, x)
+def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    if axis.resets is None:
+        return _along(_cumprod, torch.float64, axis, grad, x)
+    x, back = x.double(), axis.backwards()
+    (before,) = axis.scan(trees.PRODUCT, axis.earlier(x, 1))
+    return _times(before, back.scan(trees.AFFINE, back.earlier(x, 0), grad.double())[1])
 
 
-def log_sum_gradient(grad: Tensor, x: Tensor, dim: int, reverse: bool) -> Tensor:
-    return _along(_logcumsumexp, precise(grad.dtype), dim, reverse, grad, x)
+def log_sum_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    if axis.resets is None:
+        return _along(_logcumsumexp, precise(grad.dtype), axis, grad, x)
+    return gradient_from_log_shares(grad, log_shares(x, axis), axis)
 
 
-def products(x: Tensor, dim: int, reverse: bool) -> Tensor:
+def products(x: Tensor, axis: Axis) -> Tensor:
     """cumprod in fp64, with the range of the kernel. torch's own gives NaN where a stretch overflows behind a zero."""
-    return _along(_products, torch.float64, dim, reverse, x)
+    if axis.resets is None and x.is_floating_point():
+        return _along(_products, torch.float64, axis, x)
+    (result,) = axis.scan(trees.PRODUCT, trees.widened(x))
+    # A zero absorbs an overflow, but not an inf that was given.
+    return result.masked_fill((result == 0) & axis.any_so_far(x.isinf()), math.nan) if x.is_floating_point() else result
 
 
-def log_shares(x: Tensor, dim: int, reverse: bool) -> Tensor:
+def log_sums(x: Tensor, axis: Axis) -> Tensor:
+    """logcumsumexp in fp64."""
+    x = trees.widened(x)
+    return axis.scan(trees.LOG_SUM, x.masked_fill(x == -math.inf, -math.inf))[0]  # which gets no gradient
+
+
+def log_shares(x: Tensor, axis: Axis) -> Tensor:
     """What logcumsumexp keeps for backward: each element minus the unrounded result at its position."""
-    return _along(_log_shares, precise(x.dtype), dim, reverse, x)
+    if axis.resets is None:
+        return _along(_log_shares, precise(x.dtype), axis, x)
+    return (x - log_sums(x, axis)).masked_fill(x == math.inf, 0).masked_fill(x == -math.inf, -math.inf)
 
 
-def gradient_from_log_shares(grad: Tensor, log_shares: Tensor, dim: int, reverse: bool) -> Tensor:
+def gradient_from_log_shares(grad: Tensor, log_shares: Tensor, axis: Axis) -> Tensor:
     """In fp64, since it multiplies very many numbers near 1."""
-    return _along(_from_log_shares, torch.float64, dim, reverse, grad, log_shares)
+    log_shares, back = log_shares.double(), axis.backwards()
+    return log_shares.exp() * back.scan(trees.AFFINE, back.earlier(-log_shares.expm1(), 0), grad.double())[1]

@@ -5,36 +5,23 @@ Each line computes
     state[i] = combine(state[i - 1], enter(values[i], position))
     results[i] = leave(state[i], values[i], position)
 
-where states, values and results are tuples, and i counts steps in the direction of the scan. See `runs` for the tile.
+where states, values and results are tuples, and i counts steps in the direction of the scan. See `runs` for the tile,
+and `states` for resets.
+
+An op may add `advance(state, values)`, which is one step of a serial loop. Each run is then walked twice, once for its
+total and once from the state before it, and no thread holds a state for each step.
 """
 
 # Triton grows tuples in unrolled loops, which mypy cannot type.
 # mypy: disable-error-code="assignment, misc, var-annotated"
-
-from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from tritongrad._launch.tiles import below, divide, loop, offsets_along
 from tritongrad._scans import lookback, ordered
-from tritongrad._scans.runs import Place, across_groups, as_tuple, from_group, in_order, read_all, write
-
-
-@dataclass(frozen=True)
-class Functions:
-    """An op's three device functions, as one constant."""
-
-    enter: Any
-    combine: Any
-    leave: Any
-
-    @property
-    def cache_key(self) -> str:
-        """Triton keys its disk cache by this, so that a changed function is compiled again."""
-        return self.enter.cache_key + self.combine.cache_key + self.leave.cache_key
-
+from tritongrad._scans.runs import Place, from_group, in_order, read_all, write
+from tritongrad._scans.states import across_groups, choose, extended, join, results_of, values_at
 
 WHOLE = tl.constexpr(0)
 """Each program scans its lines from end to end."""
@@ -88,7 +75,8 @@ def scan_kernel(
     PHASE: tl.constexpr,
     STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
-    ORDERED: tl.constexpr,
+    RESETS: tl.constexpr,
+    EXCLUSIVE: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -104,10 +92,13 @@ def scan_kernel(
     With AHEAD each turn of the loop loads the next tile. Triton's STAGES do not reach 2-byte loads, and left alone the
     compiler puts each of those just before its use.
 
-    ORDERED is for a plain sum, and joins the runs as `ordered` does. To RESUME, that also needs the chunks' totals as
-    they were before their scan, in the last pointer but one.
+    The last RESETS of the READS are flags, as `values_at` says. The first EXCLUSIVE results leave their own step out.
+
+    A state of one word is a plain sum, whose runs are joined as `ordered` does. To RESUME, that also needs the chunks'
+    totals as they were before their scan, in the pointers before the scanned ones.
     """
     WORDS: tl.constexpr = len(STATE)
+    ORDERED: tl.constexpr = OP.words == 1
     if DIM is None:
         outer, inner, length, step_strides, inner_tiles, chunks, chunk_tiles = space
     else:
@@ -124,26 +115,27 @@ def scan_kernel(
     chunk = rest - outer_tile * chunks[0]
     outers = outer_tile * OUTERS + tl.arange(0, OUTERS)
     inners = (program - rest * inner_tiles[0]) * INNERS + tl.arange(0, INNERS)
-    lines = below(outers, outer[0], OUTER_VECTOR)[:, None, None] & below(inners, inner[0], INNER_VECTOR)[None, None, :]
-    starts = ()
+    outer_lines = below(outers, outer[0], OUTER_VECTOR)[:, None, None]
+    lines = outer_lines & below(inners, inner[0], INNER_VECTOR)[None, None, :]
+    starts, outer_starts = (), ()
     for layout in tl.static_range(len(step_strides)):
-        down, across = offsets_along(outers, outer, layout), offsets_along(inners, inner, layout)
-        starts += (down[:, None, None] + across[None, None, :],)
-    place = Place(ptrs, starts, step_strides, lines, length)
+        outer_starts += (offsets_along(outers, outer, layout)[:, None, None],)
+        starts += (outer_starts[layout] + offsets_along(inners, inner, layout)[None, None, :],)
+    place = Place(ptrs, starts, step_strides, lines, length, outer_starts, outer_lines)
 
     group = tl.arange(0, GROUPS)[None, :, None]
     everywhere = tl.zeros((OUTERS, GROUPS, INNERS), tl.int32)
     slots = (chunk * outer[0] + outers[:, None, None]) * inner[0] + inners[None, None, :] + everywhere
-    carry = ()
+    start, earlier, own, after = (), (), (), ()
     for word in tl.static_range(WORDS):
+        start += (tl.full(slots.shape, START[word], STATE[word]),)
         if PHASE == RESUME:
-            earlier = ptrs[len(ptrs) - WORDS + word] + (slots - outer[0] * inner[0])
-            carry += (tl.load(earlier, lines & (chunk > everywhere), other=START[word]),)
-        else:
-            carry += (tl.full(slots.shape, START[word], STATE[word]),)
-    if ORDERED and PHASE == RESUME:
-        total, after = tl.load(ptrs[len(ptrs) - 2] + slots, lines), tl.load(ptrs[len(ptrs) - 1] + slots, lines)
-        bounds, carry = (total,) + carry + (after,), (tl.zeros_like(total),)
+            scanned = ptrs[len(ptrs) - WORDS + word] + slots
+            earlier += (tl.load(scanned - outer[0] * inner[0], lines & (chunk > everywhere), other=START[word]),)
+            if ORDERED:
+                own += (tl.load(ptrs[len(ptrs) - 2 * WORDS + word] + slots, lines),)
+                after += (tl.load(scanned, lines),)
+    carry, bounds = earlier if PHASE == RESUME and not ORDERED else start, (own, earlier, after)
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
     if AHEAD:
@@ -157,46 +149,50 @@ def scan_kernel(
         else:
             runs = read_all(place, step, RUN, READS, REVERSE, ALIGNED)
 
-        values, positions, states = (), (), ()
+        # `states` holds the run's own state before each of its steps, and after the last.
+        steps, positions, states = (), (), (start,)
         for at in tl.static_range(RUN):
-            values += ([run[at] for run in runs],)
+            steps += (values_at(runs, at, READS, RESETS),)
             positions += (low + (RUN - 1 - at if REVERSE else at) + everywhere,)
-            state = OP.enter(values[at], positions[at], STATE)
-            if at > 0:
-                state = as_tuple(OP.combine(*states[at - 1], *state), WORDS)
+            state = extended(() if at == 0 and OP.advance is None else states[at], steps[at], positions[at], OP, STATE)
             states += (state,)
 
-        if ORDERED and PHASE != RESUME and PHASE != LOOK_BACK:
-            sums, total = ordered.join_groups([each[0] for each in states], state[0], 1)
-            sums, carry = [carry[0] + each for each in sums], (carry[0] + total,)
+        if ORDERED and PHASE != RESUME and PHASE != LOOK_BACK and WORDS == 1:
+            states, total = ordered.join_groups(states, state, 1, OP)
+            states, carry = [join(carry, each, OP) for each in states], join(carry, total, OP)
         elif ORDERED:
             # Only the run's two ends go the whole way. Its sums then fit between them.
-            ends, total = ordered.join_groups((tl.zeros_like(state[0]), state[0]), state[0], 1)
+            ends, total = ordered.join_groups((start, state), state, 1, OP)
             if PHASE == LOOK_BACK:
-                before, after = lookback.around(ptrs[len(ptrs) - 1], program, chunk, (total,), START, None)
-                bounds = (total, before[0], after[0])
+                around = lookback.around(ptrs[len(ptrs) - 1], program, chunk, total, START, OP)
+                ends = [ordered.between(each, total, *around) for each in ends]
             else:
-                ends, carry = [carry[0] + each for each in ends], (carry[0] + total,)
-            ends = [ordered.between(each, *bounds) for each in ends]
-            sums = [ordered.between(each[0], state[0], *ends) for each in states]
-        elif GROUPS == 1:
-            before, carry = carry, as_tuple(OP.combine(*carry, *state), WORDS)
+                ends, carry = [join(carry, each, OP) for each in ends], join(carry, total, OP)
+                if PHASE == RESUME:
+                    ends = [ordered.between(each, *bounds) for each in ends]
+            states = [ordered.between(each, state, *ends) for each in states]
         else:
-            through = across_groups(state, OP)
-            if PHASE == LOOK_BACK:
-                totals = [from_group(each, everywhere - 1) for each in through]
-                carry, _ = lookback.around(ptrs[len(ptrs) - 1], program, chunk, totals, START, OP)
-            through = as_tuple(OP.combine(*carry, *through), WORDS)
-            before = ()
-            for word in tl.static_range(WORDS):
-                before += (tl.where(group == 0, carry[word], from_group(through[word], group - 1)),)
-            carry = [from_group(each, everywhere - 1) for each in through]
+            if GROUPS == 1:
+                before, carry = carry, join(carry, state, OP)
+            else:
+                through = across_groups(state, OP)
+                if PHASE == LOOK_BACK:
+                    totals = [from_group(each, everywhere - 1) for each in through]
+                    carry, _ = lookback.around(ptrs[len(ptrs) - 1], program, chunk, totals, START, OP)
+                through = join(carry, through, OP)
+                before = choose(group == 0, carry, [from_group(each, group - 1) for each in through])
+                carry = [from_group(each, everywhere - 1) for each in through]
+            within, states = states, (before,)
+            for at in tl.static_range(RUN if PHASE != TOTALS else 0):
+                if OP.advance is None:
+                    states += (join(before, within[at + 1], OP),)
+                else:
+                    states += (extended(states[at], steps[at], positions[at], OP, STATE),)
 
         if PHASE != TOTALS:
             results = ()
             for at in tl.static_range(RUN):
-                state = (sums[at],) if ORDERED else as_tuple(OP.combine(*before, *states[at]), WORDS)
-                results += (OP.leave(state, values[at], positions[at]),)
+                results += (results_of((start, states[at], states[at + 1]), steps[at], positions[at], OP, EXCLUSIVE),)
             for output in tl.static_range(len(WRITES)):
                 if WRITES[output].pointer >= 0:
                     written = [result[output] for result in results]

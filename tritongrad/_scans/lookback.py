@@ -18,7 +18,8 @@ import triton
 import triton.language as tl
 
 from tritongrad._scans import ordered
-from tritongrad._scans.runs import across_groups, from_group
+from tritongrad._scans.runs import from_group
+from tritongrad._scans.states import across_groups
 
 POSTED = tl.constexpr(1 << 32)
 
@@ -83,7 +84,7 @@ def _read_missing(places: tl.tensor, notes: tl.tuple) -> tl.tuple:
 def around(
     board: tl.tensor, ticket: tl.tensor, tile: tl.tensor, total: tl.tuple, START: tl.constexpr, OP: tl.constexpr
 ) -> tl.tuple:
-    """The state of a line before and after its `tile`, whose own is `total`. No OP stands for an `ordered` sum.
+    """The state of a line before and after its `tile`, whose own is `total`. A lone word is an `ordered` sum.
 
     Each group, which is one thread, reads one note. So a window has one tile fewer than a tile has groups.
     """
@@ -102,7 +103,7 @@ def around(
         notes = _read_missing(places, notes)
 
     window = _as_state(notes, total)
-    through = ordered.join_groups(window, window[0], 1)[0] if OP is None else across_groups(window, OP)
+    through = ordered.join_groups((window,), window, 1, OP)[0][0] if OP.words == 1 else across_groups(window, OP)
     _post(places, through, (group == own) & (own == GROUPS - 1))
     lane = own + tl.zeros_like(group)
     return [from_group(each, lane - 1) for each in through], [from_group(each, lane) for each in through]

@@ -1,6 +1,6 @@
 """Each scan as an operator for the engine: how an element enters, how states combine, and what is written.
 
-Each public function makes an operator for the widest dtype among a scan's floating-point operands.
+Each public function makes an operator for the widest dtype among a scan's floating-point operands. See also `affine`.
 """
 
 import math
@@ -13,6 +13,7 @@ import triton.language as tl
 from tritongrad._launch.tiles import convert, log1p, small_expm1, upper_half
 from tritongrad._routing.checks import precise
 from tritongrad._scans import unbounded
+from tritongrad._scans.tiling import Kind
 
 
 class Read(NamedTuple):
@@ -20,6 +21,8 @@ class Read(NamedTuple):
     ahead: int = 0
     """Steps in the direction of the scan."""
     past_ends: int = 0
+    outside: bool = False
+    """Whether the input is one step that lies past the ends. The read then finds 0 everywhere else."""
 
 
 class Operator(NamedTuple):
@@ -30,10 +33,19 @@ class Operator(NamedTuple):
     state: tuple[Any, ...]
     """The dtype of each word. None is that of positions."""
     reads: tuple[Read, ...] = (Read(0),)
-    costly: bool = False
-    """Whether combining takes fp64 or an exponential."""
-    ordered: bool = False
-    """For a plain sum: whether to keep the order of a serial one. See `ordered`."""
+    kind: Kind = "light"
+    advance: Any = None
+    exclusive: int = 0
+    """How many of the leading results leave their own step out."""
+    resets: int = 0
+    """How many of the last reads are flags of resets. If any, the last word is the engine's."""
+
+    def with_resets(self, input: int, backward: bool) -> "Operator":
+        """Starting afresh where that input is set. A gradient runs the other way, so it does so one step later."""
+        own, following = Read(input, -backward), Read(input, 1 - backward)
+        flags = (following, own) if any(read.ahead == 1 for read in self.reads) else (own,)
+        start, state = (*self.start, 0), (*self.state, torch.int32)
+        return self._replace(start=start, state=state, reads=self.reads + flags, resets=len(flags))
 
 
 # cummax and cummin: the state is the best value and its position.
@@ -63,7 +75,7 @@ def _combine_min(best: tl.tensor, at: tl.tensor, x: tl.tensor, position: tl.tens
 
 @triton.jit
 def _leave_extremum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    best, at = state
+    best, at = state[:2]
     if values[0].dtype == tl.bfloat16:
         best = upper_half(best)
     return best, at, (at == position).to(tl.uint8)
@@ -121,8 +133,8 @@ def _leave_sum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tup
     return state
 
 
-def running_sum(dtype: torch.dtype) -> Operator:
-    return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),), ordered=True)
+def running_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
+    return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),), kind="ordered", exclusive=exclusive)
 
 
 # cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So
@@ -161,19 +173,20 @@ def _combine_unbounded(
 
 @triton.jit
 def _leave_unbounded(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (unbounded.rounded(*state),)
+    return (unbounded.rounded(*state[:2]),)
 
 
-def product(dtype: torch.dtype) -> Operator:
+def product(dtype: torch.dtype, exclusive: bool) -> Operator:
     if dtype == torch.float64:
         functions = _enter_unbounded, _combine_unbounded, _leave_unbounded
     else:
         functions = _enter_product, _combine_products, _leave_product
-    return Operator(*functions, (1, 0), (torch.float64, torch.int32), costly=True)
+    return Operator(*functions, (1, 0), (torch.float64, torch.int32), kind="costly", exclusive=2 * exclusive)
 
 
 # Its gradient, from (gradient, x, result), is result[i - 1] * s[i], where s[i] = gradient[i] + x[i + 1] * s[i + 1].
-# Nothing is divided by x, so zeros need no special case.
+# Nothing is divided by x, so zeros need no special case. An exclusive product's is result[i] * t[i + 1], where
+# t[i] = gradient[i] + x[i] * t[i + 1].
 
 
 @triton.jit
@@ -225,13 +238,14 @@ def _leave_unbounded_recurrence(state: tl.tuple, values: tl.tuple, position: tl.
     return (unbounded.rounded(_times(before, state[2]), exponent + state[3]),)
 
 
-def product_gradient(dtype: torch.dtype) -> Operator:
-    reads = (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
+def product_gradient(dtype: torch.dtype, exclusive: bool) -> Operator:
+    reads = (Read(0), Read(1), Read(2)) if exclusive else (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
     if dtype == torch.float64:
         functions = _enter_unbounded_recurrence, _combine_unbounded_recurrences, _leave_unbounded_recurrence
-        return Operator(*functions, (1, 0, 0, unbounded.OF_ZERO.value), (torch.float64, torch.int32) * 2, reads, True)
+        start, state = (1, 0, 0, unbounded.OF_ZERO.value), (torch.float64, torch.int32) * 2
+        return Operator(*functions, start, state, reads, "costly", exclusive=exclusive)
     functions = _enter_recurrence, _combine_recurrences, _leave_recurrence
-    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, True)
+    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, "costly", exclusive=exclusive)
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.
@@ -256,14 +270,14 @@ def _combine_exponentials(peak: tl.tensor, rest: tl.tensor, later: tl.tensor, la
 
 @triton.jit
 def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    peak, rest = state
+    peak, rest = state[:2]
     x, above = convert(values[0], peak.dtype), log1p(rest)
     return peak + above, tl.where(x == float("-inf"), x, tl.where(x == peak, 0.0, x - peak) - above)
 
 
-def log_sum(dtype: torch.dtype) -> Operator:
-    state = (precise(dtype),) * 2
-    return Operator(_enter_exponential, _combine_exponentials, _leave_exponential, (-math.inf, 0), state, costly=True)
+def log_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
+    functions, state = (_enter_exponential, _combine_exponentials, _leave_exponential), (precise(dtype),) * 2
+    return Operator(*functions, (-math.inf, 0), state, kind="costly", exclusive=exclusive)
 
 
 # Its gradient, from (gradient, log-shares), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1].
@@ -301,6 +315,24 @@ def _leave_shared(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.
     return (tl.where(log_share == float("-inf"), 0.0, tl.exp(log_share) * state[1]),)
 
 
-def log_sum_gradient(dtype: torch.dtype) -> Operator:
-    state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(1, -1))
-    return Operator(_enter_shared, _combine_shared, _leave_shared, (0, 0), state, reads, True)
+# An exclusive sum's gradient is share[i] * t[i + 1], where t[i] = gradient[i] + remainder[i] * t[i + 1]. The last
+# element is in no result, so its share must not count even if it is NaN.
+
+
+@triton.jit
+def _combine_shared_but_last(
+    packed: tl.tensor, total: tl.tensor, later_packed: tl.tensor, later: tl.tensor
+) -> tl.tuple:
+    packed, joined = _combine_shared(packed, total, later_packed, later)
+    return packed, tl.where(total == 0, later, joined)
+
+
+@triton.jit
+def _leave_shared_but_last(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return (tl.where(state[1] == 0, 0.0, _leave_shared(state, values, position)[0]),)
+
+
+def log_sum_gradient(dtype: torch.dtype, exclusive: bool) -> Operator:
+    state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(1, 0 if exclusive else -1))
+    functions = (_combine_shared_but_last, _leave_shared_but_last) if exclusive else (_combine_shared, _leave_shared)
+    return Operator(_enter_shared, *functions, (0, 0), state, reads, "costly", exclusive=exclusive)

@@ -3,10 +3,17 @@
 Rounding is monotone, so a stretch keeps that order when one number is added to all of its sums. It joins the stretch
 before it in order if that number is the very last sum of that stretch, to the bit. So stretches are joined in pairs
 (Sklansky's scan), and each sum takes the totals before it one by one, from the nearest stretch outwards.
+
+A sum is a state of `states`: one word, and with resets their flag.
 """
+
+# Triton grows tuples in unrolled loops, which mypy cannot type.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
+
+from tritongrad._scans.states import choose, join
 
 
 @triton.jit
@@ -18,23 +25,32 @@ def _from_partner(x: tl.tensor, APART: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def join_groups(sums: tl.tuple, total: tl.tensor, APART: tl.constexpr) -> tl.tuple:
+def join_groups(sums: tl.tuple, total: tl.tuple, APART: tl.constexpr, OP: tl.constexpr) -> tl.tuple:
     """From sums within stretches of APART groups, and each stretch's `total`, to the same for the whole tile."""
-    if APART < total.shape[1]:
-        other = _from_partner(total, APART)
-        earlier = tl.where((tl.arange(0, total.shape[1]) & APART != 0)[None, :, None], other, 0.0)
-        sums, total = join_groups([earlier + each for each in sums], total + other, 2 * APART)
+    if APART < total[0].shape[1]:
+        other = [_from_partner(word, APART) for word in total]
+        second = (tl.arange(0, total[0].shape[1]) & APART != 0)[None, :, None]
+        earlier = [tl.where(second, word, 0) for word in other]
+        if len(total) == 1:
+            total = join(total, other, OP)
+        else:
+            total = join(choose(second, other, total), choose(second, total, other), OP)
+        sums, total = join_groups([join(earlier, each, OP) for each in sums], total, 2 * APART, OP)
     return sums, total
 
 
 @triton.jit
-def between(within: tl.tensor, total: tl.tensor, before: tl.tensor, after: tl.tensor) -> tl.tensor:
+def between(within: tl.tuple, total: tl.tuple, before: tl.tuple, after: tl.tuple) -> tl.tuple:
     """`before` + `within`, in a stretch whose own sums end at `total` and whose successor starts from `after`.
 
     That was summed in another order, so it may be a rounding away from `before` + `total`. The sums are kept on their
-    side of it, and end on it.
+    side of it, and end on it. A stretch with a reset ends on its own total, and needs none of that.
     """
-    joined = before + within
-    total = tl.where(after == after, total, after)  # a NaN from a later element must not reach these sums
-    joined = tl.where(within <= total, tl.minimum(joined, after, propagate_nan=tl.PropagateNan.ALL), joined)
-    return tl.where(within >= total, tl.maximum(joined, after, propagate_nan=tl.PropagateNan.ALL), joined)
+    own, end = within[0], after[0]
+    joined = before[0] + own
+    last = tl.where(end == end, total[0], end)  # a NaN from a later element must not reach these sums
+    if len(within) > 1:
+        last = tl.where(total[1] != 0, float("nan"), last)
+    joined = tl.where(own <= last, tl.minimum(joined, end, propagate_nan=tl.PropagateNan.ALL), joined)
+    joined = tl.where(own >= last, tl.maximum(joined, end, propagate_nan=tl.PropagateNan.ALL), joined)
+    return (joined,) if len(within) == 1 else (tl.where(within[1] != 0, own, joined), before[1] | within[1])

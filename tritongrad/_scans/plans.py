@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from operator import mul
 from typing import Any
 
@@ -15,7 +15,7 @@ from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
 from tritongrad._launch.layout import Dim, Ints, cdiv, divisor, flattened
 from tritongrad._launch.tiles import triton_type
 from tritongrad._routing.plan import Recent, Run
-from tritongrad._scans import kernel, tiling
+from tritongrad._scans import kernel, states, tiling
 from tritongrad._scans.operators import Operator, Read
 from tritongrad._scans.runs import Access
 from tritongrad._scans.tiling import INNER, OUTER, STEP, Outline, ScanShape, ScanTile
@@ -37,16 +37,17 @@ def _kernel(
     vectors = [1, 1, 1]
     run, lines = tile.shape.run, tile.shape.vector
 
-    def access(pointer: int, ahead: int = 0, past_ends: int = 0) -> Access:
+    def access(pointer: int, ahead: int = 0, past_ends: int = 0, outside: bool = False) -> Access:
         strides = layouts[pointer] if pointer >= 0 else 0
         axis = outline.axes[strides]
         most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
         vector = min(outline.vectors[strides], most) if pointer >= 0 else 1
         vectors[axis] = max(vectors[axis], vector)
-        return Access(pointer, strides, axis, vector, ahead, past_ends)
+        return Access(pointer, strides, axis, vector, ahead, past_ends, outside)
 
     reads, stores = tuple(access(*read) for read in operator.reads), tuple(map(access, writes))
-    groups = tile.extents[STEP] // run
+    groups, words = tile.extents[STEP] // run, len(operator.combine.arg_names) // 2
+    flat = operator.combine if words == len(operator.state) else states.with_resets(operator.combine, words)
     warps = groups // 32 if phase is kernel.LOOK_BACK else min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8)
     return Kernel(
         kernel.scan_kernel,
@@ -54,10 +55,10 @@ def _kernel(
         wide=outline.wide,
         warps=max(warps, 1),
         # Long runs of fp64 would take a few more, and a multiprocessor would then hold a quarter fewer threads.
-        registers=128 if operator.costly and torch.float64 in operator.state and run >= 8 else None,
+        registers=128 if operator.kind == "costly" and torch.float64 in operator.state and run >= 8 else None,
         packed=[each.pointer for each in reads + stores if each.vector > 1],
         DIM=dim,
-        OP=kernel.Functions(operator.enter, operator.combine, operator.leave),
+        OP=states.Functions(operator.enter, operator.combine, operator.leave, operator.advance, words, flat),
         START=operator.start,
         STATE=tuple(map(triton_type, operator.state)),
         READS=reads,
@@ -72,14 +73,16 @@ def _kernel(
         PHASE=phase.value,
         STAGES=tile.shape.stages,
         AHEAD=tile.shape.ahead,
-        ORDERED=operator.ordered,
+        RESETS=operator.resets,
+        EXCLUSIVE=int(operator.exclusive),
     )
 
 
 def _carries_kernel(operator: Operator, tile: ScanTile, axis: int, wide: bool) -> Kernel:
     """The scan from one set of chunks x lines totals into another."""
     words = tuple(range(len(operator.state)))
-    plain = operator._replace(enter=kernel.unchanged, leave=kernel.unchanged, reads=tuple(map(Read, words)))
+    reads = tuple(map(Read, words))
+    plain = Operator(kernel.unchanged, operator.combine, kernel.unchanged, operator.start, operator.state, reads)
     outline = Outline((), (axis,), (1,), (1, 1), wide)
     writes = tuple(len(words) + word for word in words)
     return _kernel(plain, outline, tile, operator.state * 2, (0, 0) * len(words), writes, False, kernel.WHOLE)
@@ -93,23 +96,22 @@ def _are_near(shape: Ints, strides: Sequence[Ints]) -> bool:
 class Scan:
     """A scan along `dim` >= 0 of inputs of these dtypes. It keeps its kernels, so new sizes cost only arithmetic.
 
-    `make` takes the widest floating-point dtype. The result is a new row-major tensor for each of the operator's
-    results that has a dtype in `outputs`. `by_torch` stands in for kernels that fail.
+    The result is a new row-major tensor for each of the operator's results that has a dtype in `outputs`. `by_torch`
+    stands in for kernels that fail.
     """
 
     def __init__(
         self,
-        make: Callable[[torch.dtype], Operator],
+        operator: Operator,
         dim: int,
         reverse: bool,
         inputs: Sequence[torch.dtype],
         outputs: Sequence[torch.dtype | None],
         by_torch: Run,
     ) -> None:
-        self._dim, self._reverse, self._by_torch = dim, reverse, by_torch
+        self._operator, self._dim, self._reverse, self._by_torch = operator, dim, reverse, by_torch
         self._outputs = [dtype for dtype in outputs if dtype is not None]
         self._dtypes = (*inputs, *self._outputs)
-        self._operator = make(torch.float64 if torch.float64 in self._dtypes else inputs[0])
         pointer = iter(range(len(inputs), len(self._dtypes)))
         self._writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
         self._kernels: dict[Hashable, Any] = {}
@@ -125,7 +127,12 @@ class Scan:
         launches = self._recent.get(key) or self._recent.remember(key, self._plan(*key))
         return launches.run(self._by_torch, x, *others)
 
-    def _plan(self, size: torch.Size, *given: Ints) -> Launches:
+    def broadcasting(self, shape: Sequence[int], *inputs: Tensor) -> Run:
+        """`run` for inputs laid out like these, which broadcast to `shape`."""
+        strides = [layout.broadcast_strides(x.shape, x.stride(), shape) for x in inputs]
+        return self._plan(shape, *strides).or_else(self._by_torch)
+
+    def _plan(self, size: Sequence[int], *given: Ints) -> Launches:
         shape, dim = tuple(size), self._dim
         dense = layout.dense_strides(shape)
         buffers, strides = [(shape, dense, dtype) for dtype in self._outputs], (dense, *given)
@@ -166,7 +173,7 @@ class Scan:
         layouts = (*map(distinct.index, strides[1:]), *[0] * len(self._outputs))
         space = tiling.space_of(shape, dim, distinct)
         outline = space.outline()
-        tile = tiling.tile_for(outline, self._operator.costly, self._operator.ordered, self._dtypes[0].itemsize)
+        tile = tiling.tile_for(outline, self._operator.kind, self._dtypes[0].itemsize)
         if (key := (tile, layouts, outline[1:])) not in self._kernels:
             self._kernels[key] = self._phases(outline, tile, layouts)
         state, *kernels = self._kernels[key]
@@ -183,7 +190,7 @@ class Scan:
             board = (layout.rounded_up(256 + chunks * lines * sum([cdiv(word.itemsize, 4) for word in state])),), (1,)
             return [plan_fill(*board, 8, 0).steps[0].on(first), *steps], [(*board, torch.int64)]
         # The totals are scanned in place, unless the last pass wants them too.
-        scratch = state * (2 if self._operator.ordered else 1)
+        scratch = state * (2 if self._operator.kind == "ordered" else 1)
         numbers = range(first, first + len(scratch))
         carries = self._carries(chunks, lines, outline.wide).on(*numbers[: len(state)], *numbers[-len(state) :])
         return [steps[0].on(*range(first + len(state))), carries, steps[1]], [
@@ -197,7 +204,7 @@ class Scan:
         phases: dict[str, list[tuple[tl.constexpr, tuple[torch.dtype, ...]]]] = {
             "whole": [(kernel.WHOLE, ())],
             "look back": [(kernel.LOOK_BACK, (torch.int64,))],
-            "chunks": [(kernel.TOTALS, state), (kernel.RESUME, state * (2 if operator.ordered else 1))],
+            "chunks": [(kernel.TOTALS, state), (kernel.RESUME, state * (2 if operator.kind == "ordered" else 1))],
         }
         build = functools.partial(_kernel, operator, outline, tile)
         passes = phases[tile.schedule]

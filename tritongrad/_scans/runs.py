@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import load, store, together
+from tritongrad._launch.tiles import load, store, together, widen
 from tritongrad._scans import tiling
 
 
@@ -28,10 +28,13 @@ class Access:
     axis: int
     """Its fastest: outer, step or inner."""
     vector: int
+    """0 if one element stands for the whole of that axis, as where the tensor is broadcast."""
     ahead: int
     """How many steps a read looks ahead, in the direction of the scan."""
     past_ends: int
     """What a read finds there."""
+    outside: bool
+    """Whether the tensor is one step that lies past the ends. A read then finds 0 everywhere else."""
 
 
 class Place(NamedTuple):
@@ -44,9 +47,12 @@ class Place(NamedTuple):
     lines: tl.tensor
     """Which lines exist."""
     length: tl.tensor
+    outer_starts: tl.tuple
+    outer_lines: tl.tensor
+    """The same for the first line of each outer."""
 
 
-STEP = tl.constexpr(tiling.STEP)
+STEP, INNER = tl.constexpr(tiling.STEP), tl.constexpr(tiling.INNER)
 
 
 @triton.jit
@@ -73,12 +79,17 @@ def in_order(run: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _is_inside(place: Place, at: tl.tensor) -> tl.tensor:
+    return (at >= 0) & (at < place.length)
+
+
+@triton.jit
 def _locate(place: Place, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constexpr) -> tl.tuple:
     """Offsets and a mask for each group's position `at`. For a WIDTH above 1, a last dim adds the next positions."""
     stride = place.step_strides[ACCESS.strides]
     offsets = place.starts[ACCESS.strides] + at * stride
     if WIDTH == 1:
-        mask = place.lines & (at >= 0) & (at < place.length)
+        mask = place.lines & _is_inside(place, at)
     else:
         further = tl.arange(0, WIDTH).to(at.dtype)[None, None, None, :]
         offsets = offsets[:, :, :, None] + further * stride
@@ -90,10 +101,17 @@ def _locate(place: Place, at: tl.tensor, WIDTH: tl.constexpr, ACCESS: tl.constex
 
 @triton.jit
 def _load(place: Place, at: tl.tensor, WIDTH: tl.constexpr, READ: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    offsets, mask = _locate(place, at, WIDTH, READ)
-    VECTOR: tl.constexpr = WIDTH if READ.axis == STEP else READ.vector
-    AXIS: tl.constexpr = READ.axis if WIDTH == 1 else 3
-    return load(place.ptrs[READ.pointer], offsets, mask, READ.past_ends, AXIS, VECTOR, ALIGNED)
+    base = place.ptrs[READ.pointer]
+    if READ.vector == 0 and READ.axis == INNER:
+        offsets = place.outer_starts[READ.strides] + at * place.step_strides[READ.strides]
+        loaded = load(base, offsets, place.outer_lines & _is_inside(place, at), READ.past_ends, STEP, 1, ALIGNED)
+        loaded = tl.broadcast_to(loaded, (offsets.shape[0], offsets.shape[1], place.lines.shape[2]))
+    else:
+        offsets, mask = _locate(place, at, WIDTH, READ)
+        VECTOR: tl.constexpr = WIDTH if READ.axis == STEP else READ.vector
+        AXIS: tl.constexpr = READ.axis if WIDTH == 1 else 3
+        loaded = load(base, offsets, mask, READ.past_ends, AXIS, VECTOR, ALIGNED)
+    return loaded
 
 
 @triton.jit
@@ -101,15 +119,23 @@ def _read(
     place: Place, low: tl.tensor, RUN: tl.constexpr, READ: tl.constexpr, REVERSE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """The run whose lowest position is `low`, in the order of the scan."""
-    WIDTH: tl.constexpr = READ.vector if READ.axis == STEP else 1
-    run = ()
-    for at in tl.static_range(0, RUN, WIDTH):
-        loaded = _load(place, low + at, WIDTH, READ, ALIGNED)
-        run += (loaded,) if WIDTH == 1 else _apart(loaded)
     SHIFT: tl.constexpr = -READ.ahead if REVERSE else READ.ahead
-    if SHIFT != 0:
-        edge = (_load(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED),)
-        run = run[1:] + edge if SHIFT > 0 else edge + run[: RUN - 1]
+    run = ()
+    if READ.outside or (READ.vector == 0 and READ.axis == STEP):
+        only = _load(place, low * 0, 1, READ, ALIGNED)
+        for at in tl.static_range(RUN):
+            if SHIFT == 0:
+                run += (only,)
+            else:
+                run += (tl.where(_is_inside(place, low + at + SHIFT) == READ.outside, READ.past_ends, widen(only)),)
+    else:
+        WIDTH: tl.constexpr = READ.vector if READ.axis == STEP else 1
+        for at in tl.static_range(0, RUN, WIDTH):
+            loaded = _load(place, low + at, WIDTH, READ, ALIGNED)
+            run += (loaded,) if WIDTH == 1 else _apart(loaded)
+        if SHIFT != 0:
+            edge = (_load(place, low + (RUN if SHIFT > 0 else -1), 1, READ, ALIGNED),)
+            run = run[1:] + edge if SHIFT > 0 else edge + run[: RUN - 1]
     return in_order(run, REVERSE)
 
 
@@ -149,15 +175,3 @@ def from_group(x: tl.tensor, group: tl.tensor) -> tl.tensor:
     outer, inner = tl.arange(0, x.shape[0])[:, None, None], tl.arange(0, x.shape[2])[None, None, :]
     index = tl.broadcast_to((outer * x.shape[1] + (group & (x.shape[1] - 1))) * x.shape[2] + inner, x.shape)
     return tl.reshape(tl.gather(tl.reshape(x, (x.numel,)), tl.reshape(index, (x.numel,)), 0), x.shape)
-
-
-@triton.jit
-def as_tuple(words: tl.tuple, WORDS: tl.constexpr) -> tl.tuple:
-    """Triton's scan wants a lone word bare."""
-    return (words,) if WORDS == 1 else words
-
-
-@triton.jit
-def across_groups(words: tl.tuple, OP: tl.constexpr) -> tl.tuple:
-    """The inclusive scan of one state for each group."""
-    return as_tuple(tl.associative_scan(words[0] if len(words) == 1 else words, 1, OP.combine), len(words))

@@ -28,7 +28,7 @@ class Scatter(Function):
             return "torch", "the arguments differ in shape, dtype or device"
         if checks.needs_grad(grad):
             return "torch", "the result needs a gradient"
-        return choose_scan(grad, dim, grad.dtype in checks.FLOATS)
+        return choose_scan(grad, None, dim, grad.dtype in checks.FLOATS)
 
     @classmethod
     def settle(cls, grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> int:

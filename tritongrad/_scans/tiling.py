@@ -10,6 +10,8 @@ from tritongrad._launch import layout
 from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, extent_for, power_of_two
 
 OUTER, STEP, INNER = range(3)
+Kind = Literal["light", "costly", "ordered", "serial"]
+"""A costly operator takes fp64 or an exponential, an ordered one is a plain sum, and a serial one has `advance`."""
 
 # The numbers were measured on an H100 and an H200. Tile sizes are powers of two.
 SMALL, SMALL_LENGTH = 1 << 21, 8192
@@ -81,6 +83,11 @@ RULES = {
         _MANY_COLUMNS, _HALF_COLUMNS, (128, ScanShape(4096, 16, 32, 2, 3)), chunks=_COLUMN_CHUNK
     ),
     "ordered odd columns": _rule(_MANY_ODD, (256, ScanShape(4096, 16, 128, ahead=True)), _FEW_ODD),
+    # A serial operator moves more tensors, and holds fewer states.
+    "serial rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
+    "serial half rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
+    "serial columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
+    "serial half columns": _rule(_MANY_COLUMNS, _HALF_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
     "thin columns": _rule((1536, ScanShape(512, 4, 4)), (384, ScanShape(2048, 4, 4))),
     # An input is contiguous along another axis than the outputs, which get the longer side of the tile.
     "crossed rows": _rule((384, ScanShape(2048, 8, 16, ahead=True)), _FEW_CROSSED),
@@ -127,7 +134,7 @@ class Outline(NamedTuple):
     axes: Ints
     """For each set of strides, the axis along which it is fastest ..."""
     vectors: Ints
-    """... and how many elements one access can move there."""
+    """... and how many elements one access can move there. 0 if it stands still along the first set's axis."""
     ranks: Ints
     """How many dims make the outer and the inner axis."""
     wide: bool
@@ -143,8 +150,15 @@ class Space(NamedTuple):
     def outline(self) -> Outline:
         outer, step, inner = self
         dims = [outer[0], step, inner[0], *outer[1:], *inner[1:]]
-        axes, vectors = [], []
+        axes: list[int] = []
+        vectors = []
         for strides in range(len(step.strides)):
+            if strides and dims[axes[0]].size > 1 and dims[axes[0]].strides[strides] == 0:
+                # It is broadcast, and so too small to have a say in the tile.
+                along = (outer, [step], inner)[axes[0]]
+                axes.append(axes[0])
+                vectors.append(int(axes[0] == OUTER or any(dim.strides[strides] for dim in along)))
+                continue
             axis = layout.fastest(dims[:3], strides)
             axes.append(axis if axis is not None else INNER if inner[0].size > 1 else STEP)
             vectors.append(layout.vector_width(dims, axes[-1], strides))
@@ -157,10 +171,11 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     at = len(shape) - 1 - dim
     inner, outer = layout.collapse(dims[:at], len(layouts)), layout.collapse(dims[at + 1 :], len(layouts))
     # An input may be fastest along any dim, as channels-last is. Lines are independent, so that dim can lead the outer.
+    written = inner[0] if inner[0].size > 1 else dims[at]
     for strides in range(1, len(layouts)):
         movable = [*outer, *inner[1:]]
         fastest = layout.fastest([dims[at], inner[0], *movable], strides)
-        if fastest is not None and fastest >= 2:
+        if fastest is not None and fastest >= 2 and written.strides[strides]:
             lead = movable[fastest - 2]
             outer = [lead, *(each for each in outer if each is not lead and each.size > 1)]
             inner = [each for each in inner if each is not lead]
@@ -169,23 +184,26 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, layout.collapse([dims[at]], len(layouts))[0], inner)
 
 
-def rule_name(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> str:
+def rule_name(outline: Outline, kind: Kind, itemsize: int) -> str:
     """The entry of `RULES` for this scan."""
-    (_, length, inners), axes, odd = outline.sizes, outline.axes, [vector < 4 for vector in outline.vectors]
+    (_, length, inners), axes, odd = outline.sizes, outline.axes, [0 < vector < 4 for vector in outline.vectors]
+    costly, half = kind == "costly", "half " * (itemsize < 4)
     if set(axes) == {STEP}:
+        if kind == "serial":
+            return "odd rows" if any(odd) or itemsize == 8 else f"serial {half}rows"
         dear = (costly and itemsize < 4) or (length > 512 and (costly or itemsize < 4))
         if (costly and itemsize == 8) or (dear and any(odd)):
             return "odd rows"
         if costly:
-            return "costly half rows" if itemsize < 4 else "costly rows"
+            return f"costly {half}rows"
         return "light rows" if itemsize < 4 or length <= 512 else "rows"
     if set(axes) == {INNER}:
         if inners <= 4:
             return "thin columns"
         if length <= 8 or itemsize == 8:
             return "columns"
-        name = "odd columns" if odd[0] else "half columns" if itemsize < 4 else "columns"
-        return f"ordered {name}" if ordered else name
+        name = "odd columns" if odd[0] else f"{half}columns"
+        return f"{kind} {name}" if f"{kind} {name}" in RULES else name
     if axes[0] == STEP:
         return "crossed rows"
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
@@ -212,8 +230,9 @@ def _fit(shape: ScanShape, outline: Outline, costly: bool, itemsize: int) -> Sca
     return ScanTile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
-def _looking_back(odd: bool, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
+def _looking_back(odd: bool, kind: Kind, itemsize: int) -> ScanTile:
     """Its tile lies in one line. Runs of 32 steps gain up to 3% in fp32, and take twice as long to compile."""
+    costly, ordered = kind == "costly", kind == "ordered"
     if odd and (costly or itemsize < 4):
         steps, run = 2048, 8
     else:
@@ -225,9 +244,9 @@ def _looking_back(odd: bool, costly: bool, ordered: bool, itemsize: int) -> Scan
 
 
 @functools.lru_cache(PLANS)
-def tile_for(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> ScanTile:
-    """`costly` and `ordered` are the operator's, and `itemsize` the first input's."""
-    rule = RULES[rule_name(outline, costly, ordered, itemsize)]
+def tile_for(outline: Outline, kind: Kind, itemsize: int) -> ScanTile:
+    """`itemsize` is the first input's."""
+    rule, costly = RULES[rule_name(outline, kind, itemsize)], kind == "costly"
     for enough, shape in rule.shapes:
         tile = _fit(shape, outline, costly, itemsize)
         outers, tiles, inners = map(cdiv, outline.sizes, tile.extents)
@@ -236,7 +255,7 @@ def tile_for(outline: Outline, costly: bool, ordered: bool, itemsize: int) -> Sc
         if outers * inners >= enough:
             return tile
     if LOOKS_BACK and set(outline.axes) == {STEP} and outline.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
-        return _looking_back(min(outline.vectors) < 4, costly, ordered, itemsize)
+        return _looking_back(any(0 < vector < 4 for vector in outline.vectors), kind, itemsize)
     if tiles <= SERIAL_TILES:
         return tile
     # The tile past a chunk is another program's, so none is loaded ahead.

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from tritongrad._distances import formulas
 from tritongrad._distances.function import Norm
 from tritongrad._distances.norms import Dist
-from tritongrad._distances.problem import Problem, broadcast
+from tritongrad._distances.problem import Problem
+from tritongrad._launch.layout import broadcast
 from tritongrad._routing import checks
 from tritongrad._routing.plan import Plan, run_planned
 from tritongrad._routing.router import route

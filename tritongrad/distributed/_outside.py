@@ -31,8 +31,9 @@ class _Empty(torch.autograd.Function):
         return None, *(x if needed else None for x, needed in zip(results, ctx.needs_input_grad[1:], strict=True))
 
 
-def without_shards(run: Callable[..., Any], operands: Sequence[DTensor], args: Sequence[Any]) -> Any:
-    outline = run(*map(outline_of, operands), *args)
+def without_shards(run: Callable[..., Any], operands: Sequence[DTensor | None], args: Sequence[Any]) -> Any:
+    outline = run(*[None if x is None else outline_of(x) for x in operands], *args)
+    given = [x for x in operands if x is not None]
     if isinstance(outline, Tensor):
-        return _Empty.apply([outline], *operands)[0]
-    return type(outline)(_Empty.apply(list(outline), *operands))
+        return _Empty.apply([outline], *given)[0]
+    return type(outline)(_Empty.apply(list(outline), *given))

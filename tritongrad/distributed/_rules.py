@@ -1,9 +1,10 @@
 """The rule of each op. Pure."""
 
+import functools
 import operator
 from collections.abc import Sequence
 
-from tritongrad._distances.problem import broadcast
+from tritongrad._launch.layout import broadcast
 from tritongrad.distributed._rule import Labels, Rule
 from tritongrad.strided._region import Region
 
@@ -60,6 +61,28 @@ def region_rule(shape: Sequence[int], regions: Sequence[Region]) -> Rule:
 
 def scan_rule(ndim: int, dim: int, inputs: int, outputs: int) -> Rule:
     return Rule((_axes(ndim),) * inputs, (_axes(ndim),) * outputs, frozenset({wrapped(dim, max(ndim, 1))}))
+
+
+def packed_scan_rule(shapes: Sequence[Sequence[int]], dim: int, outputs: int, keeps_shards: bool) -> Rule:
+    """For a scan whose operands, of these `shapes`, broadcast."""
+    shape = functools.reduce(lambda a, b: broadcast(a, b) or (), shapes)
+    whole = frozenset(() if keeps_shards else {wrapped(dim, max(len(shape), 1))})
+    return Rule(tuple([_broadcast(each, shape)[0] for each in shapes]), (_axes(len(shape)),) * outputs, whole)
+
+
+def linear_scan_rule(
+    a: Sequence[int], b: Sequence[int], initial: Sequence[int] | None, resets: Sequence[int] | None, dim: int
+) -> Rule:
+    """Any axis may be sharded. The initial state has no position on the scanned one."""
+    rule = packed_scan_rule([a, b] if resets is None else [a, b, resets], dim, 1, True)
+    if initial is None:
+        return rule
+    shape = broadcast(a, b) or ()
+    dim = wrapped(dim, len(shape))
+    axes = [axis for axis in range(len(shape)) if axis != dim or len(initial) == len(shape)]
+    own = zip(initial, axes[len(axes) - len(initial) :], strict=True)
+    labels = tuple([axis if axis != dim and size == shape[axis] else None for size, axis in own])
+    return Rule((*rule._inputs[:2], labels, *rule._inputs[2:]), rule._outputs)
 
 
 def cummax_rule(ndim: int, dim: int) -> Rule:

@@ -13,6 +13,7 @@ from tritongrad._routing.function import Function
 from tritongrad._routing.modes import routing
 from tritongrad._scans.cumulative import Cumulative
 from tritongrad._scans.extrema import Extremum
+from tritongrad._scans.linear import LinearScan
 from tritongrad._scans.scatter import Scatter
 from tritongrad._views.diagonals import Diagonal
 from tritongrad._views.gradients import DiagonalEmbedding, SelectEmbedding, SliceEmbedding
@@ -27,6 +28,7 @@ from tritongrad.distributed._linear import as_embedding, as_view
 from tritongrad.distributed._local import locally
 from tritongrad.distributed._outside import without_shards
 from tritongrad.distributed._rule import Rule
+from tritongrad.distributed._scans import scanning
 
 
 class Sharding(NamedTuple):
@@ -61,6 +63,15 @@ def _all_basic(x: Tensor, keys: Any) -> bool:
     return None not in map(basic_key, keys)
 
 
+def _of_scan(x: Tensor, resets: Tensor | None, dim: int, outputs: int, keep_shards: bool) -> Rule:
+    return _rules.packed_scan_rule([each.shape for each in (x, resets) if each is not None], dim, outputs, keep_shards)
+
+
+def _of_linear_scan(a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, _: bool) -> Rule:
+    first, mask = (None if each is None else each.shape for each in (initial, resets))
+    return _rules.linear_scan_rule(a.shape, b.shape, first, mask, dim)
+
+
 def _of_scatter(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Rule:
     if grad.shape == input.shape == indices.shape:
         return _rules.scan_rule(grad.ndim, dim, 3, 1)
@@ -80,8 +91,9 @@ TABLE: dict[type, Sharding] = {
     DiagonalEmbedding: Sharding(as_embedding, _of_diagonal),
     SelectEmbedding: Sharding(as_embedding, _of_select),
     SliceEmbedding: Sharding(as_embedding, _of_slice),
-    Extremum: Sharding(locally, lambda x, dim, reverse, indices: _rules.scan_rule(x.ndim, dim, 1, 1 + indices)),
-    Cumulative: Sharding(locally, lambda x, dim, *options: _rules.scan_rule(x.ndim, dim, 1, 1)),
+    Extremum: Sharding(scanning, lambda x, resets, dim, _, indices, keep: _of_scan(x, resets, dim, 1 + indices, keep)),
+    Cumulative: Sharding(scanning, lambda x, resets, dim, *options: _of_scan(x, resets, dim, 1, options[-1])),
+    LinearScan: Sharding(scanning, _of_linear_scan),
     Scatter: Sharding(locally, _of_scatter),
     Dist: Sharding(across_ranks, lambda a, b, p, dim, keepdim: _rules.dist_rule(a.shape, b.shape, dim, keepdim)),
     CDist: Sharding(locally, lambda a, b, p, mode: _rules.cdist_rule(a.shape, b.shape)),
@@ -93,10 +105,10 @@ TABLE: dict[type, Sharding] = {
 def on_shards(function: type[Function], run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     sharding = next((TABLE[each] for each in function.__mro__ if each in TABLE), None)
     if sharding and sharding.covers(*args):
-        mesh = mesh_of(operands := args[: function.operands])
+        mesh = mesh_of(function.given(args))
         if not private.transform():
             if mesh.get_coordinate() is None:
-                return without_shards(run, operands, args[function.operands :])
+                return without_shards(run, args[: function.operands], args[function.operands :])
             return sharding.way(function, run, sharding.rule, *args)
     with routing("never"):
         return run(*args)

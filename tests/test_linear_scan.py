@@ -1,0 +1,274 @@
+"""linear_scan beyond what holds for every op: its operands, its range and its accuracy. The reference is the loop."""
+
+import itertools
+from math import inf, nan
+
+import numpy as np
+import pytest
+import torch
+from records import doubles, loop
+from support import BACK, CUT, FLOATS, LAYOUTS, SERIAL, TUNED, assert_accurate, assert_same_bits, reached, thinned
+from torch.profiler import profile
+
+import tritongrad
+from tritongrad import linear_scan
+
+TILES = {"general": {}, "serial": SERIAL, "chunks": CUT, "look_back": BACK}
+PATHS = [*TILES, "torch"]
+
+
+@pytest.fixture
+def path(request, rig, tune):
+    """Each schedule of the kernels, and the torch ops that stand in where there are none."""
+    tune(**TILES.get(request.param, {}))
+    with tritongrad.routing("never" if request.param == "torch" else "always"):
+        yield
+    assert bool(rig.work) == (request.param != "torch")
+
+
+def on(paths):
+    return pytest.mark.parametrize("path", paths, indirect=True)
+
+
+def leaves(rig, dtype, *shapes):
+    a, *others = (torch.randn(shape, device=rig.device) for shape in shapes)
+    return [x.to(dtype).requires_grad_() for x in (a.tanh(), *others)]
+
+
+def compare(operands, dim, resets=None, slack=1, **options):
+    def run(scan, operands, resets, grad=None):
+        h = scan(*operands[:2], dim, initial=operands[2] if operands[2:] else None, resets=resets, **options)
+        grad = torch.randn_like(h) if grad is None else grad
+        return grad, h, *torch.autograd.grad(h, [x for x in operands if x.requires_grad], grad)
+
+    grad, h, *grads = run(linear_scan, operands, resets)
+    _, expected, *wanted = run(loop, doubles(operands), resets if resets is None else resets.cpu(), grad.cpu().double())
+    assert_accurate(h, expected, slack=slack)
+    # The gradients of the gates and of the initial state come from rounded results.
+    slack *= torch.finfo(h.dtype).eps / torch.finfo(torch.float32).eps / 16 if h.itemsize == 2 else 1
+    for actual, each in zip(grads, wanted, strict=True):
+        assert_accurate(actual, each, slack=slack)
+    return h
+
+
+_GATES = (2, 21, 8), (8,), (2, 21, 1), (21, 1), (), (2, 1, 8)
+_INITIALS = None, (2, 8), (2, 1, 8), (8,), ()
+_RESETS = None, (2, 21, 8), (2, 21, 1), (21, 1), (8,)
+_BROADCASTS = [
+    (_GATES[at % 6], _INITIALS[at % 5], _RESETS[(at + at // 5) % 5], at % 4 > 1, FLOATS[at // 3 % 4])
+    for at in range(30)
+]
+
+
+@pytest.mark.parametrize(
+    "path, case",
+    thinned(zip(itertools.cycle(["serial", "chunks", "general", "torch"]), _BROADCASTS), 5),
+    indirect=["path"],
+    ids=str,
+)
+def test_operands_that_broadcast(path, case, rig):
+    gate, initial, resets, reverse, dtype = case
+    operands = leaves(rig, dtype, gate, (2, 21, 8), *[initial] * (initial is not None))
+    compare(operands, 1, resets and torch.rand(resets, device=rig.device) < 0.2, reverse=reverse)
+
+
+@pytest.mark.parametrize(
+    "path, gate, reverse",
+    thinned(itertools.product(PATHS, [(2, 64), (2, 1)], [False, True]), 3),
+    indirect=["path"],
+    ids=str,
+)
+def test_rows_with_an_initial_state_and_resets(path, gate, reverse, rig):
+    resets = torch.rand(2, 64, device=rig.device) < 0.1
+    resets[0, :], resets[1, [0, -1]] = False, True
+    compare(leaves(rig, torch.float32, gate, (2, 64), (2,)), -1, resets, reverse=reverse)
+
+
+@pytest.mark.parametrize("layout", thinned(LAYOUTS, 1))
+def test_layouts_of_the_optional_operands(layout, rig, tune):
+    tune(**SERIAL)
+    operands = [
+        LAYOUTS[layout](x.detach()).requires_grad_() for x in leaves(rig, torch.float32, (3, 1, 4), (3, 9, 4), (3, 4))
+    ]
+    compare(operands, 1, LAYOUTS[layout](torch.rand(3, 9, 4, device=rig.device) < 0.3))
+    assert "gate" in reached(rig.work)
+
+
+@pytest.mark.parametrize(
+    "wanted", thinned([each for each in itertools.product([False, True], repeat=3) if any(each)], 2), ids=str
+)
+def test_only_what_is_wanted_is_computed_and_saved(wanted, rig):
+    operands = [
+        x.detach().requires_grad_(each)
+        for x, each in zip(leaves(rig, torch.float32, (3, 5), (3, 5), (3,)), wanted, strict=True)
+    ]
+    compare(operands, 1)
+    saved = linear_scan(*operands[:2], 1, initial=operands[2])
+    assert len(saved.grad_fn.saved_tensors) == (3 if wanted[0] else 1)
+
+
+@on(["general", "torch"])
+def test_numbers_and_mixed_dtypes(path, rig):
+    (b,) = leaves(rig, torch.bfloat16, (3, 40))
+    for gate in (0.999, np.float32(0.999), torch.tensor(0.999, dtype=torch.float64)):
+        h = linear_scan(gate, b, 1, initial=2)
+        assert h.dtype == b.dtype  # in which that gate would be 1
+        assert_accurate(h, loop(0.999, b.cpu().double(), 1, initial=2))
+    assert_accurate(linear_scan(1, b.double(), 1), b.cpu().double().cumsum(1))
+    assert_accurate(linear_scan(0.1, b.double(), 1), loop(0.1, b.cpu().double(), 1))
+    assert compare([*leaves(rig, torch.float32, (3, 40)), b], 1).dtype == torch.float32
+
+
+@on(thinned(PATHS, 2))
+def test_gates_of_zero_and_products_that_overflow_behind_a_zero(path, rig):
+    a, b = torch.full((2, 80), -1e30, device=rig.device), torch.zeros(2, 80, device=rig.device)
+    a[:, 70:], b[:, 70:] = 0.5, 1
+    a[1, 3], b[1, :3], a[1, :3] = 0, 1, 1
+    assert_accurate(linear_scan(a, b, 1), loop(a.cpu().double(), b.cpu().double(), 1))
+    grad = torch.zeros_like(b)
+    grad[1, :3] = 1
+    ours = torch.autograd.grad(linear_scan(a.requires_grad_(), b.requires_grad_(), 1), (a, b), grad)
+    twins = doubles((a, b))
+    for actual, expected in zip(ours, torch.autograd.grad(loop(*twins, 1), twins, grad.cpu().double()), strict=True):
+        assert_accurate(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "path, reverse, graph", thinned(itertools.product(PATHS, [False, True], [False, True]), 2), indirect=["path"]
+)
+def test_nothing_crosses_a_reset(path, reverse, graph, rig):
+    """The middle stretch is poisoned, and so are the initial state and the gates that a reset leaves unused."""
+    a, b, grad = (x.detach() for x in leaves(rig, torch.float32, *[(70,)] * 3))
+    steps = torch.arange(70, device=rig.device)
+    resets, middle = (steps == 0) | (steps == 19) | (steps == 50), (steps >= 19) & (steps < 50)
+
+    def run(poison):
+        tensors = (
+            a.masked_fill(middle | resets, poison),
+            b.masked_fill(middle, poison),
+            grad.masked_fill(middle, poison),
+        )
+        *operands, incoming, mask, kept = (x.flip(0) if reverse else x for x in (*tensors, resets, ~middle))
+        operands = [x.requires_grad_() for x in (*operands, torch.full_like(a[0], poison))]
+        h = linear_scan(*operands[:2], 0, initial=operands[2], reverse=reverse, resets=mask)
+        grads = torch.autograd.grad(h, operands, incoming, create_graph=graph)
+        assert grads[2] == 0 and not grads[0][mask].any()
+        return torch.stack([h, *grads[:2]])[:, kept]
+
+    clean = run(0.5)
+    for poison in (nan, inf):
+        torch.testing.assert_close(run(poison), clean, rtol=0, atol=0)
+
+
+@on(["general", "torch"])
+def test_a_nan_reaches_what_it_does_in_the_loop(path, rig):
+    a, b = (x.detach() for x in leaves(rig, torch.float32, (3, 9), (3, 9)))
+    a[0, 0], a[1, 4], b[2, 6] = nan, nan, nan
+    assert_accurate(linear_scan(a, b, 1), loop(a.cpu().double(), b.cpu().double(), 1))
+
+
+@pytest.mark.parametrize("gate", thinned([(2, 4), (4,)], 1), ids=str)
+def test_second_derivatives_run_the_kernels(gate, rig):
+    operands = leaves(rig, torch.float64, gate, (2, 4), (2,))
+    resets = torch.tensor([[0, 0, 1, 0], [1, 0, 0, 0]], dtype=torch.bool, device=rig.device)
+
+    def scan(a, b, initial):
+        return linear_scan(a, b, 1, initial=initial, resets=resets)
+
+    grads = torch.autograd.grad(scan(*operands).square().sum(), operands, create_graph=True)
+    assert len(rig.work) == 2
+    torch.autograd.grad(sum(x.square().sum() for x in grads), operands)
+    assert len(rig.work) >= 4
+    assert torch.autograd.gradgradcheck(scan, operands, fast_mode=True)
+
+
+def test_complex_gates_and_every_kind_of_derivative():
+    operands = [torch.randn(shape, dtype=torch.complex128, requires_grad=True) for shape in ((3,), (2, 7, 3), (2, 3))]
+    resets = torch.rand(2, 7, 1) < 0.3
+
+    def scan(a, b, initial, op=linear_scan):
+        return op(a, b, 1, initial=initial, resets=resets, reverse=True)
+
+    torch.testing.assert_close(scan(*operands), scan(*operands, loop))
+    assert torch.autograd.gradcheck(scan, operands, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(scan, operands, check_fwd_over_rev=True, fast_mode=True)
+    real = operands[1].real
+    torch.testing.assert_close(linear_scan(0.5j, real, 1), loop(0.5j, real, 1))
+
+
+def test_torchs_ops_take_a_logarithmic_number_of_steps():
+    def ops(length):
+        with tritongrad.routing("never"), profile() as seen:
+            linear_scan(0.5, torch.ones(length, requires_grad=True), 0).sum().backward()
+        return len(seen.events())
+
+    assert ops(1 << 16) < 2.2 * ops(1 << 8)
+
+
+@pytest.mark.parametrize("gate", [0.9999, 0.99, -0.999, None])
+def test_a_long_memory_is_as_accurate_as_the_loop(gate, rig, tune):
+    """2^20 steps on a GPU. The interpreter takes fewer, through as many levels of tiles."""
+    length = 1 << (20 if rig.device.type == "cuda" else 13)
+    tune(**{**TUNED, "scan_serial_tiles": 4})
+    b = torch.randn(length) + 1
+    a = 1 - torch.rand(length) / 500 if gate is None else torch.full((length,), gate)
+
+    def serial(a, b):
+        return np.array(
+            list(itertools.accumulate(zip(a, b, strict=True), lambda h, x: x[0] * h + x[1], initial=b[0] * 0))[1:]
+        )
+
+    exact = serial(a.double().tolist(), b.double().tolist())
+    error = np.abs(serial(a.numpy(), b.numpy()) - exact).max()
+    for columns in (False, True)[: 1 + (rig.device.type == "cuda")]:
+        given = [x.to(rig.device)[:, None].repeat(1, 1 + 31 * columns) for x in (a, b)]
+        assert np.abs(linear_scan(*given, 0)[:, 0].cpu().numpy() - exact).max() <= error
+    assert rig.work
+
+
+def test_the_same_bits_whether_or_not_a_gradient_is_wanted(rig):
+    a, b = leaves(rig, torch.float32, (3, 50), (3, 50))
+    assert_same_bits(linear_scan(a, b, 1), linear_scan(a.detach(), b.detach(), 1))
+
+
+_X = torch.ones(3, 4)
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"a": _X[:2]}, RuntimeError, "do not broadcast"),
+        ({"a": _X.long()}, RuntimeError, "a must be floating point"),
+        ({"a": 2, "b": _X.int()}, RuntimeError, "b must be floating point"),
+        ({"a": "half"}, TypeError, "a must be a tensor or a number"),
+        ({"a": None}, TypeError, "a must be a tensor or a number"),
+        ({"b": 1.0}, TypeError, "b must be a tensor"),
+        ({"a": _X.to("meta")}, RuntimeError, "same device"),
+        ({"initial": _X[0]}, RuntimeError, "one step"),
+        ({"initial": _X}, RuntimeError, "one step"),
+        ({"initial": _X[:, 0].long()}, RuntimeError, "initial must be floating point"),
+        ({"initial": _X[:, 0].to("meta")}, RuntimeError, "same device"),
+        ({"resets": _X}, RuntimeError, "must be a bool tensor"),
+        ({"resets": [True]}, TypeError, "resets must be a tensor"),
+        ({"resets": _X[None].bool()}, RuntimeError, "does not broadcast"),
+        ({"resets": _X.bool().to("meta")}, RuntimeError, "same device"),
+        ({"dim": -3}, IndexError, "out of range"),
+    ],
+)
+def test_errors(change, error, message, rig):
+    given = {"a": _X, "b": _X, "dim": 1, **change}
+    with pytest.raises(error, match=message):
+        linear_scan(
+            **{name: x.to(rig.device) if torch.is_tensor(x) and not x.is_meta else x for name, x in given.items()}
+        )
+    assert not rig.work
+
+
+@pytest.mark.gpu
+def test_a_broadcast_gate_takes_no_full_size_memory(rig):
+    a, b = leaves(rig, torch.float32, (256,), (16, 1024, 256))
+    grad = torch.ones_like(b)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(linear_scan(a, b, 1), (a, b), grad)
+    assert torch.cuda.max_memory_allocated() - before < 2.3 * b.nbytes

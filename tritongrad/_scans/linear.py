@@ -1,0 +1,216 @@
+"""linear_scan. Its plans import the kernels, and so Triton, on first use."""
+
+import functools
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._launch.compiler import kernel_obstacle
+from tritongrad._launch.layout import PLANS, Ints, broadcast
+from tritongrad._routing import checks
+from tritongrad._routing.checks import FLOATS
+from tritongrad._routing.compiled import kept_in_graphs
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, Run
+from tritongrad._routing.router import route
+from tritongrad._scans import recurrence
+from tritongrad._scans.common import check_devices
+from tritongrad._scans.recurrence import Recurrence, fault_in, result_dtype, with_dim
+
+if TYPE_CHECKING:
+    from tritongrad._scans.plans import Scan
+
+
+@kept_in_graphs
+class LinearScan(Function):
+    """h[t] = a[t] * h[t - 1] + b[t] along a dim.
+
+    The gradient of `b` is the same scan the other way, with each gate one step later. That of `a` is that times the
+    result of the step before. So forward saves the gates and, only if they need a gradient, the result.
+    """
+
+    op_name, operands, optional, saves, Settings = "linear_scan", 4, 2, True, Recurrence
+
+    @staticmethod
+    def apply(
+        a: Tensor | complex,
+        b: Tensor,
+        dim: int,
+        initial: Tensor | complex | None = None,
+        reverse: bool = False,
+        resets: Tensor | None = None,
+    ) -> Tensor:
+        return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets), True)
+
+    @classmethod
+    def reference(
+        cls, a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, reverse: bool
+    ) -> Tensor:
+        if fault := fault_in(a, b, initial, resets, dim):
+            raise fault
+        settings = cls.settle(a, b, initial, resets, dim, reverse)
+        return cls.by_torch(settings, *_in_order(settings, a, b, initial, resets))[0]
+
+    @classmethod
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, _: bool) -> checks.Verdict:
+        numbers = [x for x in (a, b, initial) if x is not None]
+        if obstacle := kernel_obstacle(b) or kernel_obstacle(a):
+            return "torch", obstacle
+        for x in numbers:
+            if x.dtype not in FLOATS:
+                return "torch", f"no kernel for {x.dtype}"
+        if fault_in(a, b, initial, resets, dim):
+            return "torch", "the arguments are not valid"
+        return checks.at_any_size(*numbers)
+
+    @classmethod
+    def settle(cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: int, reverse: bool) -> Recurrence:
+        given = [x for x in (b, a, initial, resets) if x is not None]
+        optional = initial is not None, resets is not None
+        dim, dtype = int(dim) % max(a.ndim, b.ndim), result_dtype(a, b, initial)
+        return Recurrence(dim, reverse, dtype, b.dtype, *optional, checks.wanted(*given))
+
+    @classmethod
+    def by_torch(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor]:
+        return (recurrence.result(settings, b, a, *others),)
+
+    @classmethod
+    def plan_forward(cls, settings: Recurrence, *operands: Tensor) -> Run:
+        return _forward_scan(settings, *[x.dtype for x in operands]).broadcasting(_shape(*operands[:2]), *operands)
+
+    @classmethod
+    def plan_backward(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> Run:
+        from tritongrad._scans.gates import plan_gate_sums
+
+        check_devices(grad, a, *saved)
+        summed = settings.wanted[1] and a.shape != grad.shape
+        read = saved if settings.wanted[1] and not summed else saved[len(saved) - settings.packed :]
+        dtypes = tuple([x.dtype for x in (grad, a, *read)])
+        scan = _backward_scan(settings, _gradient_dtypes(settings, grad, a), dtypes)
+        scanning, skipped = scan.broadcasting(grad.shape, grad, a, *read), len(saved) - len(read)
+        if not summed and not settings.wants_initial:
+            return scanning
+        by_torch = functools.partial(recurrence.gate_gradient, settings, a.shape)
+        summing = summed and plan_gate_sums(settings, a.shape, grad, saved, by_torch)
+
+        def run(grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
+            results = list(scanning(grad, a, *saved[skipped:]))
+            if summing:
+                results.append(summing(results[0], *saved).to(a.dtype))
+            if settings.wants_initial:
+                results.append(recurrence.initial_gradient(settings, results[0], a, *saved))
+            return results
+
+        return run
+
+    @classmethod
+    def empty_results(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
+        return [b.new_empty(torch.broadcast_shapes(a.shape, b.shape), dtype=settings.dtype)]
+
+    @classmethod
+    def empty_gradients(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
+        terms = grad.new_empty(grad.shape, dtype=_gradient_dtypes(settings, grad, a)[0])
+        initial = [recurrence.initial_gradient(settings, terms, a, *saved)] if settings.wants_initial else []
+        return [terms, *[a.new_empty(a.shape)] * settings.wanted[1], *initial]
+
+    @classmethod
+    def run(cls, plan: Plan, *operands: Any) -> Tensor:
+        operands = _in_order(plan.settings, *operands)
+        return (cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[0]
+
+    @staticmethod
+    def forward(ctx: Any, *operands_and_plan: Any) -> Sequence[Tensor]:
+        b, a, *others, plan = operands_and_plan
+        settings, results = plan.settings, plan.forward(b, a, *others)
+        plan.keep(ctx, a, *((*results, *others) if settings.wanted[1] else others[settings.initial :]))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, settings, saved = ctx.plan, ctx.plan.settings, ctx.saved_tensors
+        if grad is None:
+            return (None,) * (len(settings.wanted) + 1)
+        # Autograd sums the gradient of a broadcast `b` or initial state.
+        terms, *others = plan.backward(ctx, grad, *saved) or recurrence.gradients(_as_routed, settings, grad, *saved)
+        rest = iter(others)
+        return terms if settings.wanted[0] else None, *[next(rest) if x else None for x in settings.wanted[1:]], None
+
+
+def _shape(a: Tensor, b: Tensor) -> Ints:
+    return broadcast(a.shape, b.shape) or ()
+
+
+def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
+    """A number, or a 0-dim tensor on the CPU, as a tensor beside `b`."""
+    if isinstance(x, Tensor):
+        return x.to(b.device, non_blocking=True) if x.ndim == 0 and x.is_cpu else x
+    if not isinstance(x, (Real, complex)):
+        return x
+    double = any(isinstance(each, Tensor) and each.dtype in (torch.float64, torch.complex128) for each in (b, other))
+    dtypes = (torch.complex64, torch.complex128) if isinstance(x, complex) else (torch.float32, torch.float64)
+    return b.new_full((), x if isinstance(x, complex) else float(x), dtype=dtypes[double])
+
+
+def _arguments(a: Any, b: Any, dim: Any, initial: Any, reverse: Any, resets: Any) -> tuple[Any, ...]:
+    if isinstance(b, Tensor):
+        a, initial = _as_tensor(a, b, initial), initial if initial is None else _as_tensor(initial, b, a)
+    return a, b, initial, resets, dim, bool(reverse)
+
+
+def _in_order(settings: Recurrence, a: Tensor, b: Tensor, initial: Any, resets: Any) -> tuple[Tensor, ...]:
+    if initial is None:
+        return (b, a) if resets is None else (b, a, resets)
+    initial = with_dim(initial, settings.dim, max(a.ndim, b.ndim))
+    return (b, a, initial) if resets is None else (b, a, initial, resets)
+
+
+def _gradient_dtypes(settings: Recurrence, grad: Tensor, a: Tensor) -> tuple[torch.dtype, ...]:
+    """What backward's scan writes. The terms' gradient is not rounded to their dtype if others come from it."""
+    summed = settings.wanted[1] and a.shape != grad.shape
+    terms = settings.dtype if summed or settings.wants_initial else settings.terms
+    return (terms, a.dtype) if settings.wanted[1] and not summed else (terms,)
+
+
+@functools.lru_cache(PLANS)
+def _forward_scan(settings: Recurrence, *dtypes: torch.dtype) -> "Scan":
+    from tritongrad._scans import affine, plans
+
+    operator = affine.recurrence(settings.dtype, settings.initial)
+    operator = operator.with_resets(len(dtypes) - 1, False) if settings.packed else operator
+    by_torch = functools.partial(LinearScan.by_torch, settings)
+    return plans.Scan(operator, settings.dim, settings.reverse, dtypes, [settings.dtype], by_torch)
+
+
+@functools.lru_cache(PLANS)
+def _backward_scan(settings: Recurrence, outputs: tuple[torch.dtype, ...], dtypes: tuple[torch.dtype, ...]) -> "Scan":
+    from tritongrad._scans import affine, plans
+
+    operator = affine.gradients(settings.dtype, len(outputs) == 2, settings.initial)
+    operator = operator.with_resets(len(dtypes) - 1, True) if settings.packed else operator
+    written = settings._replace(wanted=(True, len(outputs) == 2, False))
+    by_torch = functools.partial(recurrence.gradients, LinearScan.reference, written)
+    return plans.Scan(operator, settings.dim, not settings.reverse, dtypes, outputs, by_torch)
+
+
+def _as_routed(*args: Any) -> Tensor:
+    return route(LinearScan, args, True)
+
+
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+) -> Tensor:
+    """Every `h[t] = a[t] * h[t - 1] + b[t]` along `dim`, from the end if `reverse`. `a` and `b` broadcast.
+
+    The state before the first step is `initial`, shaped like one step, or zero. Where the bool mask `resets` is set,
+    `h[t] = b[t]`, and nothing earlier counts.
+    """
+    return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets))

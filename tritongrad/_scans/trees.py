@@ -1,0 +1,147 @@
+"""Any scan in differentiable torch ops, in a logarithmic number of steps: for what torch has no op of its own."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Words = Sequence[Tensor]
+
+
+class Monoid(NamedTuple):
+    combine: Callable[[Words, Words], Words]
+    """From the states of two stretches, one after the other, to that of both."""
+    identity: tuple[Any, ...]
+
+    def blanked(self, mask: Tensor, state: Words) -> list[Tensor]:
+        """The identity where `mask` is set. Selecting keeps a NaN out of the result and of its gradient."""
+        return [word.masked_fill(mask, unit) for word, unit in zip(state, self.identity, strict=True)]
+
+
+def carried(gain: Tensor, total: Tensor) -> Tensor:
+    """gain * total, where a zero stays zero through a gain that has overflowed."""
+    return gain.masked_fill((total == 0) & ~gain.isfinite(), 0) * total
+
+
+def _multiply(earlier: Words, later: Words) -> Words:
+    """A zero absorbs an overflow, and an overflow is a constant: its gradient would be zero times inf."""
+    a, b = earlier[0], later[0]
+    wild = a.isinf() | b.isinf()
+    constant = (a * b).detach().masked_fill((a == 0) | (b == 0), 0)
+    return (torch.where(wild, constant, a.masked_fill(wild, 0) * b.masked_fill(wild, 0)),)
+
+
+def _add_exponentials(earlier: Words, later: Words) -> Words:
+    # The derivatives of torch.logaddexp are NaN between two infinities.
+    (a,), (b,) = earlier, later
+    peak = torch.maximum(a.real, b.real).detach()
+    wild = ~peak.isfinite()
+    return (peak + ((a - peak).masked_fill(wild, 0).exp() + (b - peak).masked_fill(wild, 0).exp()).log(),)
+
+
+SUM = Monoid(lambda earlier, later: (earlier[0] + later[0],), (0,))
+PRODUCT = Monoid(_multiply, (1,))
+LOG_SUM = Monoid(_add_exponentials, (-math.inf,))
+AFFINE = Monoid(lambda earlier, later: (*_multiply(earlier, later), carried(later[0], earlier[1]) + later[1]), (1, 0))
+"""The state is a product of gates, and a value."""
+
+
+def extremum(dtype: torch.dtype, largest: bool) -> Monoid:
+    """The state is the best value and its position. The last tie and the last NaN win."""
+
+    def combine(earlier: Words, later: Words) -> Words:
+        wins = (later[0] >= earlier[0] if largest else later[0] <= earlier[0]) | later[0].isnan()
+        return [torch.where(wins, b, a) for a, b in zip(earlier, later, strict=True)]
+
+    most = math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
+    return Monoid(combine, ((-most - 1) if largest else most, 0))
+
+
+def widened(x: Tensor) -> Tensor:
+    """In 64 bits, where the device has them. A tree's products have more range and more roundings than a loop's."""
+    if not (x.is_floating_point() or x.is_complex()):
+        return x.long()
+    return x.to(torch.promote_types(x.dtype, torch.float32 if x.is_mps else torch.float64))
+
+
+def _in_pairs(combine: Callable[[Words, Words], Words], state: Words) -> Words:
+    """The scan along dim 0, with twice the work of a loop: it scans the pairs, and then fills in between them."""
+    length = state[0].shape[0]
+    if length < 2:
+        return state
+    odds = _in_pairs(combine, combine([word[:-1:2] for word in state], [word[1::2] for word in state]))
+    evens = combine([word[: (length - 1) // 2] for word in odds], [word[2::2] for word in state])
+    evens = [torch.cat([word[:1], even]) for word, even in zip(state, evens, strict=True)]
+    return [
+        torch.cat([torch.stack([even[: length // 2], odd], 1).flatten(0, 1), even[length // 2 :]])
+        for even, odd in zip(evens, odds, strict=True)
+    ]
+
+
+def _by_doubling(combine: Callable[[Words, Words], Words], state: Words) -> Words:
+    """The same with more work, in a graph that serves any length."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    length, reach = state[0].shape[0], 1
+    steps = torch.arange(length, device=state[0].device)
+    # torch.compile may guard on the length, while an exported program must cover all of its range.
+    while reach < 1 << 31 and not (
+        statically_known_true(reach >= length) if torch.compiler.is_exporting() else reach >= length
+    ):
+        alone = (steps < reach).view(-1, *[1] * (state[0].ndim - 1))
+        earlier = [word.index_select(0, (steps - reach).clamp(min=0)).masked_fill(alone, 0) for word in state]
+        state = [torch.where(alone, a, b) for a, b in zip(state, combine(earlier, state), strict=True)]
+        reach *= 2
+    return state
+
+
+def _is_symbolic(length: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which takes a second to import
+
+    return not has_static_value(length)
+
+
+class Axis(NamedTuple):
+    """The lines that a scan walks, and where they start afresh. Every tensor here has one shape."""
+
+    dim: int
+    reverse: bool
+    resets: Tensor | None = None
+
+    def earlier(self, x: Tensor, fill: Any, first: Tensor | None = None) -> Tensor:
+        """x one step before. That is `fill` at a reset, and at the first step unless there is a `first`."""
+        if x.ndim == 0:
+            return x.masked_fill(torch.ones_like(x, dtype=torch.bool), fill)
+        shape = [1 if dim == self.dim else size for dim, size in enumerate(x.shape)]
+        first = x.new_full(shape, fill) if first is None else first.expand(shape)
+        x = torch.cat([x, first] if self.reverse else [first, x], self.dim).narrow(
+            self.dim, int(self.reverse), x.shape[self.dim]
+        )
+        return x if self.resets is None else x.masked_fill(self.resets, fill)
+
+    def backwards(self) -> "Axis":
+        """The same stretches, walked the other way."""
+        turned = Axis(self.dim, not self.reverse)
+        return turned if self.resets is None else turned._replace(resets=turned.earlier(self.resets, False))
+
+    def scan(self, monoid: Monoid, *state: Tensor) -> list[Tensor]:
+        """Each word of the state after each step."""
+        words = len(state)
+
+        def with_resets(earlier: Words, later: Words) -> Words:
+            joined = monoid.combine(monoid.blanked(later[words], earlier[:words]), later[:words])
+            return *joined, earlier[words] | later[words]
+
+        given = state if self.resets is None else (*state, self.resets)
+        lines = [(x if x.ndim else x[None]).movedim(self.dim, 0) for x in given]
+        tree = _by_doubling if _is_symbolic(lines[0].shape[0]) else _in_pairs
+        combine = monoid.combine if self.resets is None else with_resets
+        scanned = tree(combine, [x.flip(0) for x in lines] if self.reverse else lines)[:words]
+        return [(x.flip(0) if self.reverse else x).movedim(0, self.dim).reshape(state[0].shape) for x in scanned]
+
+    def any_so_far(self, mask: Tensor) -> Tensor:
+        return self.scan(Monoid(lambda earlier, later: (earlier[0] | later[0],), (False,)), mask)[0]
