@@ -15,6 +15,7 @@ MIB = 2**20
 
 TABLES = {
     "scans": "Scans",
+    "recurrences": "Recurrences, and packed scans",
     "distances": "Distances",
     "views": "Views",
     "everyday": "Everyday sizes",
@@ -28,6 +29,7 @@ TABLES = {
 _CROSSINGS = {
     **dict.fromkeys(("cummax", "cummin", "cumsum"), (2, 2)),
     "cumprod": (3, 2),
+    "linear_scan": (2, 3),  # and the gates once more
     **dict.fromkeys(("logcumsumexp", "dist", "cdist", "pdist"), (3, 3)),
 }
 
@@ -47,6 +49,7 @@ class Case:
     seed: int | None = None  # of the sweep that drew it
     memory_bound: bool = True  # if not, the floor says nothing
     eager_elements: int = 0  # of eager's largest temporary, where that dwarfs the inputs
+    arguments: tuple[Any, ...] = ()  # what another library's form of the op takes after the inputs
     calls: int = 1  # independent ones in a step. The sizes above are those of one
 
     @property
@@ -68,9 +71,8 @@ class Case:
     def least_traffic(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> int:
         """Bytes moved in a step if each input is read once and each output written once in each direction."""
         over_inputs, over_outputs = _CROSSINGS.get(self.op, (1, 1))
-        return over_inputs * sum(x.nbytes for x in inputs) + sum(
-            y.nbytes * (over_outputs if y.is_floating_point() else 1) for y in outputs
-        )
+        given = over_inputs * sum(x.nbytes for x in inputs) + (inputs[0].nbytes if self.op == "linear_scan" else 0)
+        return given + sum(y.nbytes * (over_outputs if y.is_floating_point() else 1) for y in outputs)
 
 
 def random_tensor(shape: Shape, dtype: torch.dtype, layout: str, device: str) -> torch.Tensor:

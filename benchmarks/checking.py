@@ -9,6 +9,7 @@ import torch
 
 import tritongrad
 from benchmarks.case import Case
+from benchmarks.libraries import LIBRARIES
 from benchmarks.workload import Unavailable, Workload
 
 OURS = ("ours", "always")
@@ -71,6 +72,8 @@ def check(workload: Workload, names: Sequence[str]) -> Measured:
             return result
         with tritongrad.record() as calls:
             outputs, gradients = run(name)
+        if name in LIBRARIES:
+            return result
         if name in OURS:
             result["path"] = "+".join(sorted({call.path for call in calls}))
         if name == "ours" and case.memory_bound:

@@ -12,8 +12,18 @@ import tritongrad
 from benchmarks import calls
 from benchmarks.case import Case, Pick, Shape, near_one, tensor_case
 from benchmarks.everyday import everyday
-from benchmarks.examples import attention, corner_pooling, gaussian_process, huggingface, recurrent, state_space
+from benchmarks.examples import (
+    advantages,
+    attention,
+    corner_pooling,
+    gaussian_process,
+    huggingface,
+    min_gru,
+    recurrent,
+    state_space,
+)
 from benchmarks.loops import loop_case, loops
+from benchmarks.recurrences import recurrences
 
 BF16 = torch.bfloat16
 SQUARE = (8192, 8192), (4, 8)
@@ -144,6 +154,12 @@ def _steps(pick: Pick) -> Iterator[Case]:
     yield step("Mamba two layers 4x512", huggingface.build_mamba)
     yield step("Mamba two layers 8x256", functools.partial(huggingface.build_mamba, batch=(8, 256)))
     yield step("RecurrentGemma three layers 16x512 bf16", huggingface.build_recurrent_gemma, dtype=BF16)
+    for name, example in [
+        ("state-space 4x1536x512x16 as one linear_scan", state_space),
+        ("minGRU 16x1024x512 as one linear_scan", min_gru),
+        ("advantages 256x4096 as one linear_scan", advantages),
+    ]:
+        yield replace(step(name, example.build), ours=lambda model, *batch: model.ours(*batch))
 
 
 def _cpu(pick: Pick) -> Iterator[Case]:
@@ -160,6 +176,6 @@ def table_cases(toy: bool = False) -> list[Case]:
     def pick(real: Any, small: Any) -> Any:
         return small if toy else real
 
-    tables = {"scans": _scans, "distances": _distances, "views": _views, "everyday": everyday}
-    tables |= {"loops": loops, "steps": _steps, "cpu": _cpu}
+    tables = {"scans": _scans, "recurrences": recurrences, "distances": _distances, "views": _views}
+    tables |= {"everyday": everyday, "loops": loops, "steps": _steps, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

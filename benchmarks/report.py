@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 from benchmarks.case import MIB, TABLES
 from benchmarks.checking import Measured
+from benchmarks.libraries import LIBRARIES
 from benchmarks.results import CONTENDERS, SETUP, Row
 
 DOCS = Path(__file__).parents[1] / "docs"
 
-_HEADINGS = dict(zip(CONTENDERS, ("Ours", "Always", "Eager", "Compiled", "FlagGems", "By hand"), strict=True))
+_TITLES = "Ours", "Always", "Eager", "Compiled", "FlagGems", *(each.heading for each in LIBRARIES.values()), "By hand"
+_HEADINGS = dict(zip(CONTENDERS, _TITLES, strict=True))
 _SIZES = {"under 1 MiB": MIB, "1 to 64 MiB": 64 * MIB, "from 64 MiB": math.inf}
 _FASTER, _SLOWER = "#2a7ab0", "#d1662b"
 
@@ -35,7 +37,7 @@ def _ratio(row: Row, numerator: str, denominator: str) -> float:
 
 def lead(row: Row) -> float:
     """The fastest peer's wall time over ours. The rewrite by hand is no peer: it is other code."""
-    leads = [_ratio(row, f"{peer}_us", "ours_us") for peer in ("eager", "compile", "flaggems")]
+    leads = [_ratio(row, f"{peer}_us", "ours_us") for peer in ("eager", "compile", "flaggems", *LIBRARIES)]
     return min((value for value in leads if value > 0), default=math.nan)
 
 
@@ -96,7 +98,7 @@ def _setup_table(rows: Sequence[Row]) -> str:
         }
         line |= zip(("Device", "torch", "Triton", "tritongrad", "Caveat"), setup, strict=True)
         for heading, column in (("Copy TB/s", "copy_tb_s"), ("With", "library")):
-            line[heading] = ", ".join(sorted({row[column] for row in own} - {""}))
+            line[heading] = ", ".join(sorted({each for row in own for each in row[column].split(", ")} - {""}))
         lines.append(line)
     return _markdown(lines)
 

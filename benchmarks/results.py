@@ -13,12 +13,13 @@ import torch
 import tritongrad
 from benchmarks.case import Case
 from benchmarks.checking import Measured
+from benchmarks.libraries import LIBRARIES
 
 Row = dict[str, str]
 
 COMMITTED = Path(__file__).parent / "results" / "results.csv"
 
-CONTENDERS = ("ours", "always", "eager", "compile", "flaggems", "rewritten")
+CONTENDERS = ("ours", "always", "eager", "compile", "flaggems", *LIBRARIES, "rewritten")
 SETUP = ("device", "torch", "triton", "tritongrad", "caveat")
 COLUMNS = (
     *("table", "seed", "name", "bytes"),
@@ -71,9 +72,9 @@ def as_row(case: Case, measured: Measured, bandwidth: float | None) -> Row:
         cells[f"{name}_error"] = f"{result['error']:.2g}" if "error" in result else None
     if bandwidth and "gpu_us" in ours and "least_bytes" in ours:
         cells |= {"floor_us": round(ours["least_bytes"] / bandwidth * 1e6, 4), "copy_tb_s": f"{bandwidth / 1e12:.2f}"}
-    library = "flag_gems" if cells.get("flaggems_us") else "transformers" if case.table == "steps" else None
-    if library and (version := _version(library)):
-        cells["library"] = f"{library} {version}"
+    used = [library.distribution for name, library in LIBRARIES.items() if cells.get(f"{name}_us")]
+    used += ["flag_gems"] * bool(cells.get("flaggems_us")) + ["transformers"] * (case.table == "steps")
+    cells["library"] = ", ".join(f"{name} {_version(name)}" for name in dict.fromkeys(used) if _version(name))
     return {column: "" if cells.get(column) is None else str(cells[column]) for column in COLUMNS}
 
 

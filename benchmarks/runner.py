@@ -16,13 +16,14 @@ import torch
 
 from benchmarks.case import MIB, Case
 from benchmarks.checking import OURS, Measured
+from benchmarks.libraries import LIBRARIES
 from benchmarks.pool import START_LIMIT, Failed, MemoryBudget, Worker, in_parallel
 from benchmarks.timing import profiled_steps
 from benchmarks.worker import Suite
 
 # The kinds of process, with the relative cost of warming one case. Ours, eager and the hand rewrite share "main" so
-# that they can alternate. The other peers are kept apart: one may hang in its compiler, the other overrides ATen.
-_COSTS = {"main": 1.0, "compile": 1.4, "flaggems": 0.7}
+# that they can alternate. The other peers are kept apart: one may hang in its compiler, or override ATen.
+_COSTS = {"main": 1.0, "compile": 1.4, "flaggems": 0.7, **dict.fromkeys(LIBRARIES, 0.5)}
 # "main" does several contenders' work under one limit, and imports transformers.
 _MAIN_EXTRA_LIMIT = 50.0
 
@@ -36,15 +37,16 @@ class Job:
 
 
 def _jobs(cases: Sequence[Case], peers: Sequence[str], device: str) -> list[Job]:
-    with_flaggems = device == "cuda" and importlib.util.find_spec("flag_gems") is not None
+    packages = {"flaggems": "flag_gems"} | {name: library.package for name, library in LIBRARIES.items()}
+    apart = [
+        "compile",
+        *(name for name, each in packages.items() if device == "cuda" and importlib.util.find_spec(each)),
+    ]
     jobs = []
     for case in cases:
         names = ["ours", *(name for name in ("always", *case.peers) if name in peers)]
         jobs.append(Job(case, "main", [name for name in names if name not in _COSTS]))
-        if "compile" in names:
-            jobs.append(Job(case, "compile", ["compile"]))
-        if "flaggems" in names and with_flaggems:
-            jobs.append(Job(case, "flaggems", ["flaggems"]))
+        jobs += [Job(case, name, [name]) for name in apart if name in names]
     return jobs
 
 

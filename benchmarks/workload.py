@@ -11,6 +11,7 @@ import torch
 
 import tritongrad
 from benchmarks.case import Case, Forward
+from benchmarks.libraries import LIBRARIES
 
 Step = Callable[[], tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # -> outputs, gradients
 
@@ -40,6 +41,10 @@ def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
     """The tensors and parameters among the inputs that get a gradient."""
     tensors = [x for item in inputs for x in (item.parameters() if isinstance(item, torch.nn.Module) else [item])]
     return [x for x in tensors if x.requires_grad]
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().double().requires_grad_() if x.is_floating_point() else x
 
 
 def as_sequence(outputs: Any) -> Sequence[torch.Tensor]:
@@ -85,11 +90,14 @@ class Workload:
         if name == "flaggems":
             return Contender(self._step(case.eager), _flaggems_scope(case.op))
         if name == "float64":
-            return Contender(self._step(case.eager, widen=True))
+            return Contender(self._step(case.eager, list(map(_widened, self.inputs)), widen=True))
+        if library := LIBRARIES.get(name):
+            inputs = library.inputs(*self.inputs)
+            return Contender(self._step(lambda *inputs: library.forward(*inputs, *case.arguments), inputs))
         return Contender(self._step(getattr(case, name)))
 
-    def _step(self, forward: Forward, widen: bool = False) -> Step:
-        inputs = [x.detach().double().requires_grad_() for x in self.inputs] if widen else self.inputs
+    def _step(self, forward: Forward, inputs: Sequence[Any] = (), widen: bool = False) -> Step:
+        inputs = inputs or self.inputs
         wanted, incoming = leaves(inputs), self._incoming
 
         def step() -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:

@@ -41,6 +41,10 @@ def _stray_indices(x):
     return tritongrad.cummaxmin_backward(x, x, torch.randint(-50, 90, x.shape, device=x.device), 1)
 
 
+def _packed(scan):
+    return lambda *args, **kwargs: scan(*args, resets=args[-2].detach() > 2, **kwargs)
+
+
 # No size fills its tiles, so every mask matters.
 EACH_KERNEL = [
     step(_primitives, [(70, 70)], dtype=bf16, backward=False),
@@ -52,6 +56,7 @@ EACH_KERNEL = [
     step(_stray_indices, [(5, 37, 3)], dtype=bf16, backward=False),
     step(tritongrad.cummax, [(3, 150_004)], 1, backward=False),
     step(tritongrad.dist, [(300, 132), (132,)], dtype=bf16),
+    step(_packed(tritongrad.linear_scan), [(36,), (3, 70, 36)], 1, dtype=bf16, initial=0.5),
 ]
 EACH_OPERATOR = [
     step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),
@@ -63,6 +68,9 @@ EACH_OPERATOR = [
     step(lambda x: tritongrad.cumsum(x.t(), 0), [(33, 20_001)], backward=False),
     step(lambda a, b: tritongrad.dist(a.t(), b), [(67, 131), (131, 67)], dtype=bf16),
     step(tritongrad.logcumsumexp, [(9, 1001)], 1, dtype=f64),
+    step(_packed(tritongrad.logcumsumexp), [(9, 100)], 1, exclusive=True, tiles={}),
+    step(_packed(tritongrad.cumsum), [(2, 40_000)], 1, backward=False, exclusive=True),
+    step(tritongrad.linear_scan, [(2, 40_000)] * 2, 1, reverse=True),
     step(tritongrad.dist, [(99,)] * 2, 0, backward=False),
     step(tritongrad.dist, [(99,)] * 2, inf, tiles={**CUT, "wide_from": 0}),
     step(tritongrad.dist, [(9, 1, 40), (9, 5, 40)], -inf, dtype=f16, dim=-1),
@@ -84,7 +92,7 @@ def compile_all(target):
     from triton.backends.compiler import GPUTarget
 
     from tritongrad._distances.problem import Problem
-    from tritongrad._scans import operators
+    from tritongrad._scans import affine, operators
 
     package = Path(tritongrad.__file__).parent
     kernels = set()
@@ -113,7 +121,7 @@ def compile_all(target):
     problems = [
         Problem(p, dtype, (), pairs=pairs) for p in exponents for dtype in (f16, f32) for pairs in (False, True)
     ]
-    combines = {x for name, x in vars(operators).items() if name.startswith("_combine")}
+    combines = {x for name, x in (vars(operators) | vars(affine)).items() if name.startswith("_combine")}
     assert {each.kernel.function.__name__ for each in launches} == kernels, kernels
     assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 4 and len(seen("INDEX")) == 2
     assert seen("METHOD") == {problem.method for problem in problems}

@@ -63,6 +63,11 @@ class Record:
     """The arguments for operands of 4 columns and any number of rows."""
 
     @property
+    def in_torch(self):
+        """Whether torch has the op, with errors and edge cases for ours to agree with."""
+        return self.name != "views" and self.family not in ("recurrence", "neighbours")
+
+    @property
     def op(self):
         return getattr(tritongrad, self.name)
 
@@ -111,6 +116,8 @@ def check(record, sample, operands, rig, *, op=None, lay=None, use=None, idle=Fa
         assert idle or len(rig.work) > forward
         # Terms may cancel in a gradient, so its error is judged against the incoming gradient too.
         scale = max(x.abs().max().item() if x.numel() else 0 for x in (*wanted, *incoming))
+        if record.family == "recurrence":  # the gates' gradient comes from the rounded result, as it does in a loop
+            slack *= max(torch.finfo(outputs[0].dtype).eps / torch.finfo(torch.float32).eps / 32, 1)
         for grad, each, leaf in zip(grads, wanted, leaves, strict=True):
             assert grad.dtype == leaf.dtype
             assert_accurate(grad, each, exact=exact, scale=scale, slack=slack)

@@ -17,7 +17,7 @@ from benchmarks.registry import table_cases
 from benchmarks.single import measure
 from benchmarks.sweep import sweep_cases
 from benchmarks.worker import Commands, Suite
-from benchmarks.workload import Workload, as_sequence
+from benchmarks.workload import Workload, as_sequence, leaves
 
 CASES = {case.name: case for case in table_cases()}
 TOYS = {case.name: case for case in table_cases(toy=True)}
@@ -60,6 +60,16 @@ def test_every_case_runs_our_code_and_is_right(case, device) -> None:
     checked = check(Workload(case, "cpu" if case.table == "cpu" else device.type), names)
     assert not [result for result in checked.values() if result["status"] != "ok" or "message" in result]
     assert case.op == "contiguous" or checked["always"]["path"] not in ("", "torch")
+
+
+@pytest.mark.parametrize("name", [name for name in TOYS if " as one " in name])
+def test_an_example_agrees_with_plain_torch_in_float64(name, rig) -> None:
+    model, *batch = TOYS[name].inputs(rig.device.type)
+    batch = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in batch]
+    wanted = leaves([model.double(), *batch])
+    ours, plain = ([y, *torch.autograd.grad(y.sin().sum(), wanted)] for y in (model.ours(*batch), model(*batch)))
+    torch.testing.assert_close(ours, plain, rtol=1e-11, atol=1e-11)
+    assert rig.work
 
 
 def test_a_run_replaces_only_its_own_rows_and_they_reach_the_page(out: Path, capsys) -> None:
@@ -190,6 +200,7 @@ def test_a_result_is_checked_and_a_bad_one_spares_the_peers(ours, status: str) -
         "cumsum 8192x8192 last dim": 357,
         "dist 2^18x256 row-wise": 536,
         "cdist 8x2048x3 p=2 no matmul": 134,
+        "linear_scan 32x1024x256 last dim": 89,
     }.items(),
 )
 def test_floors_at_three_terabytes_a_second(name: str, microseconds: int) -> None:

@@ -275,7 +275,7 @@ def test_the_disk_cache_does_not_serve_the_backward_of_another_release(tmp_path)
 
     assert [run(), run()] == ["[3.0, 2.0, 1.0] 0", "[3.0, 2.0, 1.0] 1"]
     source = tmp_path / "tritongrad/_scans/cumulative.py"
-    source.write_text(source.read_text().replace("plan.backward(ctx, grad)", "[grad]"))
+    source.write_text(source.read_text().replace("plan.backward(ctx, grad, *saved)", "[grad]"))
     assert run() == "[1.0, 1.0, 1.0] 0"
 
 

@@ -5,7 +5,7 @@ import torch
 from records import BY_NAME, Sample, check
 from support import FEW, thinned
 
-NAMES = {name: name for name, record in BY_NAME.items() if record.function and name != "views"}
+NAMES = {name: name for name, record in BY_NAME.items() if record.function and record.in_torch}
 NAMES |= {"pdist": "nn.functional.pdist", "index": "__getitem__"}
 
 

@@ -249,7 +249,10 @@ _UNCOVERED = {
 def test_what_no_kernel_covers_goes_to_torch(record, kind, rig):
     sample, operands = first(record, rig)
     operands = [_UNCOVERED[kind](x.detach()).requires_grad_(x.requires_grad) for x in operands]
-    assert_same_outcome(record, sample, operands)
+    if kind == "sparse" and not record.in_torch:
+        assert issubclass(outcome(sample, record.op, operands), RuntimeError)
+    else:
+        assert_same_outcome(record, sample, operands)
     assert not rig.work
 
 
@@ -257,7 +260,11 @@ def test_what_no_kernel_covers_goes_to_torch(record, kind, rig):
 @pytest.mark.parametrize("record", [r for r in DIFFERENTIABLE if r.name not in ("cummax", "cummin")], ids=str)
 def test_integers_behave_as_in_torch(record, dtype, rig):
     sample, operands = first(record, rig)
-    assert_same_outcome(record, sample, [(x.detach().abs() * 2).to(dtype) for x in operands])
+    operands = [(x.detach().abs() * 2).to(dtype) for x in operands]
+    if record.family in ("recurrence", "neighbours"):
+        assert outcome(sample, record.op, operands) is RuntimeError
+    else:
+        assert_same_outcome(record, sample, operands)
 
 
 @once(DIFFERENTIABLE)
@@ -285,6 +292,9 @@ def test_errors_are_torchs_and_come_before_any_launch(record, at, rig):
 @pytest.mark.parametrize("record", RECORDS, ids=str)
 def test_an_operand_must_be_a_tensor(record, rig):
     sample, operands = first(record, rig)
+    if record.family in ("recurrence", "neighbours"):
+        assert {outcome(sample, record.op, [operands[0], bad]) for bad in (None, 1.5)} == {TypeError}
+        return
     for bad in (None, 1.5):
         with pytest.raises((TypeError, AttributeError, RuntimeError)) as expected:
             sample(record.reference, [bad, *operands[1:]])
@@ -358,7 +368,9 @@ def test_backward_may_run_twice_and_accumulates(record, rig):
     torch.testing.assert_close(incoming, kept, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("record", [r for r in RECORDS if r.family in ("scan", "distance")], ids=str)
+@pytest.mark.parametrize(
+    "record", [r for r in RECORDS if r.family in ("scan", "recurrence", "distance", "neighbours")], ids=str
+)
 @pytest.mark.parametrize("victim", ["input", "output"])
 def test_a_write_before_backward_is_refused_or_harmless(record, victim, rig):
     sample, leaves = first(record, rig)

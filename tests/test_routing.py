@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from public import CASES, SAVING, VIEWS, close, each, named, operands, step, tensors
+from records import BY_NAME
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
@@ -29,7 +30,8 @@ def test_never_is_stock_torch(case, device, launches):
     with routing("never"), record() as calls:
         results = [step(form, x, y) for form in (case.function, case.apply)]
     close(results, [step(case.torch, x, y)] * 2)
-    assert results[0][0][0].grad_fn.name() == step(case.torch, x, y)[0][0].grad_fn.name()
+    if BY_NAME[case.name].in_torch:
+        assert results[0][0][0].grad_fn.name() == step(case.torch, x, y)[0][0].grad_fn.name()
     assert [(call.op, call.path) for call in calls] == [(case.name, "torch")] * 2
     assert not launches
 

@@ -112,7 +112,7 @@ def test_a_parameter_made_in_inference_mode_gets_no_graph(case, device, launches
     assert launches and not any(result.requires_grad for result in results)
     if case.name in ("cumsum", "cumprod"):
         assert not getattr(tritongrad, case.name)(x, 1, dtype=torch.float16).requires_grad
-    if case.operands == 2:
+    if case.name in ("dist", "cdist"):
         for form in (case.function, case.torch):
             with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
                 form(x, torch.ones(y.shape, device=device))

@@ -13,7 +13,6 @@ from support import (
     INTEGERS,
     LAYOUTS,
     SERIAL,
-    as_tuple,
     assert_accurate,
     assert_same_bits,
     name_of,
@@ -89,6 +88,10 @@ _RULES = {
     "ordered columns": ((70, 40), 0, None, torch.float32),
     "ordered half columns": ((140, 72), 0, None, torch.bfloat16),
     "ordered odd columns": ((70, 131), 0, None, torch.float16),
+    "serial rows": ((3, 1100), 1, None, torch.float32),
+    "serial half rows": ((3, 1104), 1, None, torch.bfloat16),
+    "serial columns": ((70, 40), 0, None, torch.float32),
+    "serial half columns": ((70, 136), 0, None, torch.bfloat16),
     "thin columns": ((600, 3), 0, None, torch.float32),
     "crossed rows": ((37, 135), 1, "transposed", torch.float32),
     "crossed columns": ((70, 72), 0, "transposed", torch.bfloat16),
@@ -107,14 +110,9 @@ def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     chosen, choose = [], tiling.rule_name
     monkeypatch.setattr(tiling, "rule_name", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     name = "logcumsumexp" if "costly" in rule else "cumsum" if "ordered" in rule else "cummax"
-    x = LAYOUTS[layout or "dense"](torch.randn(shape).to(rig.device, dtype)).requires_grad_()
-    twin = x.detach().cpu().double().requires_grad_()
-    ours, stock = as_tuple(getattr(tritongrad, name)(x, dim)), as_tuple(getattr(torch, name)(twin, dim))
-    incoming = torch.randn_like(ours[0])
-    ours += torch.autograd.grad(ours[0], x, incoming)
-    stock += torch.autograd.grad(stock[0], twin, incoming.cpu().double())
-    for found, expected in zip(ours, stock, strict=True):
-        assert_accurate(found, expected)
+    record = BY_NAME["linear_scan" if "serial" in rule else name]
+    sample = Sample([shape] * len(record.samples[0].shapes), dim)
+    check(record, sample, record.operands(sample, dtype, rig.device, layout or "dense"), rig)
     assert chosen[0] == rule and rig.work
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+import tritongrad
+
 
 class StateSpace(nn.Module):
     def __init__(self, state_size: int) -> None:
@@ -24,6 +26,9 @@ class StateSpace(nn.Module):
             state = decay_now * state + drive_now
             outputs.append((state * self.readout).sum(-1))
         return torch.stack(outputs, dim=-1).square().mean()
+
+    def ours(self, decay: Tensor, drive: Tensor) -> Tensor:
+        return (tritongrad.linear_scan(decay, drive, 2) @ self.readout).square().mean()
 
 
 def build(device: str, toy: bool) -> tuple[nn.Module, Tensor, Tensor]:

@@ -66,14 +66,17 @@ class Cumulative(Function):
         return resets
 
     @classmethod
-    def reference(cls, x: Tensor, resets: Any, dim: int, dtype: Any, reverse: bool, exclusive: bool, _: bool) -> Tensor:
+    def reference(
+        cls, x: Tensor, resets: Any, dim: int, dtype: Any, reverse: bool, exclusive: bool, shard: bool
+    ) -> Tensor:
         options = {} if dtype is None else {"dtype": dtype}
-        if resets is not None or exclusive:
+        if resets is not None or exclusive or shard:
             axis, sample = checked_axis(cls.torch_op, x, resets, dim, reverse, **options)
             x = x.to(sample.dtype)
             # An exclusive scan is the inclusive one of the elements one step before.
             x = axis.earlier(x, *cls.monoid.identity) if exclusive else x
-            if resets is not None or cls is LogCumSumExp:  # torch's has a gradient of NaN behind a leading -inf
+            # torch's logcumsumexp has derivatives of NaN behind a leading -inf, and at the zeros of an empty shard.
+            if resets is not None or cls is LogCumSumExp:
                 return result_of(cls.by_tree(x, axis), sample.dtype)
         if reverse:
             return cls.torch_op(x.flip(dim), dim, **options).flip(dim).contiguous()

@@ -74,6 +74,11 @@ class LinearScan(Function):
         return Recurrence(dim, reverse, dtype, b.dtype, *optional, checks.wanted(*given))
 
     @classmethod
+    def outline(cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, _: bool) -> tuple[bool, ...]:
+        fits = (a.shape == b.shape and initial is None and resets is None) or not fault_in(a, b, initial, resets, dim)
+        return a.numel() == 0, b.numel() == 0, fits
+
+    @classmethod
     def by_torch(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor]:
         return (recurrence.result(settings, b, a, *others),)
 

@@ -83,8 +83,9 @@ def with_dim(initial: Tensor, dim: int, ndim: int) -> Tensor:
 
 def result(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tensor:
     initial, resets = settings.optional(others)
-    a, b = torch.broadcast_tensors(*[trees.widened(x.to(at_least(x, settings.dtype))) for x in (a, b)])
-    axis = settings.axis(b.shape, resets)
+    shape = broadcast(a.shape, b.shape) or ()
+    a, b = (trees.widened(x.to(at_least(x, settings.dtype))).expand(shape) for x in (a, b))
+    axis = settings.axis(shape, resets)
     a = a if resets is None else a.masked_fill(resets, 0)
     b = b + a * axis.earlier(torch.zeros_like(b), 0, initial if initial is None else initial.to(b.dtype))
     return result_of(axis.scan(trees.AFFINE, a, b)[1], settings.dtype)
@@ -109,7 +110,7 @@ def gate_gradient(settings: Recurrence, shape: Sequence[int], terms: Tensor, res
     initial, resets = settings.optional(others)
     result = result.to(at_least(result, torch.float32))
     before = settings.axis(terms.shape, resets).earlier(result, 0, initial if initial is None else initial.to(result))
-    return trees.carried(terms.to(before.dtype), before.conj()).sum_to_size(*shape)
+    return trees.carried(terms.to(before.dtype), before.conj()).sum_to_size(tuple(shape))
 
 
 def initial_gradient(settings: Recurrence, terms: Tensor, a: Tensor, *saved: Tensor) -> Tensor:

@@ -52,15 +52,35 @@ def with_resets(combine: Any, words: int) -> Any:
     """`Functions.flat` for a scan with resets. A device function cannot take a varying number of arguments."""
 
     @triton.jit
-    def two(a: Any, b: Any, cut: Any, p: Any, q: Any, later_cut: Any) -> tl.tuple:
+    def two(a: tl.tensor, b: tl.tensor, cut: tl.tensor, p: tl.tensor, q: tl.tensor, later_cut: tl.tensor) -> tl.tuple:
         return _joined((a, b, cut), (p, q, later_cut), combine, 2)
 
     @triton.jit
-    def three(a: Any, b: Any, c: Any, cut: Any, p: Any, q: Any, r: Any, later_cut: Any) -> tl.tuple:
+    def three(
+        a: tl.tensor,
+        b: tl.tensor,
+        c: tl.tensor,
+        cut: tl.tensor,
+        p: tl.tensor,
+        q: tl.tensor,
+        r: tl.tensor,
+        later_cut: tl.tensor,
+    ) -> tl.tuple:
         return _joined((a, b, c, cut), (p, q, r, later_cut), combine, 3)
 
     @triton.jit
-    def four(a: Any, b: Any, c: Any, d: Any, cut: Any, p: Any, q: Any, r: Any, s: Any, later_cut: Any) -> tl.tuple:
+    def four(
+        a: tl.tensor,
+        b: tl.tensor,
+        c: tl.tensor,
+        d: tl.tensor,
+        cut: tl.tensor,
+        p: tl.tensor,
+        q: tl.tensor,
+        r: tl.tensor,
+        s: tl.tensor,
+        later_cut: tl.tensor,
+    ) -> tl.tuple:
         return _joined((a, b, c, d, cut), (p, q, r, s, later_cut), combine, 4)
 
     return {2: two, 3: three, 4: four}.get(words)  # a plain sum joins its runs as `ordered` does

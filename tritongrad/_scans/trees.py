@@ -66,18 +66,21 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32 if x.is_mps else torch.float64))
 
 
+def _interleaved(evens: Tensor, odds: Tensor) -> Tensor:
+    pairs = odds.shape[0]
+    both = torch.stack([evens.narrow(0, 0, pairs), odds], 1).reshape(2 * pairs, *odds.shape[1:])
+    return torch.cat([both, evens[pairs:]]) if evens.shape[0] > pairs else both
+
+
 def _in_pairs(combine: Callable[[Words, Words], Words], state: Words) -> Words:
     """The scan along dim 0, with twice the work of a loop: it scans the pairs, and then fills in between them."""
     length = state[0].shape[0]
     if length < 2:
         return state
     odds = _in_pairs(combine, combine([word[:-1:2] for word in state], [word[1::2] for word in state]))
-    evens = combine([word[: (length - 1) // 2] for word in odds], [word[2::2] for word in state])
+    evens = combine([word.narrow(0, 0, (length - 1) // 2) for word in odds], [word[2::2] for word in state])
     evens = [torch.cat([word[:1], even]) for word, even in zip(state, evens, strict=True)]
-    return [
-        torch.cat([torch.stack([even[: length // 2], odd], 1).flatten(0, 1), even[length // 2 :]])
-        for even, odd in zip(evens, odds, strict=True)
-    ]
+    return [_interleaved(even, odd) for even, odd in zip(evens, odds, strict=True)]
 
 
 def _by_doubling(combine: Callable[[Words, Words], Words], state: Words) -> Words:
@@ -137,11 +140,11 @@ class Axis(NamedTuple):
             return *joined, earlier[words] | later[words]
 
         given = state if self.resets is None else (*state, self.resets)
-        lines = [(x if x.ndim else x[None]).movedim(self.dim, 0) for x in given]
+        lines = [(x if x.ndim else x[None]).transpose(self.dim, 0) for x in given]
         tree = _by_doubling if _is_symbolic(lines[0].shape[0]) else _in_pairs
         combine = monoid.combine if self.resets is None else with_resets
         scanned = tree(combine, [x.flip(0) for x in lines] if self.reverse else lines)[:words]
-        return [(x.flip(0) if self.reverse else x).movedim(0, self.dim).reshape(state[0].shape) for x in scanned]
+        return [(x.flip(0) if self.reverse else x).transpose(0, self.dim).reshape(state[0].shape) for x in scanned]
 
     def any_so_far(self, mask: Tensor) -> Tensor:
         return self.scan(Monoid(lambda earlier, later: (earlier[0] | later[0],), (False,)), mask)[0]

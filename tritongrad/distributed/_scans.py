@@ -109,7 +109,7 @@ def _cumulative(
         if function is CumSum and x.is_floating_point()
         else trees.widened(x)
     )
-    local = run(x, resets, dim, None, reverse, exclusive, False)
+    local = run(x, resets, dim, None, reverse, exclusive, True)
     last = monoid.combine([line.last(local)], [line.last(x)]) if exclusive else [line.last(local)]
     return result_of(line.continued(monoid, line.carry(monoid, last, resets), [local], resets)[0], dtype)
 
