@@ -89,7 +89,7 @@ _RULES = {
     "ordered half columns": ((140, 72), 0, None, torch.bfloat16),
     "ordered odd columns": ((70, 131), 0, None, torch.float16),
     "serial rows": ((3, 1100), 1, None, torch.float32),
-    "serial half rows": ((3, 1104), 1, None, torch.bfloat16),
+    "serial short rows": ((3, 400), 1, None, torch.bfloat16),
     "serial columns": ((70, 40), 0, None, torch.float32),
     "serial half columns": ((70, 136), 0, None, torch.bfloat16),
     "thin columns": ((600, 3), 0, None, torch.float32),

@@ -43,9 +43,9 @@ class Bits(int):
     """An integer argument that is 64 bits wide whatever the width of the offsets."""
 
 
-def _type_of(value: Any, integer: str) -> Any:
+def type_of(value: Any, integer: str) -> Any:
     if isinstance(value, tuple):
-        return tuple(_type_of(item, integer) for item in value)
+        return tuple(type_of(item, integer) for item in value)
     return "fp64" if isinstance(value, float) else "i64" if isinstance(value, Bits) else integer
 
 
@@ -97,7 +97,7 @@ class Launch(NamedTuple):
     def variant(self, aligned: bool) -> Variant:
         kernel = self.kernel
         pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in kernel.dtypes)
-        scalars = _type_of(self.scalars, "i64" if kernel.wide else "i32")
+        scalars = type_of(self.scalars, "i64" if kernel.wide else "i32")
         constants = *kernel.constants.items(), ("ALIGNED", aligned)
         return Variant(kernel.function, (pointers, *scalars), constants, kernel.warps, kernel.registers)
 
@@ -136,7 +136,7 @@ class Launches:
     def __init__(self, outputs: Sequence[Buffer], steps: Sequence[Launch], scratch: Sequence[Buffer] = ()) -> None:
         self.buffers, self.outputs, self.steps = (*outputs, *scratch), len(outputs), steps
 
-    def or_else(self, by_torch: Run) -> Run:
+    def or_else(self, by_torch: Run | None) -> Run:
         return functools.partial(self.run, by_torch)
 
     def run(self, by_torch: Callable[..., Any] | None, *inputs: Tensor) -> Sequence[Tensor]:

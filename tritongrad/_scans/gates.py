@@ -3,17 +3,15 @@
 The products are never stored. Programs divide the gate's own elements and, if those are few, the sum too.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tritongrad._launch import layout
-from tritongrad._launch.launch import Kernel, Launch, Launches
-from tritongrad._launch.layout import PLANS, cdiv, flattened
+from tritongrad._launch.layout import cdiv, flattened
+from tritongrad._launch.steps import Steps
 from tritongrad._launch.tiles import convert, load, loop, offsets_along, triton_type
 from tritongrad._routing.checks import precise
 from tritongrad._scans.recurrence import Recurrence
@@ -69,24 +67,14 @@ def gate_kernel(
     tl.store(ptrs[len(ptrs) - 1] + places, tl.sum(totals, 1), gates < kept_axis[0])
 
 
-@functools.lru_cache(PLANS)
-def _kernel(
-    dtypes: tuple[torch.dtype, ...], wide: bool, ranks: layout.Ints, initial: int, kept: int, tile: int, fastest: int
-) -> Kernel:
-    """The `ranks` of its two axes shape its arguments."""
-    shape = {"KEPT": kept, "SUMMED": tile // kept, "FASTEST": fastest}
-    reads = {"INITIAL": initial, "PACKED": len(dtypes) - 3 - initial, "REAL": triton_type(dtypes[-1])}
-    return Kernel(gate_kernel, dtypes, wide=wide, warps=8, packed=(), **shape, **reads)
-
-
 def plan_gate_sums(
     settings: Recurrence, gate: Sequence[int], grad: Tensor, saved: Sequence[Tensor], by_torch: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
     """From a dense gradient of the terms, shaped like `grad`, and tensors like `saved` to the sums, unrounded."""
     shape, dim, real = grad.shape, settings.dim, precise(settings.dtype)
     inputs = [layout.dense_strides(shape), *[layout.broadcast_strides(x.shape, x.stride(), shape) for x in saved]]
-    steps = [int(at == dim) for at in range(len(shape))]
-    dims = layout.dims_of(shape, *inputs, steps, layout.broadcast_strides(gate, layout.dense_strides(gate), shape))
+    counting = [int(at == dim) for at in range(len(shape))]
+    dims = layout.dims_of(shape, *inputs, counting, layout.broadcast_strides(gate, layout.dense_strides(gate), shape))
     kept = layout.collapse([each for each in dims if each.strides[-1]], len(inputs) + 2)
     summed = layout.collapse([each for each in dims if not each.strides[-1]], len(inputs) + 2)
     gates, terms, tile = layout.count(kept), layout.count(summed), min(TILE, layout.MAX_TILE)
@@ -99,11 +87,11 @@ def plan_gate_sums(
     tiles, walk = cdiv(gates, across), cdiv(terms, tile // across)
     share = max(cdiv(walk, cdiv(PROGRAMS, tiles)), min(walk, 4))
     splits, back = cdiv(walk, share), inputs[1][dim] * (1 if settings.reverse else -1)
-    dtypes = (settings.dtype, *[x.dtype for x in saved], real)
-    kernel = _kernel(
-        dtypes, layout.needs_wide(dims), (len(kept), len(summed)), int(settings.initial), across, tile, fastest
-    )
+    dtypes = [settings.dtype, *[x.dtype for x in saved]]
+    steps = Steps(dtypes, [((splits, *gate), real)], layout.needs_wide(dims))
     scalars = flattened(kept), flattened(summed), share, (shape[dim] - 1) * settings.reverse, back
-    sums = (splits, *gate)
-    launches = Launches([(sums, layout.dense_strides(sums), real)], [Launch(kernel, tiles * splits, scalars)])
+    shaping = {"KEPT": across, "SUMMED": tile // across, "FASTEST": fastest}
+    reading = {"INITIAL": int(settings.initial), "PACKED": settings.packed, "REAL": triton_type(real)}
+    steps.launch(gate_kernel, tiles * splits, range(len(dtypes) + 1), *scalars, warps=8, **shaping, **reading)
+    launches = steps.launches()
     return lambda *read: launches.run(lambda *read: [by_torch(*read) / splits], *read)[0].sum(0)

@@ -84,10 +84,17 @@ RULES = {
     ),
     "ordered odd columns": _rule(_MANY_ODD, (256, ScanShape(4096, 16, 128, ahead=True)), _FEW_ODD),
     # A serial operator moves more tensors, and holds fewer states.
-    "serial rows": _rule((768, ScanShape(1024, 8)), (384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
-    "serial half rows": _rule(*_ONE_WARP_FIRST, chunks=_LONG_ROW),
-    "serial columns": _rule(_MANY_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
-    "serial half columns": _rule(_MANY_COLUMNS, _HALF_COLUMNS, _FEW_COLUMNS, chunks=_COLUMN_CHUNK),
+    "serial rows": _rule((384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
+    "serial short rows": _rule((1536, ScanShape(256, 8)), (0, ScanShape(512, 8))),
+    "serial columns": _rule(
+        _MANY_COLUMNS,
+        (256, ScanShape(2048, 8, 64, 2, ahead=True)),
+        (128, ScanShape(2048, 8, 32, 2, ahead=True)),
+        chunks=ScanShape(2048, 8, 32, 2),
+    ),
+    "serial half columns": _rule(
+        _MANY_COLUMNS, (256, ScanShape(4096, 8, 64, 2, ahead=True)), _FEW_COLUMNS, chunks=ScanShape(2048, 4, 128, 4)
+    ),
     "thin columns": _rule((1536, ScanShape(512, 4, 4)), (384, ScanShape(2048, 4, 4))),
     # An input is contiguous along another axis than the outputs, which get the longer side of the tile.
     "crossed rows": _rule((384, ScanShape(2048, 8, 16, ahead=True)), _FEW_CROSSED),
@@ -190,7 +197,7 @@ def rule_name(outline: Outline, kind: Kind, itemsize: int) -> str:
     costly, half = kind == "costly", "half " * (itemsize < 4)
     if set(axes) == {STEP}:
         if kind == "serial":
-            return "odd rows" if any(odd) or itemsize == 8 else f"serial {half}rows"
+            return "odd rows" if any(odd) or itemsize == 8 else "serial rows" if length > 512 else "serial short rows"
         dear = (costly and itemsize < 4) or (length > 512 and (costly or itemsize < 4))
         if (costly and itemsize == 8) or (dear and any(odd)):
             return "odd rows"
