@@ -17,6 +17,7 @@ TABLES = {
     "scans": "Scans",
     "recurrences": "Recurrences, and packed scans",
     "distances": "Distances",
+    "neighbours": "Neighbours, and cdist at p = 2",
     "views": "Views",
     "everyday": "Everyday sizes",
     "loops": "Loops",
@@ -30,7 +31,7 @@ _CROSSINGS = {
     **dict.fromkeys(("cummax", "cummin", "cumsum"), (2, 2)),
     "cumprod": (3, 2),
     "linear_scan": (2, 3),  # and the gates once more
-    **dict.fromkeys(("logcumsumexp", "dist", "cdist", "pdist"), (3, 3)),
+    **dict.fromkeys(("logcumsumexp", "dist", "cdist", "pdist", "knn"), (3, 3)),
 }
 
 
@@ -44,6 +45,7 @@ class Case:
     elements: int  # of the largest input or output
     dtype: torch.dtype = torch.float32
     rewritten: Forward | None = None  # what a careful author would write with stock torch
+    exact: Forward | None = None  # what runs in float64 for the check, if not eager
     peers: tuple[str, ...] = ("eager", "compile", "flaggems")
     table: str = ""  # a key of TABLES
     seed: int | None = None  # of the sweep that drew it

@@ -51,7 +51,7 @@ def _tolerance(case: Case, eager_error: float) -> float:
     # A whole step amplifies rounding, and its convolutions run in TF32.
     tolerance = max(_TOLERANCES[case.dtype], 1e-3 if case.op == "step" else 0)
     # Rounding can move an argmax or a sign, in eager as much as here.
-    return max(tolerance, 1.5 * eager_error if eager_error < 1e38 else 0)
+    return max(tolerance, 1.5 * eager_error if eager_error < 1e38 and not case.exact else 0)
 
 
 def check(workload: Workload, names: Sequence[str]) -> Measured:

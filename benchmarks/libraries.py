@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -29,6 +30,26 @@ def _with_log_gates(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     return a.detach().log().requires_grad_(a.requires_grad), b
 
 
+def distances_to(x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
+    """From each row of x to the rows of y that a search has chosen for it."""
+    places = indices.long().flatten(-2).unsqueeze(-1)
+    chosen = y.gather(-2, places.expand(*places.shape[:-1], y.shape[-1])).unflatten(-2, indices.shape[-2:])
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - chosen, dim=-1)
+
+
+def _keops(x: Tensor, y: Tensor, k: int) -> Tensor:
+    lazy = importlib.import_module("pykeops.torch").LazyTensor
+    squares = lazy(x.detach().unsqueeze(-2)).sqdist(lazy(y.detach().unsqueeze(-3)))
+    return distances_to(x, y, squares.argmin(dim=x.ndim - 1) if k == 1 else squares.argKmin(k, dim=x.ndim - 1))
+
+
+def _flash_kmeans(x: Tensor, y: Tensor, k: int) -> Tensor:
+    assign = importlib.import_module("flash_kmeans.assign_euclid_triton").euclid_assign_triton
+    with torch.no_grad():
+        indices = assign(x[None], y[None], x.square().sum(-1)[None])
+    return distances_to(x, y, indices.view(-1, k))
+
+
 class Library(NamedTuple):
     heading: str
     distribution: str
@@ -45,4 +66,6 @@ LIBRARIES = {
     "fla_recurrent": Library(
         "fla, serial", "fla-core", "fla", functools.partial(_fla, "fused_recurrent_hgrn"), _with_log_gates
     ),
+    "keops": Library("KeOps", "pykeops", "pykeops", _keops),
+    "flash_kmeans": Library("flash-kmeans", "flash-kmeans", "flash_kmeans", _flash_kmeans),
 }

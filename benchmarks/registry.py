@@ -15,14 +15,17 @@ from benchmarks.everyday import everyday
 from benchmarks.examples import (
     advantages,
     attention,
+    codebook,
     corner_pooling,
     gaussian_process,
     huggingface,
     min_gru,
+    point_cloud,
     recurrent,
     state_space,
 )
 from benchmarks.loops import loop_case, loops
+from benchmarks.neighbours import neighbours
 from benchmarks.recurrences import recurrences
 
 BF16 = torch.bfloat16
@@ -158,6 +161,8 @@ def _steps(pick: Pick) -> Iterator[Case]:
         ("state-space 4x1536x512x16 as one linear_scan", state_space),
         ("minGRU 16x1024x512 as one linear_scan", min_gru),
         ("advantages 256x4096 as one linear_scan", advantages),
+        ("point clouds 16x4096x3 with chamfer", point_cloud),
+        ("codebook 65536x64 among 8192 with knn", codebook),
     ]:
         yield replace(step(name, example.build), ours=lambda model, *batch: model.ours(*batch))
 
@@ -176,6 +181,6 @@ def table_cases(toy: bool = False) -> list[Case]:
     def pick(real: Any, small: Any) -> Any:
         return small if toy else real
 
-    tables = {"scans": _scans, "recurrences": recurrences, "distances": _distances, "views": _views}
-    tables |= {"everyday": everyday, "loops": loops, "steps": _steps, "cpu": _cpu}
+    tables = {"scans": _scans, "recurrences": recurrences, "distances": _distances, "neighbours": neighbours}
+    tables |= {"views": _views, "everyday": everyday, "loops": loops, "steps": _steps, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

@@ -90,7 +90,7 @@ class Workload:
         if name == "flaggems":
             return Contender(self._step(case.eager), _flaggems_scope(case.op))
         if name == "float64":
-            return Contender(self._step(case.eager, list(map(_widened, self.inputs)), widen=True))
+            return Contender(self._step(case.exact or case.eager, list(map(_widened, self.inputs)), widen=True))
         if library := LIBRARIES.get(name):
             inputs = library.inputs(*self.inputs)
             return Contender(self._step(lambda *inputs: library.forward(*inputs, *case.arguments), inputs))

@@ -8,9 +8,22 @@ from math import inf, nan
 
 import torch
 from numpy import s_
-from support import BACK, CUT, LAYOUTS, SERIAL, as_tuple, assert_accurate, assert_same_bits, reached
+from support import (
+    BACK,
+    CUT,
+    LAYOUTS,
+    PRODUCTS,
+    SEARCH,
+    SERIAL,
+    SPLIT,
+    as_tuple,
+    assert_accurate,
+    assert_same_bits,
+    reached,
+)
 
 import tritongrad
+from tritongrad._neighbours.query import Neighbours
 
 aten = torch.ops.aten
 WIDE = {**CUT, "wide_from": 0}
@@ -124,7 +137,8 @@ def check(record, sample, operands, rig, *, op=None, lay=None, use=None, idle=Fa
         operands = [*operands, *incoming]
     for x, copy in zip(operands, before, strict=True):
         assert_same_bits(x, copy)
-    assert rig.backend != "triton" or sample.reaches <= reached(rig.work)
+    on_tensor_cores = {"products", "distance", "slopes"} if operands[0].dtype == torch.float64 else set()
+    assert rig.backend != "triton" or sample.reaches - on_tensor_cores <= reached(rig.work)
 
 
 def _either_way(scan):
@@ -165,8 +179,24 @@ def _dist(a, b, p=2, *, dim=None, keepdim=False):
     return torch.dist(a, b, p) if dim is None and not keepdim else torch.linalg.vector_norm(a - b, p, dim, keepdim)
 
 
-def _cdist(a, b, p=2.0, compute_mode="donot_use_mm_for_euclid_dist"):
-    return torch.cdist(a, b, p, compute_mode)
+def _cdist(a, b, p=2.0, compute_mode="donot_use_mm_for_euclid_dist", *, squared=False):
+    return (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1) if squared else torch.cdist(a, b, p, compute_mode)
+
+
+def _pdist(x, p=2.0, *, squared=False):
+    return _cdist(x, x, squared=True)[tuple(torch.triu_indices(len(x), len(x), 1))] if squared else torch.pdist(x, p)
+
+
+def nearest(x, y, k, p=2.0, *, squared=False):
+    """knn from the whole matrix of distances."""
+    torch.cdist(x.detach(), y.detach(), p).topk(k)  # for its errors
+    d = x.unsqueeze(-2) - y.unsqueeze(-3)
+    if squared or p == inf:
+        matrix = d.square().sum(-1) if squared else d.abs().amax(-1)
+    else:
+        matrix = torch.linalg.vector_norm(d, p, -1)
+    indices = matrix.sort(stable=True).indices[..., :k].contiguous()
+    return Neighbours(matrix.gather(-1, indices), indices)
 
 
 def _views(x, *keys):
@@ -473,6 +503,9 @@ RECORDS = [
             S([(27, 3), (2, 3)]),
             S([(4, 1), (3, 1)], p=3),
             wide([(2, 3, 6), (2, 6)], inf),
+            S([(9, 5), (11, 5)], squared=True, tiles={"max_tile": 256}, reaches="outer"),
+            S([(2, 9, 40), (12, 40)], tiles=PRODUCTS, reaches="distance slopes"),
+            S([(7, 17), (131, 17)], squared=True, tiles=PRODUCTS, reaches="distance slopes"),
         ],
         [
             S([(3, 4), (3, 5)]),
@@ -490,7 +523,7 @@ RECORDS = [
         "pdist",
         "PDist",
         "distance",
-        torch.pdist,
+        _pdist,
         [
             S((4, 3)),
             S((16, 8), 1, tiles={"max_tile": 256}, reaches="outer"),
@@ -498,10 +531,42 @@ RECORDS = [
             cut((2, 40), reaches="split"),
             S((5, 1), p=1.5),
             wide((5, 6), 3),
+            S((6, 3), squared=True),
+            S((70, 20), tiles=PRODUCTS, reaches="distance slopes"),
         ],
         [S((3,)), S((2, 3, 4)), S((3, 4), -1), S((3, 4), nan), S((3, 4), "fro")],
         real=lambda n: S((24, n // 8)),
         call=(2.0,),
+    ),
+    Record(
+        "knn",
+        "KNN",
+        "neighbours",
+        nearest,
+        [
+            S([(3, 4), (5, 4)], 2, reaches="ranking"),
+            S([(4, 16), (80, 16)], 3, tiles=SEARCH, reaches="products"),
+            S([(5, 3), (150, 3)], 1, tiles=SEARCH, reaches="differences"),
+            *(S([(3, 6), (70, 6)], 5, p, tiles=SEARCH, reaches="differences") for p in (1, 3, 0.5)),
+            S([(3, 11), (140, 11)], 2, 1.5, tiles=SPLIT, reaches="differences split"),
+            S([(2, 1, 2, 2), (2, 40, 2)], 2, squared=True, tiles=SEARCH, reaches="differences"),
+            S([(2, 3, 70), (140, 70)], 2, squared=True, tiles=SPLIT, reaches="products split"),
+            S([(2, 5), (100, 5)], 17, tiles={"search_span": 32}, reaches="split"),
+            S([(3, 1), (4, 1)], k=4),
+        ],
+        [
+            S([(3, 4), (3, 5)], 1),
+            S([(3, 4), (4,)], 1),
+            S([(2, 3, 4), (3, 3, 4)], 1),
+            S([(3, 4), (3, 4)], 4),
+            S([(3, 4), (3, 4)], -1),
+            S([(3, 4), (3, 4)], 1.0),
+            S([(3, 4), (3, 4)], 1, -1),
+            S([(3, 4), (3, 4)], 1, nan),
+            S([(3, 4), (3, 4)], 1, "fro"),
+        ],
+        real=lambda n: S([(6, n // 8), (n, n // 8)], 3),
+        call=(2,),
     ),
     Record(
         "diagonal_backward",

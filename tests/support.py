@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tritongrad._distances import product_plans
 from tritongrad._distances import tiling as norms
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Launches, allocate
+from tritongrad._neighbours import plans as neighbours
 from tritongrad._routing import plan, shortcuts
 from tritongrad._scans import tiling as scans
 from tritongrad.strided import Backend
@@ -38,6 +40,12 @@ CUT = {
 """Small inputs are scanned in chunks, and their reductions are split."""
 BACK = {**CUT, "looks_back": True}
 """Small rows are scanned in one pass, by programs that look back through windows of three tiles."""
+PRODUCTS = {"products_from": 0, "products_rows": 1}
+"""Few wide rows go to tensor cores."""
+SEARCH = {"search_from": 0, "search_queries": 1, "pairs_chunk": 8}
+"""knn searches groups first, however few the queries, and sums a row's pairs in small chunks."""
+SPLIT = {**SEARCH, "search_span": 32}
+"""It also splits few rows between programs."""
 _LIMITS = {
     "max_tile": (layout, "MAX_TILE"),
     "wide_from": (layout, "WIDE_FROM"),
@@ -52,6 +60,13 @@ _LIMITS = {
     "norm_serial_tiles": (norms, "SERIAL_TILES"),
     "norm_programs": (norms, "PROGRAMS"),
     "norm_cached": (norms, "CACHED"),
+    "products_from": (product_plans, "LEAST_TERMS"),
+    "products_rows": (product_plans, "LEAST_ROWS"),
+    "products_programs": (product_plans, "PROGRAMS"),
+    "search_from": (neighbours, "LEAST_TERMS"),
+    "search_queries": (neighbours, "LEAST_QUERIES"),
+    "search_span": (neighbours, "LEAST_SPAN"),
+    "pairs_chunk": (neighbours, "CHUNK"),
 }
 _DEFAULTS = {name: getattr(*place) for name, place in _LIMITS.items()}
 
@@ -70,7 +85,9 @@ def thinned(cases, count):
 def forget_plans():
     plan.cache.clear()
     for name, module in list(sys.modules.items()):
-        if name.startswith(("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.")):
+        if name.startswith(
+            ("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.", "tritongrad._neighbours.")
+        ):
             for planner in vars(module).values():
                 if hasattr(planner, "cache_clear") and planner.cache_parameters()["maxsize"]:
                     planner.cache_clear()
@@ -175,7 +192,7 @@ def reached(launches):
         if name == "scan":
             whole = "rows" if constants["READS"][0].axis == scans.STEP else "columns"
             names.add((whole, "chunks", "chunks", "look_back")[constants["PHASE"]])
-        elif name == "merge":
+        elif name == "merge" or (name == "ranking" and constants["SOURCE"] == 1):
             names.add("split")
         elif name == "norm":
             a, b = (access.moves for access in constants["ACCESS"][:2])

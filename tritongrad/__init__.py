@@ -3,6 +3,7 @@
 from tritongrad import distributed, nn, strided
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
+from tritongrad._neighbours.nearest import KNN, chamfer, knn
 from tritongrad._routing.calls import record
 from tritongrad._routing.modes import routing
 from tritongrad._routing.release import VERSION as _VERSION
@@ -31,6 +32,7 @@ from tritongrad._views.splitting import (
 __version__ = _VERSION
 
 __all__ = [
+    "KNN",
     "CDist",
     "Chunk",
     "CumMax",
@@ -52,6 +54,7 @@ __all__ = [
     "Unbind",
     "Views",
     "cdist",
+    "chamfer",
     "chunk",
     "cummax",
     "cummaxmin_backward",
@@ -64,6 +67,7 @@ __all__ = [
     "distributed",
     "enabled",
     "index",
+    "knn",
     "linear_scan",
     "logcumsumexp",
     "narrow",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tritongrad._distances import norms, pairwise
+from tritongrad._neighbours import nearest
 from tritongrad._routing.function import Function
 from tritongrad._scans import cumulative, extrema, linear
 from tritongrad._views import diagonals, many, slicing, splitting
@@ -43,4 +44,5 @@ OPS = [
     Op(norms.dist, norms.Dist, _MATRIX * 2, [(2,)]),
     Op(pairwise.cdist, pairwise.CDist, [(200, 40), (120, 40)], [(1,)]),
     Op(pairwise.pdist, pairwise.PDist, [(200, 40)], [(2,)]),
+    Op(nearest.knn, nearest.KNN, [(200, 40), (1200, 40)], [(3,)]),
 ]

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 
 from tritongrad._distances import norms, pairwise
+from tritongrad._neighbours import nearest
+from tritongrad._neighbours.query import Neighbours
 from tritongrad._scans import cumulative, extrema, linear
 from tritongrad._views import diagonals, many, slicing, splitting
 
 __all__ = [
+    "KNN",
     "CDist",
+    "Chamfer",
     "Chunk",
     "CumMax",
     "CumMin",
@@ -265,8 +269,10 @@ class Dist(_Stateless):
 class CDist(_Stateless):
     """`tritongrad.cdist` with fixed arguments."""
 
-    def __init__(self, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> None:
-        super().__init__(p=p, compute_mode=compute_mode)
+    def __init__(
+        self, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary", *, squared: bool = False
+    ) -> None:
+        super().__init__(p=p, compute_mode=compute_mode, squared=squared)
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         return pairwise.cdist(x1, x2, **self._keywords())
@@ -275,8 +281,30 @@ class CDist(_Stateless):
 class PDist(_Stateless):
     """`tritongrad.pdist` with fixed arguments."""
 
-    def __init__(self, p: float = 2.0) -> None:
-        super().__init__(p=p)
+    def __init__(self, p: float = 2.0, *, squared: bool = False) -> None:
+        super().__init__(p=p, squared=squared)
 
     def forward(self, input: Tensor) -> Tensor:
         return pairwise.pdist(input, **self._keywords())
+
+
+class KNN(_Stateless):
+    """`tritongrad.knn` with fixed arguments."""
+
+    def __init__(self, k: int, p: float = 2.0, *, squared: bool = False) -> None:
+        super().__init__(k=k, p=p, squared=squared)
+
+    def forward(
+        self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
+    ) -> Neighbours:
+        return nearest.knn(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+
+
+class Chamfer(_Stateless):
+    """`tritongrad.chamfer` with fixed arguments."""
+
+    def __init__(self, p: float = 2.0, *, squared: bool = False) -> None:
+        super().__init__(p=p, squared=squared)
+
+    def forward(self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None) -> Tensor:
+        return nearest.chamfer(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._distances.problem import Problem
+from tritongrad._routing.checks import precise
 
 
 def difference(a: Tensor, b: Tensor, problem: Problem) -> Tensor:
@@ -21,6 +22,8 @@ def norm(d: Tensor, problem: Problem) -> Tensor:
     """The norm with its reduced dims kept, scaled so that nothing overflows on the way."""
     dims, p = problem.reduced(d.ndim), problem.p
     scale: Tensor | float = 1.0
+    if problem.squared:
+        return d.square().sum(dims, keepdim=True)
     if 0 < abs(p) < 1:
         # These powers cannot leave the range, while a scaled term could, and so could the root of a scaled sum.
         return torch.linalg.vector_norm(d.double(), p, dims, keepdim=True).to(d.dtype)
@@ -34,10 +37,24 @@ def ties(d: Tensor, r: Tensor, problem: Problem) -> Tensor:
     return (d.abs() == r).sum(problem.reduced(d.ndim), keepdim=True, dtype=d.dtype)
 
 
+def squares(a: Tensor, b: Tensor, triangle: bool) -> Tensor:
+    """cdist or pdist squared, with no broadcast difference. The derivatives, of any order, are a matrix product's."""
+    real, wide = precise(a.dtype), torch.float32 if a.is_mps else torch.float64
+    a, b = a.to(wide), b.to(wide)
+    exact = torch.cdist(a.detach(), b.detach(), 2, "donot_use_mm_for_euclid_dist").square()
+    centre = b.detach()[..., :1, :].nan_to_num(0, 0, 0).sum(-2, keepdim=True)
+    a, b = a - centre, b - centre
+    smooth = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2) - 2 * a @ b.mT
+    result = (exact + torch.where(smooth.isfinite(), smooth - smooth.detach(), 0)).to(real)
+    return result[tuple(torch.triu_indices(len(a), len(a), 1, device=a.device))] if triangle else result
+
+
 def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
     """The result, with all that backward needs beside it. It need not be differentiable."""
     a, b, tied = a.to(problem.real), b.to(problem.real), []
-    if problem.triangle:
+    if problem.squared:
+        r = squares(a, b, problem.triangle)
+    elif problem.triangle:
         r = torch.pdist(a, problem.p)
     elif problem.pairs:
         r = torch.cdist(a, b, problem.p, "donot_use_mm_for_euclid_dist")
@@ -48,8 +65,11 @@ def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
     return [r, *tied] if problem.dtype == problem.real else [r.to(problem.dtype), r, *tied]
 
 
-def slope(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, p: float) -> Tensor:
+def slope(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, problem: Problem) -> Tensor:
     """`weight` times the derivative of the norm `r` by each difference."""
+    p = problem.p
+    if problem.squared:
+        return 2 * d * weight
     if p == 1:
         return d.sign() * weight
     if math.isinf(p):
@@ -86,6 +106,6 @@ def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, *norms: Tens
     grad = grad.reshape(r.shape)
     unused = (grad == 0) & ~r.isfinite()  # as when a minimum has passed over it
     d, r = torch.where(unused, 0, d), torch.where(unused, 0, r)
-    each = slope(d, r, tied[0] if tied else None, torch.where(r == 0, 0, grad), problem.p)
+    each = slope(d, r, tied[0] if tied else None, grad if problem.squared else torch.where(r == 0, 0, grad), problem)
     sums = [each.sum_to_size(x.shape) for x in problem.aligned(a, b)]
     return [sums[0].reshape(a.shape).to(a.dtype), (-sums[1]).reshape(b.shape).to(b.dtype)]

@@ -31,9 +31,10 @@ class Norm(Function):
 
     @classmethod
     def plan_forward(cls, problem: Problem, a: Tensor, b: Tensor) -> Run:
-        from tritongrad._distances.plans import plan_norm
+        from tritongrad._distances import plans, product_plans
 
-        return plan_norm(problem, a, b).or_else(functools.partial(cls.by_torch, problem))
+        planner = product_plans.plan_distances if product_plans.suits(problem, a, b) else plans.plan_norm
+        return planner(problem, a, b).or_else(functools.partial(cls.by_torch, problem))
 
     @classmethod
     def by_torch(cls, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -41,13 +42,17 @@ class Norm(Function):
 
     @classmethod
     def plan_backward(cls, problem: Problem, grad: Tensor, *saved: Tensor) -> Run:
-        from tritongrad._distances.plans import plan_gradients
+        from tritongrad._distances import plans, product_plans
 
         def by_torch(grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> list[Tensor]:
             both = formulas.gradients(problem, grad, *problem.as_saved(first, second), *norms)
             return list(itertools.compress(both, problem.wanted))
 
-        run = plan_gradients(problem, grad, *saved).or_else(by_torch)
+        plans.check_saved(problem, grad, *saved)
+        if product_plans.suits(problem, *saved[:2]):
+            run = product_plans.plan_slopes(problem, by_torch, grad, *saved)
+        else:
+            run = plans.plan_gradients(problem, grad, *saved).or_else(by_torch)
         if all(map(Tensor.is_contiguous, saved[2:])):
             return run
         # A saved-tensor hook may hand back any layout.

@@ -1,18 +1,17 @@
 """cdist and pdist. Inductor has no lowering of its own for them, and torch's backward holds an n x m x d buffer."""
 
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritongrad._distances import formulas
 from tritongrad._distances.function import Norm, is_exponent
 from tritongrad._distances.problem import Problem
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._launch.layout import broadcast
-from tritongrad._routing import checks, private
+from tritongrad._routing import checks
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.checks import FLOATS
 from tritongrad._routing.compiled import kept_in_graphs
@@ -27,16 +26,24 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @kept_in_graphs
 class CDist(Norm):
-    """The p-norm distance from each row of one tensor to each row of another, from their differences."""
+    """The p-norm distance from each row of one tensor to each row of another."""
 
     op_name = "cdist"
 
     @staticmethod
-    def apply(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
-        return route(CDist, (x1, x2, p, compute_mode), True)
+    def apply(
+        x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY, squared: bool = False
+    ) -> Tensor:
+        return route(CDist, (x1, x2, p, compute_mode, bool(squared)), True)
 
     @classmethod
-    def reference(cls, a: Tensor, b: Tensor, p: float, mode: str) -> Tensor:
+    def reference(cls, a: Tensor, b: Tensor, p: float, mode: str, squared: bool) -> Tensor:
+        if squared:
+            _check_squared("cdist", p)
+            if mode == _ALWAYS:
+                return torch.cdist(a, b, p, mode).square()
+            dtype = cls.reference(_no_rows(a), _no_rows(b), p, mode, False).dtype
+            return formulas.squares(a, b, False).to(dtype)
         # Only torch's matrix product takes half types.
         if _is_half(a) and _is_half(b) and a.dtype == b.dtype and not _torch_multiplies(a, b, p, mode):
             result = torch.cdist(a.float(), b.float(), p, mode)
@@ -44,7 +51,7 @@ class CDist(Norm):
         return torch.cdist(a, b, p, mode)
 
     @classmethod
-    def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any) -> checks.Verdict:
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any, squared: bool) -> checks.Verdict:
         if obstacle := kernel_obstacle(a):
             return "torch", obstacle
         if a.dtype not in FLOATS or b.dtype not in FLOATS:
@@ -55,22 +62,20 @@ class CDist(Norm):
             return "torch", "the operands are not rows of one length"
         if broadcast(a.shape[:-2], b.shape[:-2]) is None:
             return "torch", "the batches do not broadcast"
-        if not (is_exponent(p) and p >= 0 and mode in (_IF_NECESSARY, _ALWAYS, _NEVER)):
+        if not (_is_valid(p, squared) and mode in (_IF_NECESSARY, _ALWAYS, _NEVER)):
             return "torch", "p or compute_mode is not valid"
-        if _torch_multiplies(a, b, p, mode):
-            # A checkpoint or a compiled graph must take the same path again, whatever the routing then is.
-            sized = sized or torch.compiler.is_dynamo_compiling() or private.saved_tensor_hooks()
-            if mode == _ALWAYS or (sized and _product_is_faster(a.shape, b.shape)):
-                return "torch", "a matrix product is asked for, or is faster"
+        if p == 2 and mode == _ALWAYS:
+            return "torch", "torch's matrix product is asked for"
         return checks.at_any_size(a, b)
 
     @classmethod
-    def outline(cls, a: Tensor, b: Tensor, p: Any, mode: Any) -> tuple[Any, ...]:
+    def outline(cls, a: Tensor, b: Tensor, *unused: Any) -> tuple[Any, ...]:
         return _outline(a.shape, b.shape)
 
     @classmethod
-    def settle(cls, a: Tensor, b: Tensor, p: float, mode: str) -> Problem:
-        return Problem(float(p), checks.autocast_result(a, a.dtype), checks.wanted(a, b), pairs=True)
+    def settle(cls, a: Tensor, b: Tensor, p: float, mode: str, squared: bool) -> Problem:
+        dtype, wanted = checks.autocast_result(a, a.dtype), checks.wanted(a, b)
+        return Problem(float(p), dtype, wanted, pairs=True, squared=squared, products=mode != _NEVER)
 
 
 @kept_in_graphs
@@ -80,36 +85,48 @@ class PDist(Norm):
     op_name, operands = "pdist", 1
 
     @staticmethod
-    def apply(input: Tensor, p: float = 2.0) -> Tensor:
-        return route(PDist, (input, p), True)
+    def apply(input: Tensor, p: float = 2.0, squared: bool = False) -> Tensor:
+        return route(PDist, (input, p, bool(squared)), True)
 
     @classmethod
-    def reference(cls, x: Tensor, p: float) -> Tensor:
+    def reference(cls, x: Tensor, p: float, squared: bool) -> Tensor:
+        if squared:
+            _check_squared("pdist", p)
+            dtype = cls.reference(_no_rows(x), p, False).dtype
+            return formulas.squares(x, x, True).to(dtype)
         if _is_half(x):
-            return cls.reference(x.float(), p).to(checks.autocast_result(x, x.dtype))
+            return cls.reference(x.float(), p, False).to(checks.autocast_result(x, x.dtype))
         if isinstance(x, Tensor) and x.ndim == 2 and x.size(0) == 0:
             # One row has no pairs either, and torch's backward crashes on none.
             x = torch.cat([x, x.new_zeros(1, x.size(1))])
         return torch.pdist(x, p)
 
     @classmethod
-    def choose(cls, sized: bool, x: Tensor, p: Any) -> checks.Verdict:
+    def choose(cls, sized: bool, x: Tensor, p: Any, squared: bool) -> checks.Verdict:
         if obstacle := kernel_obstacle(x):
             return "torch", obstacle
         if x.dtype not in FLOATS:
             return "torch", f"no kernel for {x.dtype}"
         if x.ndim != 2 or x.shape[0] < 2:
             return "torch", "the input is not two rows or more"
-        return checks.at_any_size(x) if is_exponent(p) and p >= 0 else ("torch", "p is not valid")
+        return checks.at_any_size(x) if _is_valid(p, squared) else ("torch", "p is not valid")
 
     @classmethod
-    def outline(cls, x: Tensor, p: Any) -> tuple[bool, bool]:
+    def outline(cls, x: Tensor, *unused: Any) -> tuple[bool, bool]:
         return x.numel() == 0, x.ndim == 2 and x.shape[0] < 2
 
     @classmethod
-    def settle(cls, x: Tensor, p: float) -> Problem:
+    def settle(cls, x: Tensor, p: float, squared: bool) -> Problem:
         gradients = checks.needs_grad(x), False  # each row meets all the others, so the first is the whole of it
-        return Problem(float(p), checks.autocast_result(x, x.dtype), gradients, pairs=True, triangle=True)
+        return Problem(
+            float(p),
+            checks.autocast_result(x, x.dtype),
+            gradients,
+            pairs=True,
+            triangle=True,
+            squared=squared,
+            products=True,
+        )
 
     @classmethod
     def run(cls, plan: Plan, x: Tensor) -> Tensor:
@@ -120,27 +137,45 @@ def _torch_multiplies(a: Tensor, b: Tensor, p: float, mode: str) -> bool:
     return p == 2 and (mode == _ALWAYS or (mode == _IF_NECESSARY and (a.shape[-2] > 25 or b.shape[-2] > 25)))
 
 
-def _product_is_faster(a: Sequence[int], b: Sequence[int]) -> bool:
-    return a[-1] >= 16 and max(math.prod(a) * b[-2], math.prod(b) * a[-2]) >= 1 << 27
+def _is_valid(p: Any, squared: bool) -> bool:
+    return is_exponent(p) and (p == 2 if squared else p >= 0)
+
+
+def _check_squared(op: str, p: Any) -> None:
+    if p != 2:
+        raise RuntimeError(f"{op}(): squared=True needs p=2, but p is {p}")
+
+
+def _no_rows(x: Any) -> Any:
+    """On which torch checks the arguments and picks the dtype, at no cost."""
+    return x.detach()[..., :0, :] if isinstance(x, Tensor) and x.ndim >= 2 else x
 
 
 @functools.lru_cache(64)
 def _outline(a: torch.Size, b: torch.Size) -> tuple[Any, ...]:
     if min(len(a), len(b)) < 2 or 0 in a or 0 in b or a[-1] != b[-1] or broadcast(a[:-2], b[:-2]) is None:
         return a, b
-    return max(a[-2], b[-2]) > 25, _product_is_faster(a, b)
+    return ()
 
 
 def _is_half(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype in _HALVES and x.ndim >= 2
 
 
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY) -> Tensor:
-    """`torch.cdist`: the p-norm distance from each row of `x1` to each row of `x2`. Batch dims broadcast."""
-    return route(CDist, (x1, x2, p, compute_mode))
+def cdist(
+    x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY, *, squared: bool = False
+) -> Tensor:
+    """`torch.cdist`: the p-norm distance from each row of `x1` to each row of `x2`. Batch dims broadcast.
+
+    With `squared`, p must be 2, and the result is the sum of squares.
+    """
+    return route(CDist, (x1, x2, p, compute_mode, bool(squared)))
 
 
 @numpy_keywords
-def pdist(input: Tensor, p: float = 2.0) -> Tensor:
-    """`torch.pdist`: the p-norm distance between each pair of rows, as the upper triangle, row by row."""
-    return route(PDist, (input, p))
+def pdist(input: Tensor, p: float = 2.0, *, squared: bool = False) -> Tensor:
+    """`torch.pdist`: the p-norm distance between each pair of rows, as the upper triangle, row by row.
+
+    With `squared`, p must be 2, and the result is the sum of squares.
+    """
+    return route(PDist, (input, p, bool(squared)))

@@ -201,20 +201,23 @@ def _passes(
     return passes
 
 
-def plan_gradients(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> Launches:
-    """From an incoming gradient and saved tensors like these to the wanted gradients, laid out as the operands."""
-    given, places, real, result = problem.as_saved(first, second), problem.as_saved(1, 2), problem.real, grad.shape
-    shape = broadcast(*problem.aligned_dims(given[0].shape, given[1].shape))
-    # Neither a compiled graph nor a shard has a note of what was saved, so it must agree with the incoming gradient.
+def check_saved(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> None:
+    """Neither a compiled graph nor a shard has a note of what was saved, so it must agree with the gradient."""
+    shape = broadcast(*problem.aligned_dims(*problem.as_saved(first.shape, second.shape)))
     if (
         shape is None
-        or problem.result_shape(shape) != result
+        or problem.result_shape(shape) != grad.shape
         or (problem.pairs and first.shape[-1] != second.shape[-1])
         or any(x.device != grad.device for x in (first, second, *norms))
-        or any(x.shape != result or x.dtype != real for x in norms)
+        or any(x.shape != grad.shape or x.dtype != problem.real for x in norms)
     ):
         raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
 
+
+def plan_gradients(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> Launches:
+    """From an incoming gradient and saved tensors like these to the wanted gradients, laid out as the operands."""
+    given, places, real, result = problem.as_saved(first, second), problem.as_saved(1, 2), problem.real, grad.shape
+    shape = broadcast(*problem.aligned_dims(given[0].shape, given[1].shape)) or ()
     targets = [x if x.is_contiguous() else torch.empty_like(x, device="meta") for x in given]
     stand_ins = _stand_ins(problem, *given, shape)
     gradients = [(tuple(x.shape), x.stride(), x.dtype) for x in compress(targets, problem.wanted)]

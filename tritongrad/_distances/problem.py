@@ -26,6 +26,10 @@ class Problem(NamedTuple):
     """Whether each row of one operand meets each row of the other, in place of their broadcasting as they are."""
     triangle: bool = False
     """Whether the operands are one tensor, and the result only the pairs above the diagonal, row by row."""
+    squared: bool = False
+    """Whether the result is the sum of squares, with no root."""
+    products: bool = False
+    """Whether wide rows may go to tensor cores at p = 2."""
 
     @property
     def real(self) -> torch.dtype:
@@ -45,7 +49,7 @@ class Problem(NamedTuple):
         one, good to about 1e-6, and small "whole" exponents multiply. Below 1, a slope may be out of range.
         """
         count = "count_or_nan" if self.pairs else "count"  # as torch has them
-        special = {0: count, 1: "sum", 2: "square", math.inf: "max", -math.inf: "min"}
+        special = {0: count, 1: "sum", 2: "squared" if self.squared else "square", math.inf: "max", -math.inf: "min"}
         if self.p in special:
             return special[self.p]
         if self.p < 1.001:  # in fp32, anything nearer may be 1

@@ -99,6 +99,8 @@ def accumulate(peak: tl.tensor, total: tl.tensor, size: tl.tensor, p: tl.tensor,
         total += tl.where(size > 0, 1.0, size)
     elif METHOD == "sum":
         total += size
+    elif METHOD == "squared":
+        total += size * size
     else:
         top = leading(peak, size, METHOD)
         if is_extreme(METHOD):
@@ -160,6 +162,8 @@ def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, METHOD
     if METHOD == "square":
         # As in torch, an infinite difference gives NaN even at a weight of zero. A test would slow cdist by a tenth.
         gradient = d / tl.where(norm == 0, 1.0, norm) * tl.where(norm == 0, 0.0, weight)
+    elif METHOD == "squared":
+        gradient = tl.where(weight == 0, 0.0, 2 * weight * d)
     elif is_scaled(METHOD):
         gradient = tl.where(d < 0, -weight, weight)
         if METHOD == "whole":

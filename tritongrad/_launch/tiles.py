@@ -30,6 +30,12 @@ loop: Any = _interpreted_loop if interpreting() else tl.range
 
 
 @triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """`tl.zeros` cannot take a field of a constant in its shape."""
+    return tl.zeros((ROWS, COLUMNS), DTYPE)
+
+
+@triton.jit
 def divide(n: tl.tensor, divisor: tl.tuple) -> tl.tensor:
     """n // size for n >= 0, with `divisor` from `layout.divisor`, or just (size,)."""
     if len(divisor) == 1 or n.dtype == tl.int64:

@@ -96,8 +96,8 @@ TABLE: dict[type, Sharding] = {
     LinearScan: Sharding(scanning, _of_linear_scan),
     Scatter: Sharding(locally, _of_scatter),
     Dist: Sharding(across_ranks, lambda a, b, p, dim, keepdim: _rules.dist_rule(a.shape, b.shape, dim, keepdim)),
-    CDist: Sharding(locally, lambda a, b, p, mode: _rules.cdist_rule(a.shape, b.shape)),
-    PDist: Sharding(locally, lambda x, p: _rules.whole_rule((x.ndim,), 1)),
+    CDist: Sharding(locally, lambda a, b, *options: _rules.cdist_rule(a.shape, b.shape)),
+    PDist: Sharding(locally, lambda x, *options: _rules.whole_rule((x.ndim,), 1)),
 }
 """An op takes the row of its nearest class. With none, DTensor's own op serves it."""
 

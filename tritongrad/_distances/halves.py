@@ -1,0 +1,172 @@
+"""Rows made fit for tensor cores: centred, scaled by a power of two each, and split into two fp16 halves of 11 bits.
+
+Three products of halves then give x.y about as well as fp32 does. The centre is the mean of a sample, which takes most
+of the cancellation out of |x|^2 + |y|^2 - 2 x.y. Any centre gives right results: a poor one only sends more pairs to
+direct differences.
+
+A row that cannot be split gets halves of zero. Its square is inf if it is padding or not finite, and -inf if it is
+too large or too small.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritongrad._distances import rows
+from tritongrad._distances.rows import Sides, chosen, length_of, load_columns
+from tritongrad._launch.layout import cdiv
+from tritongrad._launch.steps import Steps
+from tritongrad._launch.tiles import loop, zeros
+
+INF = tl.constexpr(float("inf"))
+SAMPLE, ROWS = tl.constexpr(64), tl.constexpr(16)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def exponent_of(x: tl.tensor) -> tl.tensor:
+    """For x >= 0."""
+    return (x.to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def halved(x: tl.tensor) -> tl.tuple:
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """total + a @ b, from the halves of each. Tensor cores truncate their sums, so the small terms go first."""
+    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], total)))
+
+
+@triton.jit
+def load_halves(base: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """From a buffer of chunks x rows x 2 x COLUMNS. `first` counts rows through all the chunks."""
+    tile = tl.multiple_of(base + first * (2 * COLUMNS), 16)
+    offsets = tl.arange(0, COUNT)[:, None] * (2 * COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    return tl.load(tile + offsets), tl.load(tile + offsets + COLUMNS)
+
+
+@triton.jit
+def load_run(base: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Scales or squares."""
+    return tl.load(tl.multiple_of(base + first, 16) + tl.arange(0, COUNT))
+
+
+@triton.jit
+def row_at(position: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    """Rows are stored so that `group` tiles in a row hold consecutive rows in each of their GROUPS places."""
+    tile = position // GROUPS
+    return (tile // group * GROUPS + position % GROUPS) * group + tile % group
+
+
+@triton.jit
+def centre_kernel(
+    ptrs: tl.tuple,
+    fields: tl.tuple,
+    FORM: tl.constexpr,
+    LENGTHS: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """`ptrs` are the rows, the centres and any lengths."""
+    sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
+    chunks = tl.cdiv(sides.width, FORM.columns)
+    batch, chunk = program // chunks, program % chunks
+    length = length_of(ptrs, LENGTHS, batch, sides.rows[0])
+    sample = (tl.arange(0, SAMPLE) * length // SAMPLE)[:, None]
+    x = load_columns(ptrs, sides, chosen(sides, batch, sample, sample < length, 0), chunk, 0, FORM, ALIGNED)
+    centre = tl.sum(tl.where(tl.abs(x) < INF, x / SAMPLE, 0.0), 0)
+    tl.store(ptrs[1] + program * FORM.columns + tl.arange(0, FORM.columns), centre)
+
+
+@triton.jit
+def halves_kernel(
+    ptrs: tl.tuple,
+    fields: tl.tuple,
+    padded: tl.tensor,
+    centre_stride: tl.tensor,
+    group: tl.tensor,
+    GROUPS: tl.constexpr,
+    FORM: tl.constexpr,
+    LENGTHS: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """`ptrs` are the rows, the centres, the halves, the scales, the squares and any lengths."""
+    sides, first = Sides(*fields), tl.program_id(0).to(INDEX) * ROWS
+    batch, chunks = first // padded, tl.cdiv(sides.width, FORM.columns)
+    positions = (first % padded + tl.arange(0, ROWS))[:, None]
+    numbers = row_at(positions, group, GROUPS)
+    own = chosen(sides, batch, numbers, numbers < length_of(ptrs, LENGTHS, batch, sides.rows[0]), 0)
+    columns = tl.arange(0, FORM.columns)[None, :]
+    centres = ptrs[1] + batch * centre_stride + columns
+
+    squares = zeros(ROWS, FORM.columns, tl.float32)
+    for chunk in loop(chunks):
+        x = load_columns(ptrs, sides, own, chunk, 0, FORM, ALIGNED)
+        centred = x - tl.load(centres + chunk * FORM.columns)
+        squares += tl.where(tl.abs(x) < INF, centred * centred, float("nan"))
+    square = tl.sum(squares, 1, keep_dims=True)
+    tame = own.wanted & (square <= 2.0**60) & ((square >= 2.0**-60) | (square == 0))
+    exponent = tl.where(tame & (square > 0), (exponent_of(square) >> 1) - 13, 0)
+    tl.store(ptrs[3] + batch * padded + positions, power_of_two(exponent))
+    square = tl.where(tame, square, tl.where(own.wanted & (square == square), -INF, INF))
+    tl.store(ptrs[4] + batch * padded + positions, square)
+
+    for chunk in loop(chunks):
+        centred = load_columns(ptrs, sides, own, chunk, 0, FORM, ALIGNED) - tl.load(centres + chunk * FORM.columns)
+        high, low = halved(tl.where(tame, centred * power_of_two(-exponent), 0.0))
+        tile = tl.multiple_of(ptrs[2] + ((batch * chunks + chunk) * padded + first % padded) * (2 * FORM.columns), 16)
+        places = tile + tl.arange(0, ROWS)[:, None] * (2 * FORM.columns) + columns
+        tl.store(places, high)
+        tl.store(places + FORM.columns, low)
+
+
+class Wanted(NamedTuple):
+    """How one operand is to be split."""
+
+    x: Tensor
+    number: int
+    padded: int
+    """Its rows, in whole tiles."""
+    lengths: int | None = None
+    """The number of that tensor."""
+    group: int = 1
+    groups: int = 1
+
+
+def plan_halves(steps: Steps, columns: int, *operands: Wanted) -> list[int]:
+    """Each operand's halves, scales and squares, in chunks of `columns`, around a centre that the last one gives."""
+
+    def alone(x: Tensor, lengths: int | None, at: int) -> tuple[tuple[Any, ...], list[int], dict[str, Any]]:
+        form = rows.Form(tl.constexpr("square"), tl.float32, columns, (rows.vector_of(x),))
+        constants = {"FORM": form, "LENGTHS": None if lengths is None else at}
+        return rows.sides_of(x, x, tuple(x.shape[:-2])), [] if lengths is None else [lengths], constants
+
+    last = operands[-1]
+    chunks, apart = cdiv(last.x.shape[-1], columns), all(each.x.shape[:-2] == last.x.shape[:-2] for each in operands)
+    count = math.prod(last.x.shape[:-2]) if apart else 1  # batches that broadcast share one centre
+    centres, (fields, lengths, constants) = (
+        steps.buffer((count, chunks, columns), torch.float32),
+        alone(last.x, last.lengths, 2),
+    )
+    steps.launch(centre_kernel, count * chunks, (last.number, centres, *lengths), fields, **constants)
+    made: list[int] = []
+    for x, number, padded, length, group, groups in operands:
+        batches, (fields, lengths, constants) = math.prod(x.shape[:-2]), alone(x, length, 5)
+        made.append(steps.buffer((batches, chunks, padded, 2, columns), torch.float16))
+        made += [steps.buffer((batches, padded), torch.float32) for _ in range(2)]
+        tensors, scalars = (number, centres, *made[-3:], *lengths), (fields, padded, chunks * columns * apart, group)
+        steps.launch(halves_kernel, batches * padded // ROWS.value, tensors, *scalars, GROUPS=groups, **constants)
+    return made

@@ -1,0 +1,213 @@
+"""knn and chamfer. Their plans import the kernels, and so Triton, on first use."""
+
+import functools
+import math
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongrad._distances.function import is_exponent
+from tritongrad._launch.compiler import KernelFailure, kernel_obstacle
+from tritongrad._neighbours import formulas
+from tritongrad._neighbours.query import Neighbours, Query, batch_of, fault_in
+from tritongrad._routing import checks
+from tritongrad._routing.compiled import kept_in_graphs
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, Run
+from tritongrad._routing.router import route
+
+MOST = 64
+"""The largest k that the kernels serve. What a query keeps must fit in registers."""
+_ROWS = 1 << 30
+"""The kernels number rows in 32 bits."""
+
+
+@kept_in_graphs
+class KNN(Function):
+    """The k rows of one tensor that are nearest each row of another, with no matrix of distances.
+
+    Forward saves the operands and its own results, the distances unrounded.
+    """
+
+    op_name, operands, optional, saves, Settings = "knn", 4, 2, True, Query
+
+    @staticmethod
+    def apply(
+        x: Tensor,
+        y: Tensor,
+        k: int,
+        p: float = 2.0,
+        squared: bool = False,
+        x_lengths: Tensor | None = None,
+        y_lengths: Tensor | None = None,
+    ) -> Neighbours:
+        return route(KNN, (x, y, x_lengths, y_lengths, k, p, bool(squared)), True)
+
+    @classmethod
+    def reference(cls, *args: Any) -> Neighbours:
+        if (fault := fault_in("knn", *args)) is not None:
+            raise fault
+        return Neighbours(*formulas.nearest(cls.settle(*args), *cls.given(args))[:2])
+
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, y: Tensor, *args: Any) -> checks.Verdict:
+        if obstacle := kernel_obstacle(x) or kernel_obstacle(y):
+            return "torch", obstacle
+        if fault_in("knn", x, y, *args) is not None:
+            return "torch", "the arguments are not valid"
+        if args[2] > MOST or not is_exponent(args[3]) or _too_many(x, y):
+            return "torch", "no kernel for so many rows, or such a k or p"
+        return checks.at_any_size(x, y)
+
+    @classmethod
+    def settle(cls, x: Tensor, y: Tensor, x_lengths: Any, y_lengths: Any, k: int, p: float, squared: bool) -> Query:
+        padded = x_lengths is not None, y_lengths is not None
+        return Query(int(k), float(p), squared, checks.autocast_result(x, x.dtype), *padded, checks.wanted(x, y))
+
+    @classmethod
+    def outline(cls, x: Tensor, y: Tensor, *args: Any) -> tuple[bool, ...]:
+        valid = fault_in("knn", x, y, *args) is None
+        return x.numel() == 0, y.numel() == 0, valid, valid and _too_many(x, y)
+
+    @classmethod
+    def by_torch(cls, query: Query, *operands: Tensor) -> list[Tensor]:
+        return formulas.nearest(query, *operands)[: len(query.dtypes())]
+
+    @classmethod
+    def plan_forward(cls, query: Query, *operands: Tensor) -> Run:
+        from tritongrad._neighbours.plans import plan_search
+
+        run = plan_search(query, *operands).or_else(functools.partial(cls.by_torch, query))
+        if all(map(Tensor.is_contiguous, operands[2:])):
+            return run
+        return lambda x, y, *lengths: run(x, y, *[each.contiguous() for each in lengths])
+
+    @classmethod
+    def plan_backward(cls, query: Query, grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> Run:
+        from tritongrad._neighbours.plans import plan_gradient
+
+        # A compiled graph has no note of what was saved, so that must agree with the incoming gradient.
+        if (
+            grad.shape != (*batch_of(x, y), x.shape[-2], query.k)
+            or x.shape[-1] != y.shape[-1]
+            or any(each.device != grad.device for each in (x, y, *results))
+            or [(each.shape, each.dtype) for each in results]
+            != [(grad.shape, query.problem.real), (grad.shape, torch.int64)]
+        ):
+            raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
+        sides = [plan_gradient(query, side, x, y, grad, *results) for side in compress((0, 1), query.wanted)]
+
+        def run(grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> list[Tensor]:
+            dense = [each.contiguous() for each in (grad, *results)]
+            try:
+                return [side(x, y, *dense)[0] for side in sides]
+            except KernelFailure:
+                both = formulas.gradients(query, grad, x, y, results[1])
+                return [each.contiguous() for each in compress(both, query.wanted)]
+
+        return run
+
+    @classmethod
+    def empty_results(cls, query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> list[Tensor]:
+        shape = *torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], query.k
+        return [x.new_empty(shape, dtype=dtype) for dtype in query.dtypes()]
+
+    @classmethod
+    def empty_gradients(cls, query: Query, grad: Tensor, *saved: Tensor) -> list[Tensor]:
+        return [each.new_empty(each.shape) for each in compress(saved[:2], query.wanted)]
+
+    @classmethod
+    def run(cls, plan: Plan, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Neighbours:
+        operands = (
+            _with_batches(x, x_lengths),
+            _with_batches(y, y_lengths),
+            *[each for each in (x_lengths, y_lengths) if each is not None],
+        )
+        return Neighbours(*(cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[:2])
+
+    @staticmethod
+    def forward(ctx: Any, *operands_and_plan: Any) -> Sequence[Tensor]:
+        x, y, *lengths, plan = operands_and_plan
+        distances, indices, *unrounded = plan.forward(x, y, *lengths)
+        plan.keep(ctx, x, y, *unrounded or [distances], indices)
+        return distances, indices
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
+        plan, query, (x, y, distances, indices) = ctx.plan, ctx.plan.settings, ctx.saved_tensors
+        if grad is None:
+            return (None,) * 5
+        if query.p == 0:
+            results = [torch.zeros_like(x), torch.zeros_like(y)]
+        else:
+            results = plan.backward(ctx, grad, x, y, distances, indices) or formulas.gradients(
+                query, grad, x, y, indices
+            )
+        return results[0] if query.wanted[0] else None, results[-1] if query.wanted[1] else None, None, None, None
+
+
+def _too_many(x: Tensor, y: Tensor) -> bool:
+    return math.prod(batch_of(x, y)) * max(x.shape[-2], y.shape[-2]) >= _ROWS
+
+
+def _with_batches(rows: Tensor, lengths: Tensor | None) -> Tensor:
+    """Rows that all batches share may still have a length in each."""
+    return rows if lengths is None or lengths.shape == rows.shape[:-2] else rows.expand(*lengths.shape, -1, -1)
+
+
+def knn(
+    x: Tensor,
+    y: Tensor,
+    k: int,
+    p: float = 2.0,
+    *,
+    squared: bool = False,
+    x_lengths: Tensor | None = None,
+    y_lengths: Tensor | None = None,
+) -> Neighbours:
+    """The distances and indices of the `k` rows of `y` nearest each row of `x`, nearest first. Batch dims broadcast.
+
+    The lower index wins a tie, and NaN comes last. The lengths say how many rows of each batch are real. Where there is
+    no neighbour, the distance is inf and the index -1.
+    """
+    return route(KNN, (x, y, x_lengths, y_lengths, k, p, bool(squared)))
+
+
+def _mean_nearest(
+    x: Tensor, y: Tensor, p: float, squared: bool, x_lengths: Tensor | None, y_lengths: Tensor | None
+) -> Tensor:
+    distances, indices = knn(x, y, 1, p, squared=squared, x_lengths=x_lengths, y_lengths=y_lengths)
+    real = checks.precise(distances.dtype)
+    if x_lengths is None:
+        return distances.mean((-2, -1), dtype=real)
+    count, total = (
+        x_lengths.long().clamp(0, x.shape[-2]),
+        distances.masked_fill(indices < 0, 0).sum((-2, -1), dtype=real),
+    )
+    mean = total / count.clamp(min=1)
+    return mean if y_lengths is None else mean.masked_fill((count > 0) & (y_lengths <= 0), math.inf)
+
+
+def chamfer(
+    x: Tensor,
+    y: Tensor,
+    p: float = 2.0,
+    *,
+    squared: bool = False,
+    x_lengths: Tensor | None = None,
+    y_lengths: Tensor | None = None,
+) -> Tensor:
+    """For each batch, the mean distance from a row of `x` to its nearest in `y`, plus the same from `y` to `x`.
+
+    The keywords are those of `knn`. Two clouds of length 0 are 0 apart, and one is inf from any other.
+    """
+    for sides in ((x, y, x_lengths, y_lengths), (y, x, y_lengths, x_lengths)):
+        if (fault := fault_in("chamfer", *sides, 1, p, squared)) is not None:
+            raise fault
+    total = _mean_nearest(x, y, p, squared, x_lengths, y_lengths) + _mean_nearest(
+        y, x, p, squared, y_lengths, x_lengths
+    )
+    return total.to(checks.autocast_result(x, x.dtype))
