@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CUT, TUNED, as_tuple, log_launches, set_limits
+from support import CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_launches, set_limits
 
 import tritongrad
 from tritongrad._ops import OPS
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+"""The consumer cards run code like that for sm_80, and have the least."""
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -45,6 +47,11 @@ def _packed(scan):
     return lambda *args, **kwargs: scan(*args, resets=args[-2].detach() > 2, **kwargs)
 
 
+def _padded_knn(x, y, *args):
+    lengths = torch.tensor([7, 200], device=x.device)
+    return tritongrad.knn(x, y, *args, x_lengths=lengths, y_lengths=lengths)
+
+
 # No size fills its tiles, so every mask matters.
 EACH_KERNEL = [
     step(_primitives, [(70, 70)], dtype=bf16, backward=False),
@@ -57,6 +64,9 @@ EACH_KERNEL = [
     step(tritongrad.cummax, [(3, 150_004)], 1, backward=False),
     step(tritongrad.dist, [(300, 132), (132,)], dtype=bf16),
     step(_packed(tritongrad.linear_scan), [(36,), (3, 70, 36)], 1, dtype=bf16, initial=0.5),
+    step(tritongrad.cdist, [(70, 20), (131, 20)], tiles=PRODUCTS),
+    step(tritongrad.knn, [(9, 3), (301, 3)], 5, tiles=SPLIT),
+    step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, backward=False, tiles=SEARCH),
 ]
 EACH_OPERATOR = [
     step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),
@@ -81,6 +91,9 @@ EACH_OPERATOR = [
     step(tritongrad.cdist, [(40, 24), (50, 24)], 0, backward=False),
     step(tritongrad.pdist, [(40, 24)], 1),
     step(tritongrad.pdist, [(40, 3)], 3, dtype=f16, tiles={"wide_from": 0}),
+    step(tritongrad.cdist, [(40, 3), (50, 3)], squared=True, backward=False),
+    step(_padded_knn, [(2, 9, 70), (2, 301, 70)], 2, backward=False, tiles=SEARCH),
+    step(_padded_knn, [(2, 9, 11), (2, 301, 11)], 2, inf, dtype=f64, backward=False, tiles=SEARCH),
     # Tile axes of 1, along which the compiler turns tensors into scalars.
     step(tritongrad.split, [(5, 1)], 1, 1),
     step(tritongrad.cumsum, [(1,)], 0, backward=False),
@@ -124,11 +137,12 @@ def compile_all(target):
     combines = {x for name, x in (vars(operators) | vars(affine)).items() if name.startswith("_combine")}
     assert {each.kernel.function.__name__ for each in launches} == kernels, kernels
     assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 4 and len(seen("INDEX")) == 2
-    assert seen("METHOD") == {problem.method for problem in problems}
+    assert seen("METHOD") == {problem.method for problem in problems} | {"squared"}
     variants = dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches))
     for variant in variants:
         print(variant.kernel.__name__, flush=True)
-        assert variant.compile(GPUTarget(*TARGETS[target])).kernel
+        compiled = variant.compile(GPUTarget(*TARGETS[target]))
+        assert compiled.kernel and compiled.metadata.shared <= SHARED_MEMORY[target]
 
 
 if __name__ == "__main__":

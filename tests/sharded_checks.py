@@ -577,6 +577,7 @@ def fsdp_over_tensor_parallel_shards(mesh):
 WITH_KERNELS = {name: entry[:2] for name, entry in UNARY.items()} | {
     "dist": (lambda x: tg.dist(x, x.cos()), lambda x: torch.dist(x, x.cos())),
     "cdist": (lambda x: tg.cdist(x, x.cos()), lambda x: torch.cdist(x, x.cos())),
+    "knn": (lambda x: tg.knn(x, x.cos(), 2), lambda x: torch.cdist(x, x.cos()).topk(2, largest=False)),
 }
 
 

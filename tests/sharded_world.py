@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import sharded_checks
+import sharded_neighbours  # noqa: F401
 import sharded_scans  # noqa: F401
 import torch
 import torch.distributed as c10d

@@ -203,7 +203,7 @@ def test_real_sizes_are_exact_and_repeatable(data, width, k, rig):
 def test_memory_is_linear_and_the_gpu_is_filled(shapes, k, launches, device):
     x, y = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
     torch.cuda.reset_peak_memory_stats()
-    distances, indices = tritongrad.knn(x, y, k)
+    distances = tritongrad.knn(x, y, k).distances
     grads = torch.autograd.grad(distances, [x, y], distances)
     assert grads and torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 128 << 20
     assert max(each.programs for each in launches if "pairs" not in each.kernel.function.__name__) >= 1024

@@ -17,6 +17,7 @@ if not c10d.is_available():
     pytest.skip("this torch has no torch.distributed", allow_module_level=True)
 
 import sharded_checks
+import sharded_neighbours  # noqa: F401
 import sharded_scans  # noqa: F401
 
 HERE = Path(__file__).parent

@@ -20,7 +20,7 @@ from tritongrad._launch.steps import Steps
 from tritongrad._routing.plan import Run
 
 # Measured on an H100. A tile must fit the 99 KiB of shared memory that the smaller cards have.
-LEAST_TERMS, LEAST_ROWS, LEAST_WIDTH = 1 << 27, 32, 16
+LEAST_TERMS, LEAST_ROWS, LEAST_WIDTH = 1 << 28, 32, 16
 """A smaller problem is done sooner by direct differences, which need fewer launches."""
 DISTANCES = Tile(128, 64, 32, 4, 3)
 SLOPES = Tile(64, 64, 128, 4, 2)

@@ -17,7 +17,7 @@ from tritongrad._routing import checks
 from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
-from tritongrad._routing.router import route
+from tritongrad._routing.router import any_dtensor, route
 
 MOST = 64
 """The largest k that the kernels serve. What a query keeps must fit in registers."""
@@ -177,17 +177,14 @@ def knn(
 
 
 def _mean_nearest(
-    x: Tensor, y: Tensor, p: float, squared: bool, x_lengths: Tensor | None, y_lengths: Tensor | None
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, p: float, squared: bool
 ) -> Tensor:
     distances, indices = knn(x, y, 1, p, squared=squared, x_lengths=x_lengths, y_lengths=y_lengths)
     real = checks.precise(distances.dtype)
     if x_lengths is None:
-        return distances.mean((-2, -1), dtype=real)
-    count, total = (
-        x_lengths.long().clamp(0, x.shape[-2]),
-        distances.masked_fill(indices < 0, 0).sum((-2, -1), dtype=real),
-    )
-    mean = total / count.clamp(min=1)
+        return distances.sum((-2, -1), dtype=real) / x.shape[-2]
+    count = x_lengths.long().clamp(0, x.shape[-2])
+    mean = distances.masked_fill(indices < 0, 0).sum((-2, -1), dtype=real) / count.clamp(min=1)
     return mean if y_lengths is None else mean.masked_fill((count > 0) & (y_lengths <= 0), math.inf)
 
 
@@ -204,10 +201,12 @@ def chamfer(
 
     The keywords are those of `knn`. Two clouds of length 0 are 0 apart, and one is inf from any other.
     """
-    for sides in ((x, y, x_lengths, y_lengths), (y, x, y_lengths, x_lengths)):
+    directions = (x, y, x_lengths, y_lengths), (y, x, y_lengths, x_lengths)
+    for sides in directions:
         if (fault := fault_in("chamfer", *sides, 1, p, squared)) is not None:
             raise fault
-    total = _mean_nearest(x, y, p, squared, x_lengths, y_lengths) + _mean_nearest(
-        y, x, p, squared, y_lengths, x_lengths
-    )
+    there, back = (_mean_nearest(*sides, p, squared) for sides in directions)
+    total = there + back
+    if any_dtensor((total,)):
+        total = total.clamp(min=0)  # only to finish a sum that is pending between the ranks, as `.item()` would not
     return total.to(checks.autocast_result(x, x.dtype))

@@ -19,21 +19,21 @@ from tritongrad._neighbours.search import Blocks, Tile
 from tritongrad._routing.plan import Run
 
 # Measured on an H100. A tile must fit the 99 KiB of shared memory that the smaller cards have.
-POINTS, NARROW, WIDE = Tile(16, 32, 1), Tile(8, 32, 1), Tile(16, 128, 1)
+POINTS, NARROW, WIDE = Tile(8, 128, 1), Tile(4, 128, 1), Tile(16, 128, 1)
 """For direct differences, up to 4 columns, up to `rows.NARROW`, and beyond."""
-HELD, STREAMED = Tile(128, 64, 4, 64, 3), Tile(128, 64, 4, 32, 3)
+HELD, STREAMED = Tile(128, 64, 4, 64, 3), Tile(64, 128, 4, 32, 3)
 """On tensor cores, where the queries are one chunk of columns, and where they are more."""
-GROUP, PRODUCTS_GROUP = 32, 16
-"""The most rows in a group. Larger ones make the search cheaper, and the ranking dearer."""
+GROUP, CONTEST = 32, 6
+"""The most rows in a group, and how many terms the ranking takes in the time of one group's contest in the search."""
 SPARE = 3
 """How many more groups than k a search on tensor cores keeps, so that their bound clears the k-th distance."""
-WARPS = 2048
+WARPS = 1024
 """The rows are split until so many warps have work ..."""
 MERGED, LEAST_SPAN = 4096, 1024
 """... but a query has at most so many candidates from its splits, each of which has at least so many rows."""
 LEAST_QUERIES, LEAST_TERMS = 8, 1 << 22
 """Below either, ranking every row is quicker than searching first."""
-RANKED, RANKED_COLUMNS = 32, 32
+RANKED, RANKED_COLUMNS = 32, 16
 """The tile in which one query meets its candidates."""
 CHUNK = 128
 """How many pairs of one row are summed beforehand."""
@@ -81,11 +81,12 @@ class _Planner:
         if splits > 1:
             self.rank(ranking.LISTED, written, 1, self.y.shape[-2], splits * k)
 
-    def blocks(self, tile: Tile, most: int, kept: int) -> tuple[Blocks, int, int]:
+    def blocks(self, tile: Tile, kept: int) -> tuple[Blocks, int, int]:
         """The blocks, the programs that search them, and the buffer of the groups that they keep."""
         count, tiles = self.y.shape[-2], self.batches * cdiv(self.x.shape[-2], tile.queries)
         splits = _splits(tiles * tile.warps, count, self.query.k)
-        most = max(min(most, math.isqrt(count // splits // kept)), 1)
+        # Larger groups make the search cheaper, and the ranking dearer.
+        most = max(min(GROUP, math.isqrt(CONTEST * count // (splits * kept * self.x.shape[-1]))), 1)
         share = cdiv(count, splits * tile.groups * most)
         group = cdiv(count, splits * tile.groups * share)
         blocks = cdiv(count, group * tile.groups)
@@ -100,7 +101,7 @@ class _Planner:
         tile = POINTS if width <= 4 else NARROW if width <= rows.NARROW else WIDE
         if self.problem.real == torch.float64 or self.query.k > 32:  # for the registers
             tile = replace(tile, queries=tile.queries // 2)
-        sizes, programs, groups = self.blocks(tile, GROUP, self.query.k)
+        sizes, programs, groups = self.blocks(tile, self.query.k)
         own, lengths = math.prod(y.shape[:-2]), [at for at in self.lengths[1:] if at is not None]
         packed, alone = (
             self.steps.buffer((own, sizes.padded, width), self.problem.real),
@@ -134,8 +135,8 @@ class _Planner:
         width = self.x.shape[-1]
         tile = replace(HELD, columns=max(power_of_two(width), 16)) if width <= HELD.columns else STREAMED
         if self.query.k + SPARE > 32:  # for the registers
-            tile = replace(tile, queries=64, warps=4)
-        sizes, programs, groups = self.blocks(tile, PRODUCTS_GROUP, self.query.k + SPARE)
+            tile = replace(tile, queries=64)
+        sizes, programs, groups = self.blocks(tile, self.query.k + SPARE)
         padded = cdiv(self.x.shape[-2], tile.queries) * tile.queries
         operands = (
             Wanted(self.x, 0, padded, self.lengths[0]),
@@ -182,7 +183,7 @@ def plan_gradient(query: Query, side: int, *read: Tensor) -> Run:
     form, dtypes = rows.form_of(problem, 64, x, y), [each.dtype for each in read]
 
     def launch(steps: Steps, whose: Any, count: int, *tensors: int) -> None:
-        lanes = 1 if whose is gradients.QUERIES else 8
+        lanes = 1 if whose is gradients.QUERIES or pairs < count else 8
         tile = max(min(1024 // form.columns, 128) // lanes, 1)
         shape = {"WHOSE": whose.value, "SIDE": side, "ROWS": tile, "PAIRS": lanes, "CHUNK": CHUNK, "FORM": form}
         programs = cdiv(count, tile) * cdiv(width, form.columns)

@@ -31,8 +31,13 @@ def _made_up(x: Tensor, frame: Frame) -> Tensor:
     return torch.cat([x.flatten()[:0, None], x.new_zeros(math.prod(shape), 1)]).view(shape)
 
 
+def like(result: Any, results: Sequence[Tensor]) -> Any:
+    """The `results` in a tuple of the kind of `result`. torch's own named tuples take one sequence."""
+    return getattr(result, "_make", type(result))(results)
+
+
 def by_rule(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], args: Sequence[Any]) -> Any:
-    """`run(*operands, *args)`. Every axis that `rule` lets stay sharded must be an axis of the outputs."""
+    """`run(*operands, *args)`, which must itself reduce over any axis that stays sharded and is not the outputs'."""
     inputs, outputs = _layouts.forward(rule, operands)
     sides = frames(operands, inputs)
     shards = list(map(unwrap, operands, sides))
@@ -57,7 +62,7 @@ def by_rule(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], ar
             if label in empty:
                 local = local.narrow(axis, 0, 0)
         results.append(wrap(local, Frame(operands[0].device_mesh, shape, placements, placements)))
-    return results[0] if isinstance(result, Tensor) else type(result)(results)
+    return results[0] if isinstance(result, Tensor) else like(result, results)
 
 
 def locally(function: type[Function], run: Callable[..., Any], rule: Callable[..., Rule], *args: Any) -> Any:

@@ -36,4 +36,4 @@ def without_shards(run: Callable[..., Any], operands: Sequence[DTensor | None], 
     given = [x for x in operands if x is not None]
     if isinstance(outline, Tensor):
         return _Empty.apply([outline], *given)[0]
-    return type(outline)(_Empty.apply(list(outline), *given))
+    return like(outline, _Empty.apply(list(outline), *given))

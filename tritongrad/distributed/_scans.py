@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial
 
-from tritongrad._launch.layout import broadcast, cdiv
+from tritongrad._launch.layout import broadcast
 from tritongrad._scans import recurrence, trees
 from tritongrad._scans.common import fault_in_resets, positions, result_of
 from tritongrad._scans.cumulative import CumProd, CumSum, Cumulative
@@ -21,34 +20,21 @@ from tritongrad._scans.extrema import Extremum, cummax
 from tritongrad._scans.linear import LinearScan
 from tritongrad._scans.trees import Axis, Monoid, Words
 from tritongrad.distributed import _layouts
-from tritongrad.distributed._boundary import Frame, outline_of, unwrap, wrap
+from tritongrad.distributed._boundary import outline_of
 from tritongrad.distributed._local import by_rule
+from tritongrad.distributed._parts import Part, part_of
 from tritongrad.distributed._rule import Rule
 
 
 class _Line(NamedTuple):
     """This rank's part of the scanned axis."""
 
-    mesh: DeviceMesh
-    mesh_dims: list[int]
+    part: Part
     dim: int
     reverse: bool
-    rank: int
-    ranks: int
-    start: int
-    length: int
 
     def last(self, x: Tensor) -> Tensor:
         return x.narrow(self.dim, 0 if self.reverse else -1, 1)
-
-    def _exchanged(self, state: Tensor) -> Tensor:
-        """Every rank's `state`, along `dim`. Nothing crosses the other mesh dimensions, so they count as replicated."""
-        shape = [self.ranks if dim == self.dim else size for dim, size in enumerate(state.shape)]
-        own, whole, partial = (
-            tuple([each if at in self.mesh_dims else Replicate() for at in range(self.mesh.ndim)])
-            for each in (Shard(self.dim), Replicate(), Partial())
-        )
-        return unwrap(wrap(state, Frame(self.mesh, shape, own, own)), Frame(self.mesh, shape, whole, partial))
 
     def carry(self, monoid: Monoid, last: Words, resets: Tensor | None, first: Words = ()) -> Words:
         """The state with which this shard begins, from each rank's `last` and the state before the `first` step.
@@ -57,11 +43,11 @@ class _Line(NamedTuple):
         """
         words = [*last] if resets is None else [*last, resets.any(self.dim, keepdim=True).to(last[0].dtype)]
         packed = torch.stack(torch.broadcast_tensors(*words), -1)
-        empty = torch.full((), self.length == 0, device=packed.device)
-        gathered = self._exchanged(torch.cat([packed, empty.to(packed.dtype).expand_as(packed[..., :1])], -1))
-        *words, empty = gathered.unbind(-1)
+        empty = torch.full((), self.part.length == 0, device=packed.device)
+        packed = torch.cat([packed, empty.to(packed.dtype).expand_as(packed[..., :1])], -1)
+        *words, empty = self.part.exchanged(packed, self.dim, Partial()).unbind(-1)
         ranks = positions(empty, self.dim)
-        ignored = (empty != 0) | (ranks <= self.rank if self.reverse else ranks >= self.rank)
+        ignored = (empty != 0) | (ranks <= self.part.rank if self.reverse else ranks >= self.part.rank)
         state, cuts = monoid.blanked(ignored, words[: len(last)]), [(x != 0) & ~ignored for x in words[len(last) :]]
         carry = [self.last(x) for x in Axis(self.dim, self.reverse, *cuts).scan(monoid, *state)]
         if first:
@@ -79,15 +65,8 @@ class _Line(NamedTuple):
 
 def _line(rule: Rule, operands: Sequence[DTensor], length: int, dim: int, reverse: bool) -> _Line | None:
     """None if the axis is whole on each rank."""
-    mesh, placements = operands[0].device_mesh, _layouts.forward(rule, operands)[1][0]
-    mesh_dims = [at for at, each in enumerate(placements) if each.is_shard(dim)]
-    rank, ranks, start = 0, 1, 0
-    for at in mesh_dims:
-        own, count = mesh.get_local_rank(at), mesh.size(at)
-        skipped = min(own * cdiv(length, count), length)
-        rank, ranks, start = rank * count + own, ranks * count, start + skipped
-        length = min(cdiv(length, count), length - skipped)
-    return _Line(mesh, mesh_dims, dim, reverse, rank, ranks, start, length) if mesh_dims else None
+    part = part_of(operands[0].device_mesh, _layouts.forward(rule, operands)[1][0], dim, length)
+    return _Line(part, dim, reverse) if part.mesh_dims else None
 
 
 def _along_dim(resets: Tensor | None, like: Tensor, dim: int) -> Tensor | None:
@@ -121,7 +100,10 @@ def _extremum(
     resets = _along_dim(mask, x, line.dim)
     values, indices = run(x, resets, dim, reverse, True, False)
     values = trees.widened(values)
-    monoid, state = trees.extremum(values.dtype, function.largest), (values, (indices + line.start).to(values.dtype))
+    monoid, state = (
+        trees.extremum(values.dtype, function.largest),
+        (values, (indices + line.part.start).to(values.dtype)),
+    )
     values, indices = line.continued(monoid, line.carry(monoid, list(map(line.last, state)), resets), state, resets)
     values = result_of(values, dtype)
     return function.result_type((values, indices.long())) if return_indices else values

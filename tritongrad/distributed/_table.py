@@ -8,6 +8,7 @@ from torch import Tensor
 from tritongrad._distances.norms import Dist
 from tritongrad._distances.pairwise import CDist, PDist
 from tritongrad._launch.layout import Ints
+from tritongrad._neighbours.nearest import KNN
 from tritongrad._routing import private
 from tritongrad._routing.function import Function
 from tritongrad._routing.modes import routing
@@ -26,6 +27,7 @@ from tritongrad.distributed._dist import across_ranks
 from tritongrad.distributed._layouts import mesh_of
 from tritongrad.distributed._linear import as_embedding, as_view
 from tritongrad.distributed._local import locally
+from tritongrad.distributed._neighbours import searching
 from tritongrad.distributed._outside import without_shards
 from tritongrad.distributed._rule import Rule
 from tritongrad.distributed._scans import scanning
@@ -98,6 +100,7 @@ TABLE: dict[type, Sharding] = {
     Dist: Sharding(across_ranks, lambda a, b, p, dim, keepdim: _rules.dist_rule(a.shape, b.shape, dim, keepdim)),
     CDist: Sharding(locally, lambda a, b, *options: _rules.cdist_rule(a.shape, b.shape)),
     PDist: Sharding(locally, lambda x, *options: _rules.whole_rule((x.ndim,), 1)),
+    KNN: Sharding(searching, lambda *args: _rules.knn_rule(*[each.shape for each in KNN.given(args)])),
 }
 """An op takes the row of its nearest class. With none, DTensor's own op serves it."""
 
