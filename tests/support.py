@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tritongrad._distances import product_plans
+from tritongrad._distances import product_tiling
 from tritongrad._distances import tiling as norms
 from tritongrad._launch import layout
 from tritongrad._launch.launch import Launches, allocate
-from tritongrad._neighbours import plans as neighbours
+from tritongrad._neighbours import tiling as neighbours
 from tritongrad._routing import plan, shortcuts
 from tritongrad._scans import tiling as scans
 from tritongrad.strided import Backend
@@ -60,9 +60,9 @@ _LIMITS = {
     "norm_serial_tiles": (norms, "SERIAL_TILES"),
     "norm_programs": (norms, "PROGRAMS"),
     "norm_cached": (norms, "CACHED"),
-    "products_from": (product_plans, "LEAST_TERMS"),
-    "products_rows": (product_plans, "LEAST_ROWS"),
-    "products_programs": (product_plans, "PROGRAMS"),
+    "products_from": (product_tiling, "LEAST_TERMS"),
+    "products_rows": (product_tiling, "LEAST_ROWS"),
+    "products_programs": (product_tiling, "PROGRAMS"),
     "search_from": (neighbours, "LEAST_TERMS"),
     "search_queries": (neighbours, "LEAST_QUERIES"),
     "search_span": (neighbours, "LEAST_SPAN"),
@@ -85,9 +85,7 @@ def thinned(cases, count):
 def forget_plans():
     plan.cache.clear()
     for name, module in list(sys.modules.items()):
-        if name.startswith(
-            ("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.", "tritongrad._neighbours.")
-        ):
+        if name.startswith(("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.")):
             for planner in vars(module).values():
                 if hasattr(planner, "cache_clear") and planner.cache_parameters()["maxsize"]:
                     planner.cache_clear()

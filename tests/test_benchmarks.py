@@ -62,12 +62,13 @@ def test_every_case_runs_our_code_and_is_right(case, device) -> None:
     assert case.op == "contiguous" or checked["always"]["path"] not in ("", "torch")
 
 
-@pytest.mark.parametrize("name", [name for name in TOYS if " as one " in name])
+@pytest.mark.parametrize("name", [name for name in TOYS if name.endswith(("linear_scan", "with chamfer", "with knn"))])
 def test_an_example_agrees_with_plain_torch_in_float64(name, rig) -> None:
     model, *batch = TOYS[name].inputs(rig.device.type)
     batch = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in batch]
     wanted = leaves([model.double(), *batch])
-    ours, plain = ([y, *torch.autograd.grad(y.sin().sum(), wanted)] for y in (model.ours(*batch), model(*batch)))
+    results = as_sequence(model.ours(*batch)), as_sequence(model(*batch))
+    ours, plain = ([*ys, *torch.autograd.grad(sum(y.sin().sum() for y in ys), wanted)] for ys in results)
     torch.testing.assert_close(ours, plain, rtol=1e-11, atol=1e-11)
     assert rig.work
 

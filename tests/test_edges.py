@@ -30,7 +30,7 @@ def test_pdist_reaches_a_strided_gradient_with_wide_offsets(stride, wide, device
     """No kernel runs, and on the CPU the 4 GiB of the gradient are never touched."""
     log_launches(monkeypatch, launches := [], run=None)
     x = torch.ones(6000, 16, dtype=torch.bfloat16, device=device, requires_grad=True)
-    result = tritongrad.pdist(x)
+    result = tritongrad.pdist(x, 1)
     launches.clear()
     torch.autograd.grad(result, x, result.new_empty_strided(result.shape, (stride,)))
     assert {launch.kernel.wide for launch in launches} == {wide}

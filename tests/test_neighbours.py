@@ -209,6 +209,14 @@ def test_memory_is_linear_and_the_gpu_is_filled(shapes, k, launches, device):
     assert max(each.programs for each in launches if "pairs" not in each.kernel.function.__name__) >= 1024
 
 
+def test_indices_that_a_hook_has_rounded_are_refused(rig):
+    x, y = leaves(rig, torch.randn(2, 3), torch.randn(4, 3))
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.half):
+        distances = tritongrad.knn(x, y, 1).distances
+    with pytest.raises(RuntimeError, match="indices that were saved for backward"):
+        distances.sum().backward()
+
+
 def test_the_reference_works_in_blocks(monkeypatch):
     x, y, sizes = torch.randn(2, 30, 3), torch.randn(50, 3), []
     monkeypatch.setattr(formulas, "BLOCK", 400)

@@ -39,7 +39,9 @@ def test_any_other_refuses_as_torch_does(case, device):
 @each([*KEEPING, *(case._replace(args=(torch.inf,)) for case in named("dist cdist"))])
 def test_saved_tensors_in_another_dtype_give_the_right_gradient(case, dtype, device, launches):
     x, y = (operand.detach().half().float().requires_grad_() for operand in operands(device))
-    with saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved.to(dtype)):
+    with saved_tensors_hooks(
+        torch.Tensor.detach, lambda saved: saved if saved.dtype == torch.int64 else saved.to(dtype)
+    ):
         result = case.function(x, y)
     assert launches
     tolerance = 1e-2 if dtype == torch.float16 else 1e-4
@@ -75,7 +77,7 @@ def test_an_input_whose_data_was_replaced_is_refused(case, shape, device, launch
     x.data = x.new_ones(shape)
     launches.clear()
     with pytest.raises(RuntimeError, match="saved for backward"):
-        result.sum().backward()
+        scalar(result).backward()
     assert not launches
 
 
@@ -87,7 +89,7 @@ def test_a_compiled_graph_gives_the_right_gradient_or_an_error(case, change, dev
     with saved_tensors_hooks(lambda saved: saved.detach(), change):
         result = torch.compile(case.function, backend="aot_eager", fullgraph=True)(x, y)
     assert launches
-    if change is torch.Tensor.double and "dist" not in case.name:
+    if change is torch.Tensor.double and case.name not in ("cdist", "pdist", "knn"):
         close(step(lambda *_: result, x, y), step(case.torch, x, y))
     else:
         with pytest.raises((RuntimeError, IndexError)):

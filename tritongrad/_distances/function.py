@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._distances import formulas
+from tritongrad._distances import formulas, product_tiling
 from tritongrad._distances.problem import Problem
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
@@ -33,7 +33,7 @@ class Norm(Function):
     def plan_forward(cls, problem: Problem, a: Tensor, b: Tensor) -> Run:
         from tritongrad._distances import plans, product_plans
 
-        planner = product_plans.plan_distances if product_plans.suits(problem, a, b) else plans.plan_norm
+        planner = product_plans.plan_distances if product_tiling.suits(problem, a, b) else plans.plan_norm
         return planner(problem, a, b).or_else(functools.partial(cls.by_torch, problem))
 
     @classmethod
@@ -49,7 +49,7 @@ class Norm(Function):
             return list(itertools.compress(both, problem.wanted))
 
         plans.check_saved(problem, grad, *saved)
-        if product_plans.suits(problem, *saved[:2]):
+        if product_tiling.suits(problem, *saved[:2]):
             run = product_plans.plan_slopes(problem, by_torch, grad, *saved)
         else:
             run = plans.plan_gradients(problem, grad, *saved).or_else(by_torch)

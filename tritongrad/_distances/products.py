@@ -19,15 +19,6 @@ LEFT_OUT = tl.constexpr(-1.0)
 
 
 @dataclass(frozen=True)
-class Tile:
-    rows: int
-    others: int
-    columns: int
-    warps: int
-    stages: int
-
-
-@dataclass(frozen=True)
 class Access:
     """How a kernel reads or writes a tensor with one element for each pair."""
 

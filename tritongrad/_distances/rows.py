@@ -13,9 +13,6 @@ from tritongrad._launch import layout
 from tritongrad._launch.layout import Ints
 from tritongrad._launch.tiles import below, convert, load, loop, offsets_along, triton_type, zeros
 
-NARROW = 8
-"""Up to this width, a thread takes a whole pair."""
-
 
 @dataclass(frozen=True)
 class Form:

@@ -48,7 +48,7 @@ class KNN(Function):
 
     @classmethod
     def reference(cls, *args: Any) -> Neighbours:
-        if (fault := fault_in("knn", *args)) is not None:
+        if fault := fault_in("knn", *args):
             raise fault
         return Neighbours(*formulas.nearest(cls.settle(*args), *cls.given(args))[:2])
 
@@ -56,7 +56,7 @@ class KNN(Function):
     def choose(cls, sized: bool, x: Tensor, y: Tensor, *args: Any) -> checks.Verdict:
         if obstacle := kernel_obstacle(x) or kernel_obstacle(y):
             return "torch", obstacle
-        if fault_in("knn", x, y, *args) is not None:
+        if fault_in("knn", x, y, *args):
             return "torch", "the arguments are not valid"
         if args[2] > MOST or not is_exponent(args[3]) or _too_many(x, y):
             return "torch", "no kernel for so many rows, or such a k or p"
@@ -69,7 +69,7 @@ class KNN(Function):
 
     @classmethod
     def outline(cls, x: Tensor, y: Tensor, *args: Any) -> tuple[bool, ...]:
-        valid = fault_in("knn", x, y, *args) is None
+        valid = not fault_in("knn", x, y, *args)
         return x.numel() == 0, y.numel() == 0, valid, valid and _too_many(x, y)
 
     @classmethod
@@ -121,11 +121,8 @@ class KNN(Function):
 
     @classmethod
     def run(cls, plan: Plan, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Neighbours:
-        operands = (
-            _with_batches(x, x_lengths),
-            _with_batches(y, y_lengths),
-            *[each for each in (x_lengths, y_lengths) if each is not None],
-        )
+        lengths = [each for each in (x_lengths, y_lengths) if each is not None]
+        operands = _with_batches(x, x_lengths), _with_batches(y, y_lengths), *lengths
         return Neighbours(*(cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[:2])
 
     @staticmethod
@@ -140,12 +137,12 @@ class KNN(Function):
         plan, query, (x, y, distances, indices) = ctx.plan, ctx.plan.settings, ctx.saved_tensors
         if grad is None:
             return (None,) * 5
+        if indices.dtype != torch.int64:  # as a float, one may have been rounded to another
+            raise RuntimeError(f"the indices that were saved for backward came back as {indices.dtype}")
         if query.p == 0:
             results = [torch.zeros_like(x), torch.zeros_like(y)]
-        else:
-            results = plan.backward(ctx, grad, x, y, distances, indices) or formulas.gradients(
-                query, grad, x, y, indices
-            )
+        elif not (results := plan.backward(ctx, grad, x, y, distances, indices)):
+            results = formulas.gradients(query, grad, x, y, indices)
         return results[0] if query.wanted[0] else None, results[-1] if query.wanted[1] else None, None, None, None
 
 
@@ -203,7 +200,7 @@ def chamfer(
     """
     directions = (x, y, x_lengths, y_lengths), (y, x, y_lengths, x_lengths)
     for sides in directions:
-        if (fault := fault_in("chamfer", *sides, 1, p, squared)) is not None:
+        if fault := fault_in("chamfer", *sides, 1, p, squared):
             raise fault
     there, back = (_mean_nearest(*sides, p, squared) for sides in directions)
     total = there + back

@@ -10,7 +10,6 @@ few queries, the blocks are split between programs, and each split is a search o
 # Triton grows tuples in unrolled loops, which mypy cannot type.
 # mypy: disable-error-code="assignment, var-annotated"
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -21,15 +20,6 @@ from tritongrad._distances.halves import load_halves, load_run, row_at
 from tritongrad._distances.rows import Sides, chosen, length_of, load_columns, own_batch
 from tritongrad._launch.tiles import loop, zeros
 from tritongrad._neighbours import best
-
-
-@dataclass(frozen=True)
-class Tile:
-    queries: int
-    groups: int
-    warps: int
-    columns: int = 1
-    stages: int = 1
 
 
 class Blocks(NamedTuple):

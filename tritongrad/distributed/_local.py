@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from tritongrad._neighbours.query import Neighbours
 from tritongrad._routing.function import Function
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import Frame, unwrap, wrap
@@ -33,7 +34,7 @@ def _made_up(x: Tensor, frame: Frame) -> Tensor:
 
 def like(result: Any, results: Sequence[Tensor]) -> Any:
     """The `results` in a tuple of the kind of `result`. torch's own named tuples take one sequence."""
-    return getattr(result, "_make", type(result))(results)
+    return Neighbours(*results) if isinstance(result, Neighbours) else type(result)(results)
 
 
 def by_rule(run: Callable[..., Any], rule: Rule, operands: Sequence[DTensor], args: Sequence[Any]) -> Any:

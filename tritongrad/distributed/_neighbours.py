@@ -35,8 +35,8 @@ def _merged(part: Part, found: Neighbours, k: int) -> Neighbours:
 
 def searching(function: Any, run: Callable[..., Neighbours], rule_of: Callable[..., Rule], *args: Any) -> Neighbours:
     operands, (k, *options), given = args[:4], args[4:], function.given(args)
-    outlines = [each if each is None else outline_of(each) for each in operands]
-    if (fault := fault_in("knn", *outlines, *args[4:])) is not None:  # on every rank, and before any collective
+    outlines: Any = [each if each is None else outline_of(each) for each in operands]
+    if fault := fault_in("knn", *(*outlines, *args[4:])):  # on every rank, and before any collective
         raise fault
     rule = rule_of(*args)
     sides = zip(given[:2], _layouts.forward(rule, given)[0], strict=False)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from tritongrad.distributed._boundary import assembled, outline_of, shard_of
+from tritongrad.distributed._local import like
 
 
 class _Empty(torch.autograd.Function):
