@@ -66,7 +66,7 @@ EACH_KERNEL = [
     step(_packed(tritongrad.linear_scan), [(36,), (3, 70, 36)], 1, dtype=bf16, initial=0.5),
     step(tritongrad.cdist, [(70, 20), (131, 20)], tiles=PRODUCTS),
     step(tritongrad.knn, [(9, 3), (301, 3)], 5, tiles=SPLIT),
-    step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, backward=False, tiles=SEARCH),
+    step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, tiles=SEARCH),
 ]
 EACH_OPERATOR = [
     step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),

@@ -44,8 +44,8 @@ PRODUCTS = {"products_from": 0, "products_rows": 1}
 """Few wide rows go to tensor cores."""
 SEARCH = {"search_from": 0, "search_queries": 1, "pairs_chunk": 8}
 """knn searches groups first, however few the queries, and sums a row's pairs in small chunks."""
-SPLIT = {**SEARCH, "search_span": 32}
-"""It also splits few rows between programs."""
+SPLIT = {**SEARCH, "search_span": 32, "pairs_counted": 0}
+"""It also splits few rows between programs, and has torch sort the pairs."""
 _LIMITS = {
     "max_tile": (layout, "MAX_TILE"),
     "wide_from": (layout, "WIDE_FROM"),
@@ -66,6 +66,7 @@ _LIMITS = {
     "search_from": (neighbours, "LEAST_TERMS"),
     "search_queries": (neighbours, "LEAST_QUERIES"),
     "search_span": (neighbours, "LEAST_SPAN"),
+    "pairs_counted": (neighbours, "COUNTED"),
     "pairs_chunk": (neighbours, "CHUNK"),
 }
 _DEFAULTS = {name: getattr(*place) for name, place in _LIMITS.items()}

@@ -169,12 +169,13 @@ def test_many_neighbours(k, rig, tune):
     assert {"differences", "products"} <= reached(rig.work) if k <= 64 else not rig.work
 
 
-def test_every_query_may_pick_one_row(rig, tune):
-    tune(pairs_chunk=8)
+@pytest.mark.parametrize("sort, counted", [("counting", 1 << 20), ("owners", 0)])
+def test_every_query_may_pick_one_row(sort, counted, rig, tune):
+    tune(pairs_chunk=8, pairs_counted=counted)
     x, y = torch.randn(45, 3), torch.randn(4, 3) + torch.tensor([[50], [0], [60], [70]])
     x[11], x[30] = 50, 70
     assert_nearest(*leaves(rig, x, y), 1)
-    assert "pairs" in reached(rig.work)
+    assert sort in reached(rig.work)
 
 
 @pytest.mark.gpu

@@ -5,9 +5,10 @@ Here integers are opaque. The planners state what may be vectorised through cons
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from itertools import accumulate, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from tritongrad._launch import compiler
 from tritongrad._launch.compiler import KernelFailure, Variant
-from tritongrad._launch.layout import Ints
+from tritongrad._launch.layout import Ints, cdiv
 from tritongrad._routing import shortcuts
 from tritongrad._routing.plan import Run
 from tritongrad._routing.shortcuts import Entry
@@ -129,12 +130,17 @@ def allocate(like: Tensor, buffers: Sequence[Buffer]) -> tuple[Tensor, ...]:
 
 
 class Launches:
-    """Buffers to allocate and kernels to launch. Tensors are numbered through inputs, outputs and scratch."""
+    """Buffers to allocate and kernels to launch. Tensors are numbered through inputs, outputs and dense scratch."""
 
-    __slots__ = ("buffers", "outputs", "steps")
+    __slots__ = ("buffers", "on_gpu", "outputs", "places", "steps")
 
     def __init__(self, outputs: Sequence[Buffer], steps: Sequence[Launch], scratch: Sequence[Buffer] = ()) -> None:
         self.buffers, self.outputs, self.steps = (*outputs, *scratch), len(outputs), steps
+        self.on_gpu, self.places = self.buffers, []
+        if len(scratch) > 1:  # one allocation holds it all, which saves host time
+            sizes = [cdiv(math.prod(shape) * dtype.itemsize, 512) * 512 for shape, _, dtype in scratch]
+            *self.places, total = accumulate(sizes)
+            self.on_gpu = *outputs, ((total,), (1,), torch.uint8)
 
     def or_else(self, by_torch: Run | None) -> Run:
         return functools.partial(self.run, by_torch)
@@ -156,9 +162,11 @@ class Launches:
                 addresses.append(address := x.data_ptr())
                 offsets |= address
             fresh, stream = [], shortcuts.current_stream(device)
-            for shape, strides, dtype in self.buffers:
+            for shape, strides, dtype in self.on_gpu:
                 fresh.append(x := shortcuts.empty_on_current_gpu(shape, strides, dtype))
-                addresses.append(x.data_ptr())  # fresh memory is aligned
+                addresses.append(address := x.data_ptr())  # fresh memory is aligned
+            for place in self.places:
+                addresses.append(address + place)
             for step in self.steps:
                 kernel, programs, scalars, tensors, start = step
                 pointers = tuple(map(addresses.__getitem__, tensors) if tensors else addresses)

@@ -37,6 +37,39 @@ def owners_kernel(
 
 
 @triton.jit
+def _owner_at(indices: tl.tensor, pairs: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """A pair with no neighbour stands with the first row, to which it adds nothing."""
+    index = tl.minimum(tl.maximum(tl.load(indices + pairs, pairs < count, other=0), 0), rows - 1)
+    return tl.where(pairs < count, index.to(tl.int32), NOBODY)
+
+
+@triton.jit
+def counting_kernel(
+    ptrs: tl.tuple,
+    count: tl.tensor,
+    rows: tl.tensor,
+    PAIRS: tl.constexpr,
+    OTHERS: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """From the indices to the sorted owners and the order of their pairs, where each batch has `rows` of its own.
+
+    Each of a batch's `count` pairs counts those that come before it. For few, that costs less than launching a sort.
+    """
+    program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(count, PAIRS)
+    batch, pairs = program // tiles, (program % tiles * PAIRS + tl.arange(0, PAIRS)).to(tl.int32)[:, None]
+    indices, before = ptrs[0] + batch * count, tl.zeros((PAIRS, OTHERS), tl.int32)
+    owners = _owner_at(indices, pairs, count, rows)
+    for step in loop(tl.cdiv(count, OTHERS)):
+        others = (step * OTHERS + tl.arange(0, OTHERS)).to(tl.int32)[None, :]
+        before += (_owner_at(indices, others, count, rows) - (others < pairs).to(tl.int32) < owners).to(tl.int32)
+    places = batch * count + tl.sum(before, 1, keep_dims=True)
+    tl.store(ptrs[1] + places, batch * rows + owners, pairs < count)
+    tl.store(ptrs[2] + places, batch * count + pairs, pairs < count)
+
+
+@triton.jit
 def _first_from(owners: tl.tensor, count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """How many of the sorted `owners` are below each that is `wanted`."""
     low, reach = tl.zeros_like(wanted), count

@@ -87,25 +87,20 @@ class KNN(Function):
 
     @classmethod
     def plan_backward(cls, query: Query, grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> Run:
-        from tritongrad._neighbours.plans import plan_gradient
+        from tritongrad._neighbours.gradient_plans import plan_gradients
 
         # A compiled graph has no note of what was saved, so that must agree with the incoming gradient.
-        if (
-            grad.shape != (*batch_of(x, y), x.shape[-2], query.k)
-            or x.shape[-1] != y.shape[-1]
-            or any(each.device != grad.device for each in (x, y, *results))
-            or [(each.shape, each.dtype) for each in results]
-            != [(grad.shape, query.problem.real), (grad.shape, torch.int64)]
-        ):
+        shape, kinds = (*batch_of(x, y), x.shape[-2], query.k), [(each.shape, each.dtype) for each in results]
+        fits = grad.shape == shape and kinds == [(shape, query.problem.real), (shape, torch.int64)]
+        if not fits or x.shape[-1] != y.shape[-1] or any(each.device != grad.device for each in (x, y, *results)):
             raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
-        sides = [plan_gradient(query, side, x, y, grad, *results) for side in compress((0, 1), query.wanted)]
+        kernels = plan_gradients(query, x, y, grad, *results)
 
-        def run(grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> list[Tensor]:
-            dense = [each.contiguous() for each in (grad, *results)]
+        def run(grad: Tensor, x: Tensor, y: Tensor, distances: Tensor, indices: Tensor) -> Sequence[Tensor]:
             try:
-                return [side(x, y, *dense)[0] for side in sides]
+                return kernels(x, y, grad.contiguous(), distances.contiguous(), indices.contiguous())
             except KernelFailure:
-                both = formulas.gradients(query, grad, x, y, results[1])
+                both = formulas.gradients(query, grad, x, y, indices)
                 return [each.contiguous() for each in compress(both, query.wanted)]
 
         return run

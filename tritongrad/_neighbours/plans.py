@@ -1,4 +1,4 @@
-"""Pure planning for knn."""
+"""Pure planning for the search."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,10 @@ from tritongrad._distances.halves import Wanted, plan_halves
 from tritongrad._launch.launch import Launches
 from tritongrad._launch.layout import cdiv
 from tritongrad._launch.steps import Steps
-from tritongrad._neighbours import gradients, ranking, search, tiling
+from tritongrad._neighbours import ranking, search, tiling
 from tritongrad._neighbours.query import Query, batch_of
 from tritongrad._neighbours.search import Blocks
 from tritongrad._neighbours.tiling import FEW_COLUMNS, Tile
-from tritongrad._routing.plan import Run
 
 
 class _Planner:
@@ -107,34 +106,3 @@ def plan_search(query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> Launche
     else:
         planner.by_differences()
     return planner.steps.launches()
-
-
-def plan_gradient(query: Query, side: int, *read: Tensor) -> Run:
-    """From both operands and a dense incoming gradient, distances and indices, like these, to one side's gradient."""
-    x, y, *_, indices = read
-    own, batch, problem = read[side], batch_of(x, y), query.problem
-    sides, pairs, width = rows.sides_of(x, y, batch), indices.numel(), own.shape[-1]
-    form, dtypes = rows.form_of(problem, 64, x, y), [each.dtype for each in read]
-
-    def launch(steps: Steps, whose: Any, count: int, *tensors: int) -> None:
-        lanes = 1 if whose is gradients.QUERIES or pairs < count else 8
-        tile = max(min(1024 // form.columns, 128) // lanes, 1)
-        shape = {"WHOSE": whose.value, "SIDE": side, "ROWS": tile, "PAIRS": lanes, "CHUNK": tiling.CHUNK, "FORM": form}
-        programs = cdiv(count, tile) * cdiv(width, form.columns)
-        steps.launch(
-            gradients.pairs_kernel, programs, (0, 1, 2, 3, 4, *tensors), sides, query.k, count, problem.p, **shape
-        )
-
-    if side == 0 and math.prod(x.shape[:-2]) == math.prod(batch):
-        steps = Steps(dtypes, [(x.shape, x.dtype)])
-        launch(steps, gradients.QUERIES, x.numel() // width, *steps.outputs)
-        return steps.launches().or_else(None)
-
-    naming = Steps([torch.int64], [((pairs,), torch.int32)])
-    naming.launch(gradients.owners_kernel, cdiv(pairs, 512), (0, 1), sides, query.k, SIDE=side, PAIRS=512)
-    steps = Steps([*dtypes, torch.int32, torch.int64], [(own.shape, own.dtype)])
-    sums = steps.buffer((chunks := cdiv(pairs, tiling.CHUNK), width), problem.real)
-    launch(steps, gradients.CHUNKS, chunks, sums, 5, 6)
-    launch(steps, gradients.SORTED, own.numel() // width, *steps.outputs, 5, 6, sums)
-    owners, summing = naming.launches(), steps.launches()
-    return lambda *read: summing.run(None, *read, *owners.run(None, read[-1])[0].sort(stable=True))
