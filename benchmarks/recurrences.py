@@ -37,7 +37,7 @@ def _recurrence(name: str, shapes: list[Shape], dim: int, **fields: Any) -> Case
     return tensor_case(name, "linear_scan", shapes, scan, reference, data=torch.sigmoid, eager_elements=extra, **fields)
 
 
-def _with_keywords(op: str, shape: Shape, dim: int, keyword: str) -> Case:
+def _with_keywords(op: str, shape: Shape, dim: int, keyword: str, size: str = "8192x8192") -> Case:
     """The mask of resets has the input's shape, with one in a hundred set."""
 
     def scan(*inputs: Tensor) -> Any:
@@ -46,13 +46,9 @@ def _with_keywords(op: str, shape: Shape, dim: int, keyword: str) -> Case:
         return getattr(tritongrad, op)(*inputs[:-1], dim, resets=inputs[-1])
 
     data = near_one if op == "cumprod" else torch.sigmoid if op == "linear_scan" else None
-    name, shapes = (
-        f"{op} 8192x8192 {'dim 0' if dim == 0 else 'last dim'} {keyword}",
-        [shape] * (1 + (op == "linear_scan")),
-    )
-    case = tensor_case(
-        name, op, shapes, scan, _in_torch_ops(scan), data=data, peers=(), eager_elements=8 * math.prod(shape)
-    )
+    name = f"{op} {size} {'dim 0' if dim == 0 else 'last dim'} {keyword}"
+    shapes, extra = [shape] * (1 + (op == "linear_scan")), 8 * math.prod(shape)
+    case = tensor_case(name, op, shapes, scan, _in_torch_ops(scan), data=data, peers=(), eager_elements=extra)
     if keyword == "exclusive":
         return case
     return replace(case, inputs=lambda device: (*case.inputs(device), torch.rand(shape, device=device) < 0.01))
@@ -75,5 +71,6 @@ def recurrences(pick: Pick) -> Iterator[Case]:
     square = pick((8192, 8192), (4, 8))
     for op in ("cumsum", "cumprod", "logcumsumexp"):
         yield from (_with_keywords(op, square, -1, keyword) for keyword in ("exclusive", "resets"))
-    yield _with_keywords("cumsum", square, 0, "resets")
+    yield from (_with_keywords(op, square, 0, "resets") for op in ("cumsum", "logcumsumexp"))
+    yield _with_keywords("cumsum", pick((64, 2**20), (2, 16)), -1, "resets", "64x2^20")
     yield from (_with_keywords(op, square, -1, "resets") for op in ("cummax", "linear_scan"))

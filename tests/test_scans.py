@@ -1,6 +1,8 @@
 """The scans on the inputs that torch or a peer gets wrong, on every schedule."""
 
+import functools
 import itertools
+from dataclasses import replace
 from math import inf, nan
 
 import pytest
@@ -88,6 +90,9 @@ _RULES = {
     "ordered columns": ((70, 40), 0, None, torch.float32),
     "ordered half columns": ((140, 72), 0, None, torch.bfloat16),
     "ordered odd columns": ((70, 131), 0, None, torch.float16),
+    "packed costly columns": ((70, 48), 0, None, torch.float32),
+    "packed ordered columns": ((140, 48), 0, None, torch.float32),
+    "packed ordered half columns": ((70, 48), 0, None, torch.bfloat16),
     "serial rows": ((3, 1100), 1, None, torch.float32),
     "serial short rows": ((3, 400), 1, None, torch.bfloat16),
     "serial columns": ((70, 40), 0, None, torch.float32),
@@ -112,7 +117,13 @@ def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     name = "logcumsumexp" if "costly" in rule else "cumsum" if "ordered" in rule else "cummax"
     record = BY_NAME["linear_scan" if "serial" in rule else name]
     sample = Sample([shape] * len(record.samples[0].shapes), dim)
-    check(record, sample, record.operands(sample, dtype, rig.device, layout or "dense"), rig)
+    if "packed" in rule:  # the reference is in torch ops, which test_packed_scans.py checks against a loop
+        resets = torch.rand(shape) < 0.05
+        op = functools.partial(record.op, resets=resets.to(rig.device))
+        record = replace(record, reference=tritongrad.routing("never")(functools.partial(record.op, resets=resets)))
+    else:
+        op = None
+    check(record, sample, record.operands(sample, dtype, rig.device, layout or "dense"), rig, op=op)
     assert chosen[0] == rule and rig.work
 
 

@@ -35,7 +35,7 @@ MERGED, LEAST_SPAN = 4096, 1024
 """... but a query has at most so many candidates from its splits, each of which has at least so many rows."""
 LEAST_QUERIES, LEAST_TERMS = 8, 1 << 26
 """Below either, ranking every row is quicker than searching first."""
-COUNTED = 1 << 29
+COUNTED = 1 << 28
 """Backward sorts the pairs by counting, while that takes at most so many comparisons."""
 CHUNK = 128
 """How many pairs of one row are summed beforehand, in backward."""

@@ -173,7 +173,7 @@ class Scan:
         layouts = (*map(distinct.index, strides[1:]), *[0] * len(self._outputs))
         space = tiling.space_of(shape, dim, distinct)
         outline = space.outline()
-        tile = tiling.tile_for(outline, self._operator.kind, self._dtypes[0].itemsize)
+        tile = tiling.tile_for(outline, self._operator.kind, self._dtypes[0].itemsize, self._operator.resets > 0)
         if (key := (tile, layouts, outline[1:])) not in self._kernels:
             self._kernels[key] = self._phases(outline, tile, layouts)
         state, *kernels = self._kernels[key]

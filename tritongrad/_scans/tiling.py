@@ -83,6 +83,17 @@ RULES = {
         _MANY_COLUMNS, _HALF_COLUMNS, (128, ScanShape(4096, 16, 32, 2, 3)), chunks=_COLUMN_CHUNK
     ),
     "ordered odd columns": _rule(_MANY_ODD, (256, ScanShape(4096, 16, 128, ahead=True)), _FEW_ODD),
+    # Flags of resets are too narrow for Triton's stages, so they are loaded ahead.
+    "packed costly columns": _rule(_MANY_COLUMNS, (128, ScanShape(2048, 8, 32, 2, ahead=True)), chunks=_COLUMN_CHUNK),
+    "packed ordered columns": _rule(
+        _MANY_COLUMNS,
+        (512, ScanShape(1024, 8, 32, ahead=True)),
+        (128, ScanShape(4096, 8, 32, 2, ahead=True)),
+        chunks=_COLUMN_CHUNK,
+    ),
+    "packed ordered half columns": _rule(
+        _MANY_COLUMNS, (128, ScanShape(2048, 16, 32, ahead=True)), chunks=_COLUMN_CHUNK
+    ),
     # A serial operator moves more tensors, and holds fewer states.
     "serial rows": _rule((384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
     "serial short rows": _rule((1536, ScanShape(256, 8)), (0, ScanShape(512, 8))),
@@ -191,7 +202,7 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, layout.collapse([dims[at]], len(layouts))[0], inner)
 
 
-def rule_name(outline: Outline, kind: Kind, itemsize: int) -> str:
+def rule_name(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> str:
     """The entry of `RULES` for this scan."""
     (_, length, inners), axes, odd = outline.sizes, outline.axes, [0 < vector < 4 for vector in outline.vectors]
     costly, half = kind == "costly", "half " * (itemsize < 4)
@@ -210,7 +221,7 @@ def rule_name(outline: Outline, kind: Kind, itemsize: int) -> str:
         if length <= 8 or itemsize == 8:
             return "columns"
         name = "odd columns" if odd[0] else f"{half}columns"
-        return f"{kind} {name}" if f"{kind} {name}" in RULES else name
+        return next(each for each in [f"packed {kind} {name}"] * packed + [f"{kind} {name}", name] if each in RULES)
     if axes[0] == STEP:
         return "crossed rows"
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
@@ -251,9 +262,9 @@ def _looking_back(odd: bool, kind: Kind, itemsize: int) -> ScanTile:
 
 
 @functools.lru_cache(PLANS)
-def tile_for(outline: Outline, kind: Kind, itemsize: int) -> ScanTile:
-    """`itemsize` is the first input's."""
-    rule, costly = RULES[rule_name(outline, kind, itemsize)], kind == "costly"
+def tile_for(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> ScanTile:
+    """`itemsize` is the first input's, and `packed` says whether there are resets."""
+    rule, costly = RULES[rule_name(outline, kind, itemsize, packed)], kind == "costly"
     for enough, shape in rule.shapes:
         tile = _fit(shape, outline, costly, itemsize)
         outers, tiles, inners = map(cdiv, outline.sizes, tile.extents)
