@@ -18,7 +18,7 @@ SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in so
 FUNCTIONS = [op.public.__name__ for op in OPS]
 CLASSES = [op.function.__name__ for op in OPS]
 GRADIENTS = ["diagonal_backward", "cummaxmin_backward", "slice_backward", "select_backward"]
-OTHERS = ["routing", "enabled", "record", "nn", "strided", "distributed"]
+OTHERS = ["routing", "enabled", "patch", "unpatch", "record", "Call", "Calls", "nn", "strided", "distributed"]
 
 
 def test_public_names():
@@ -52,7 +52,8 @@ LAYERS = [
     "_views _scans _distances",
     "_ops distributed nn",
     "_switch _selfcheck",
-    "_demo",
+    "_patching",
+    "_demo _comparison",
     "__init__",
     "__main__",
 ]

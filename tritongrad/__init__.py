@@ -3,7 +3,8 @@
 from tritongrad import distributed, nn, strided
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
-from tritongrad._routing.calls import record
+from tritongrad._patching import patch, unpatch
+from tritongrad._routing.calls import Call, Calls, record
 from tritongrad._routing.modes import routing
 from tritongrad._routing.release import VERSION as _VERSION
 from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
@@ -32,6 +33,8 @@ __version__ = _VERSION
 
 __all__ = [
     "CDist",
+    "Call",
+    "Calls",
     "Chunk",
     "CumMax",
     "CumMin",
@@ -68,6 +71,7 @@ __all__ = [
     "logcumsumexp",
     "narrow",
     "nn",
+    "patch",
     "pdist",
     "record",
     "routing",
@@ -80,5 +84,6 @@ __all__ = [
     "strided",
     "tensor_split",
     "unbind",
+    "unpatch",
     "views",
 ]
