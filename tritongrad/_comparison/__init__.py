@@ -1,0 +1,1 @@
+"""compare(): whether tritongrad helps a training step, and where to switch it on."""

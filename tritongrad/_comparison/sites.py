@@ -1,0 +1,61 @@
+"""The calls that the switch sees in a step, by source line and by the submodule that holds them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container
+from typing import NamedTuple
+
+import torch
+from torch.nn import Module
+
+from tritongrad._comparison.places import Line, callers, current_line
+from tritongrad._comparison.step import WHOLE_STEP, Step
+from tritongrad._routing import calls
+
+
+class Site(NamedTuple):
+    line: Line
+    holder: str | None
+    """The name of the innermost submodule whose forward was running, if any was."""
+    op: str
+    path: str
+    reason: str
+
+    @property
+    def taken(self) -> bool:
+        return self.path != "torch"
+
+
+class _Located(calls.Calls):
+    """A log that notes where each call comes from."""
+
+    def __init__(self, model: Module) -> None:
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self.places: list[tuple[Line, str | None]] = []
+
+    def append(self, call: calls.Call) -> None:
+        super().append(call)
+        # The stack is read because hooks would miss a Module whose forward is called directly, as GPyTorch's are.
+        running = (id(frame.f_locals.get("self")) for frame in callers() if frame.f_code.co_name == "forward")
+        self.places.append((current_line(), next((self._names[each] for each in running if each in self._names), None)))
+
+
+def find_sites(step: Step) -> Counter[Site]:
+    log, others = _Located(step.model), calls.listening.logs
+    calls.listening.logs += (log,)
+    try:
+        # A checkpoint recomputes in backward, and a log hears only its own thread.
+        with step.on(WHOLE_STEP), torch.autograd.set_multithreading_enabled(False):
+            step.run()
+    finally:
+        calls.listening.logs = others
+    located = zip(log.places, log, strict=True)
+    return Counter(Site(line, holder, call.op, call.path, call.reason) for (line, holder), call in located)
+
+
+def by_class(model: Module, names: Container[str | None]) -> dict[str, tuple[str, ...]]:
+    """Submodules' names under those of their classes, in the model's order. The layers of a stack are one group."""
+    groups: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for name, module in model.named_modules():
+        if name in names:
+            groups[type(module).__name__] += (name,)
+    return dict(groups)
