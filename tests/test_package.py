@@ -18,7 +18,19 @@ SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in so
 FUNCTIONS = [op.public.__name__ for op in OPS]
 CLASSES = [op.function.__name__ for op in OPS]
 GRADIENTS = ["diagonal_backward", "cummaxmin_backward", "slice_backward", "select_backward"]
-OTHERS = ["routing", "enabled", "patch", "unpatch", "record", "Call", "Calls", "nn", "strided", "distributed"]
+OTHERS = [
+    "routing",
+    "enabled",
+    "patch",
+    "unpatch",
+    "record",
+    "compare",
+    "Call",
+    "Calls",
+    "nn",
+    "strided",
+    "distributed",
+]
 
 
 def test_public_names():
@@ -51,6 +63,7 @@ LAYERS = [
     "strided",
     "_views _scans _distances",
     "_ops distributed nn",
+    "_checkpoints _spellings",
     "_switch _selfcheck",
     "_patching",
     "_demo _comparison",

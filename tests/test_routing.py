@@ -1,5 +1,6 @@
 """routing(), the variable TRITONGRAD and record()."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,10 +10,13 @@ import pytest
 import torch
 from public import CASES, SAVING, VIEWS, close, each, named, operands, step, tensors
 from records import BY_NAME
+from support import forget_plans
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongrad
 from tritongrad import record, routing
+from tritongrad._launch.launch import Launches
+from tritongrad._routing.calls import listening
 
 REASONS = {"too small to gain": "auto", "the size rule is off": "always", "routing is 'never'": "never"}
 
@@ -154,3 +158,75 @@ def test_record_says_why_torch_ran(device):
         ("torch", "the input is not plain strided memory"),
         ("torch", "a dispatch mode is active"),
     ]
+
+
+# What record() shows stays true of the gradient.
+
+KEEP_KERNELS_IN_A_GRAPH = named("cummax cummin cumsum linear_scan")
+
+
+@pytest.mark.parametrize("backward", ["plain", "create_graph", "batched"])
+@each(CASES)
+def test_backward_corrects_the_path(case, backward, device, launches):
+    x, y = operands(device)
+    with routing("always"), record() as calls:
+        result = tensors(case.function(x, y))[0]
+    assert [call.path for call in calls] == ["triton"]
+    launches.clear()
+    batched = backward == "batched"
+    incoming = result.new_ones((2,) * batched + result.shape)
+    torch.autograd.grad(result, x, incoming, create_graph=backward == "create_graph", is_grads_batched=batched)
+    assert bool(launches) == (backward == "plain" or (not batched and case in KEEP_KERNELS_IN_A_GRAPH))
+    assert [call.path for call in calls] == ["triton" if launches else "torch"]
+
+
+def test_it_corrects_the_steps_of_a_loop_and_spares_a_list_that_was_cleared(device, launches):
+    x, _ = operands(device, rows=12)
+    with routing("always"), record() as calls, record() as cleared:
+        total = sum(tritongrad.select(x, 0, t).sum() for t in range(12))
+    assert calls[-1][2:] == ("triton", "a step of a loop")
+    cleared[:] = ["mine"]
+    torch.autograd.grad(total, x, create_graph=True)
+    assert ({call.path for call in calls}, cleared, launches) == ({"torch"}, ["mine"], [])
+
+
+def test_it_corrects_a_first_view_that_a_second_adopts(device, any_size, launches):
+    x, _ = operands(device)
+    with record() as calls:
+        first, second = tritongrad.select(x, 0, 0), tritongrad.select(x, 0, 1)
+    assert [call.path for call in calls] == ["torch", "triton"]
+    (first * second).sum().backward()
+    assert launches and [call.path for call in calls] == ["triton", "triton"]
+
+
+def test_it_corrects_a_kernel_that_fails_in_backward(device, monkeypatch):
+    def failing(self, by_torch, *inputs):
+        listening.failures += 1
+        return by_torch(*inputs)
+
+    x, y = operands(device)
+    forget_plans()
+    with record() as calls:
+        total = tritongrad.dist(x, y)
+    monkeypatch.setattr(Launches, "run", failing)
+    total.backward()
+    forget_plans()
+    assert calls[0][2:] == ("torch", "a kernel did not compile or load")
+
+
+@each(SAVING)
+def test_it_says_when_there_is_no_gradient(case, device):
+    with routing("always"), torch.no_grad(), record() as calls:
+        case.function(*operands(device))
+    assert calls[0].path == "triton" and calls[0].reason.startswith("forward only")
+
+
+@pytest.mark.parametrize("ops", [torch, tritongrad], ids=["switch", "direct"])
+def test_it_says_when_calls_are_hidden_in_compiled_code(ops, device):
+    torch._dynamo.reset()
+    x, _ = operands(device)
+    fast, other = (torch.compile(f, backend="aot_eager") for f in (lambda x: ops.select(x, 0, 1), lambda x: x.sin()))
+    for function, hidden in ((fast, True), (fast, True), (other, False), (fast, True)):
+        with tritongrad.enabled() if ops is torch else contextlib.nullcontext(), record() as calls:
+            function(x)
+        assert (calls, calls.compiled, "inside compiled code" in str(calls)) == ([], hidden, hidden)

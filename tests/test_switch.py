@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from public import CASES, SAVING, close, operands, scalar, step, tensors
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -16,7 +17,13 @@ import tritongrad
 from tritongrad import enabled, record, routing
 
 SPELLINGS = {
-    "diagonal": ["torch.diagonal(input=x, offset=1, dim1=1, dim2=0)", "x.diagonal()", "x.diagonal(dim1=1, dim2=0)"],
+    "diagonal": [
+        "torch.diagonal(input=x, offset=1, dim1=1, dim2=0)",
+        "x.diagonal()",
+        "x.diagonal(dim1=1, dim2=0)",
+        "torch.linalg.diagonal(x.view(3, 2, 2))",
+        "torch.linalg.diagonal(A=x, offset=1, dim1=1, dim2=0)",
+    ],
     "narrow": ["torch.narrow(input=x, dim=1, start=1, length=2)", "x.narrow(1, -3, 2)"],
     "select": ["torch.select(input=x, axis=0, index=1)", "x.select(dim=0, index=-1)"],
     "index": ["x[1]", "x[1:, None, 2]", "x[..., ::2]", "x.__getitem__(0)"],
@@ -32,6 +39,12 @@ SPELLINGS = {
         "torch.tensor_split(input=x, sections=2, dim=1)",
         "x.tensor_split(indices=[2], axis=1)",
         "x.tensor_split(tensor_indices_or_sections=torch.tensor([2]), dim=1)",
+        "torch.hsplit(input=x, sections=2)",
+        "x.flatten().hsplit([5])",
+        "torch.vsplit(x, indices=(2,))",
+        "x.view(2, 6).vsplit(2)",
+        "torch.dsplit(x.view(3, 2, 2), [1])",
+        "x.view(3, 2, 2).dsplit(sections=2)",
     ],
     "cummax": ["torch.cummax(input=x, dim=1, out=None)", "x.cummax(axis=1).values"],
     "cummin": ["torch.cummin(a=x, axis=-1)", "x.cummin(1)"],
@@ -41,11 +54,19 @@ SPELLINGS = {
     "dist": ["torch.dist(input=x, other=y, p=2)", "torch.dist(x1=x, x2=y)", "x.dist(other=y)"],
     "cdist": ["torch.cdist(x1=x, x2=y, p=2.0, compute_mode='donot_use_mm_for_euclid_dist')", "torch.cdist(x, y)"],
     "pdist": ["torch.pdist(input=x, p=2)", "torch.nn.functional.pdist(x)"],
+    "pairwise_distance": [
+        "F.pairwise_distance(x, y)",
+        "torch.pairwise_distance(x1=x, x2=y, p=1, eps=0.5, keepdim=True)",
+        "F.pairwise_distance(x.unsqueeze(1), y, 3, -0.25)",
+        "F.pairwise_distance(x.detach(), y.sum(0), torch.inf)",
+        "F.pairwise_distance(x.unsqueeze(1), y, eps=0, keepdim=True)",
+        "torch.nn.PairwiseDistance()(x.flatten(), y.sum().view(1))",
+    ],
 }
 
 
 def written(code):
-    return eval(f"lambda x, y: {code}")
+    return eval(f"lambda x, y: {code}", {"torch": torch, "F": F})
 
 
 def paths(calls):
@@ -79,6 +100,9 @@ def test_every_spelling_is_rerouted_once(op, device, launches):
         "x.split([torch.tensor(1), 2])",
         "x.dist(y, torch.tensor(3.0))",
         "x.cumsum(1, dtype=torch.complex64).real",
+        "F.pairwise_distance(x, y.double())",
+        "F.pairwise_distance(x.sum(), y.sum())",
+        "F.pairwise_distance(x, y, eps=torch.tensor(0.5))",
     ],
 )
 def test_what_we_do_not_cover_goes_to_torch(code, device):
@@ -109,6 +133,18 @@ def test_what_we_do_not_cover_goes_to_torch(code, device):
         "x.chunk(0)",
         "x.sum().unbind()",
         "x.tensor_split(0)",
+        "x.hsplit(3)",
+        "x.hsplit(0)",
+        "x.hsplit(-2)",
+        "x.sum().hsplit(1)",
+        "x.flatten().vsplit(2)",
+        "torch.dsplit(x, [1])",
+        "torch.linalg.diagonal(x.flatten())",
+        "torch.linalg.diagonal(x, 1)",
+        "F.pairwise_distance(x, y.t())",
+        "F.pairwise_distance(x > 0, y > 0)",
+        "F.pairwise_distance(x.narrow(1, 0, 0), y.narrow(1, 0, 0), torch.inf)",
+        "F.pairwise_distance(x, y, 'fro')",
         "x.cummax(2)",
         "x.cummax(1, reverse=True)",
         "x.cumsum()",
@@ -130,6 +166,31 @@ def test_errors_are_torchs(code, device):
     with routing("always"), enabled(), pytest.raises(expected.type) as raised:
         written(code)(x, y)
     assert str(raised.value)[:40] == str(expected.value)[:40] or "Backward" in str(expected.value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_eps_of_pairwise_distance_outlives_large_equal_rows(dtype, device, launches):
+    x = torch.full((3, 4), 1000.0, dtype=dtype, device=device, requires_grad=True)
+    with enabled():
+        distances = F.pairwise_distance(x, x.detach())
+    torch.testing.assert_close(distances * 1e6, torch.full_like(distances, 2))
+    torch.testing.assert_close(torch.autograd.grad(distances.sum(), x)[0], torch.full_like(x, 0.5))
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize(
+    "code", ["x.detach()[0]", "x[torch.tensor([0])]", "x.detach().chunk(2)", "(x * 1).__setitem__(x > 0, 1)"]
+)
+def test_a_view_that_cannot_gain_never_reaches_the_router(code, device, monkeypatch):
+    x, y = operands(device)
+    with routing("always"), enabled():
+        with record() as calls:
+            expected = written(code)(x, y)
+        monkeypatch.setattr(tritongrad._routing.modes, "current", None)  # the router and writes ask it first
+        found = written(code)(x, y)
+        monkeypatch.undo()
+    assert [call.path for call in calls] == ["torch"]
+    close(found, expected)
 
 
 def test_out_is_written(device):
@@ -179,6 +240,7 @@ def test_slices_of_a_dtensor_stay_writable(request):
     x = DTensor.from_local(torch.ones(2, 3, requires_grad=True), init_device_mesh("cpu", (2,)), [Shard(0)]) * 1
     with routing("always"), enabled(), record() as calls:
         x[:, 1].mul_(2)
+        close(F.pairwise_distance(x, x).to_local(), torch.zeros(2))
         sums = x.cumsum(1)
     assert (calls[0].reason, calls[-1].shapes) == ("DTensor's own view can be written in place", ((2, 3),))
     assert sums.to_local().tolist() == [[1, 3, 4]] * 2
@@ -204,6 +266,22 @@ def test_it_nests_holds_for_one_thread_and_survives_an_exception():
 def test_as_a_decorator():
     decorated = enabled()(is_on)
     assert (decorated(), is_on(), enabled()(decorated)(), decorated.__name__) == (1, 0, 1, "is_on")
+
+
+@pytest.mark.parametrize("given", [is_on, torch.nn.Linear, torch.nn.Identity()], ids=["function", "class", "module"])
+def test_without_brackets_it_names_the_right_forms(given):
+    with pytest.raises(TypeError, match=r"@tritongrad\.enabled\(\).*tritongrad\.patch\(module\)"):
+        enabled(given)
+
+
+def test_on_a_class_or_a_module_it_warns_and_gives_a_switched_function():
+    class Probe(torch.nn.Module):
+        def forward(self):
+            return is_on()
+
+    with pytest.warns(UserWarning, match=r"tritongrad\.patch\(module\)") as warned:
+        make, run = enabled()(Probe), enabled()(Probe())
+    assert (make()(), run(), len(warned), warned[0].filename) == (0, 1, 2, __file__)
 
 
 class Passive(TorchFunctionMode):
@@ -296,14 +374,6 @@ def test_checkpoint(family, kind, setting, where, device):
             total.backward()
     assert calls or (ops is torch and where == "backward")
     close((x.grad, y.grad), torch.autograd.grad(block(family, torch, x, y), (x, y), allow_unused=True))
-
-
-def test_direct_calls_keep_the_kernels_in_a_checkpoint_and_the_switch_keeps_the_views(device):
-    x, y = operands(device)
-    with routing("always"), enabled(), record() as calls:
-        for ops in (tritongrad, torch):
-            checkpoint(block, "select cummax dist", ops, x, y, use_reentrant=False)
-    assert [call.path for call in calls] == ["triton"] * 4 + ["torch"] * 2
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

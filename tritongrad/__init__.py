@@ -1,6 +1,7 @@
 """Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
 
 from tritongrad import distributed, nn, strided
+from tritongrad._comparison.comparing import compare
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
 from tritongrad._patching import patch, unpatch
@@ -56,6 +57,7 @@ __all__ = [
     "Views",
     "cdist",
     "chunk",
+    "compare",
     "cummax",
     "cummaxmin_backward",
     "cummin",

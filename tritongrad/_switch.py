@@ -1,38 +1,29 @@
 """enabled(): reroute torch's own functions, methods and brackets, for code that an import cannot reach."""
 
+import copy
 import functools
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tritongrad._ops import OPS, Op
+from tritongrad import _checkpoints
+from tritongrad._ops import OPS
 from tritongrad._routing import calls, modes, private, router
 from tritongrad._routing.function import Function
+from tritongrad._routing.private import traced_checkpoint
+from tritongrad._spellings import SPELLINGS
 from tritongrad._views import loops
 from tritongrad._views.diagonals import Diagonal
-from tritongrad._views.slicing import index
-from tritongrad._views.splitting import split
-from tritongrad._views.writes import Assign, assign
+from tritongrad._views.slicing import Index
+from tritongrad._views.writes import Assign
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def _split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    return split(self, split_size, dim)
-
-
-_OURS: dict[Any, Op] = {
-    getattr(owner, op.function.op_name): op
-    for op in OPS
-    for owner in (torch, Tensor)
-    if hasattr(torch, op.function.op_name) and hasattr(owner, op.function.op_name)
-}
-_OURS[Tensor.split] = _OURS[torch.split]._replace(public=_split_method)
-_BRACKETS = _OURS[Tensor.__getitem__] = next(op for op in OPS if op.public is index)
-_OURS[Tensor.__setitem__] = Op(assign, Assign, (), ())
 _ON_SHARDS = {Diagonal, *(op.function for op in OPS if op.function.saves)}
 """What is rerouted for a DTensor too. Its own diagonal gathers the whole tensor, while its other views lose nothing."""
 
@@ -41,29 +32,89 @@ class enabled(router.Switch):
     """Inside this context, or a function decorated with it, torch's own spellings of our ops go through the router.
 
     That is the torch function, the Tensor method and basic brackets, read or assigned to. It nests, and holds for
-    this thread only.
+    this thread only. For a Module there is `patch`.
     """
+
+    __signature__ = inspect.Signature()
+    _entered: _checkpoints.Place | None = None
+    """Where the switch went on. Compiled code cannot tell."""
+
+    @private.never_a_frame
+    def __init__(self, misplaced: None = None, /) -> None:
+        if misplaced is not None:
+            raise TypeError(
+                "enabled() takes no arguments. Write `with tritongrad.enabled():` around code, `@tritongrad.enabled()` "
+                "above a function, or `tritongrad.patch(module)` for a Module."
+            )
 
     # Compiled on its own, after a graph break, this frame would answer one `func` with the graph of another.
     @private.never_a_frame
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Every torch call comes by here, x.shape included, so a miss must stay one look-up.
-        ours = _OURS.get(func)
-        if ours is _BRACKETS and not is_dynamo_compiling() and (view := loops.read_again(*args)) is not None:
-            return view
-        if ours is None or not _reroutes(ours.function, types, args):
+        if func not in SPELLINGS:
+            if func is traced_checkpoint and is_dynamo_compiling():
+                args = functools.partial(_switched, args[0]), *args[1:]
             return func(*args, **kwargs) if kwargs else func(*args)
+        call, function = SPELLINGS[func]
+        if is_dynamo_compiling():
+            ours = calls.in_graph and function.saves and not modes.hooked
+        elif function is Index and (view := loops.read_again(*args)) is not None:
+            return view
+        else:
+            ours = self._reroutes(function, types, args)
         if not kwargs:
-            return ours.public(*args)
+            return call(*args) if ours else func(*args)
         # Only torch knows the overload of diagonal for named dims.
-        return func(*args, **kwargs) if "outdim" in kwargs else ours.public(*args, **kwargs)
+        return call(*args, **kwargs) if ours and "outdim" not in kwargs else func(*args, **kwargs)
 
+    def _reroutes(self, function: type[Function], types: Any, args: tuple[Any, ...]) -> bool:
+        if not private.outside_functions() and self._entered:
+            _checkpoints.carry_into_reentrant(enabled, self._entered)
+        if not function.saves and ((_gains_nothing(function, args) and not calls.listening.logs) or is_compiling()):
+            return False
+        if types and types != (Tensor,):
+            reason = "a subclass overrides torch functions"  # and it must see the very function that was called
+        elif not private.can_route():
+            reason = "a private torch API changed"
+        elif function.saves and private.saved_tensor_hooks() and not self._carried_through_hooks():
+            reason = "saved-tensor hooks are set, which may be a checkpoint that recomputes without the switch"
+        elif args and type(args[0]) is not Tensor and function not in _ON_SHARDS and router.any_dtensor(args[:1]):
+            reason = "DTensor's own op is used" if function.saves else "DTensor's own view can be written in place"
+        else:
+            return True
+        # An enclosing switch sees this call next, and then notes it.
+        if calls.listening.logs and router.beside_switch() is None:
+            calls.note(function.op_name, args[:2], "torch", reason)
+        return False
+
+    def _carried_through_hooks(self) -> bool:
+        return self._entered is not None and _checkpoints.carry_through_hooks(enabled, self._entered)
+
+    @private.never_a_frame
+    def __enter__(self) -> "enabled":
+        if is_dynamo_compiling():
+            return private.undone_in_time(router.Switch.__enter__, self)
+        this_time = copy.copy(self)  # one object may be entered in several places at once
+        this_time._entered = _checkpoints.here() if private.can_route() else None
+        router.Switch.__enter__(this_time)
+        return self
+
+    @private.never_a_frame
     def __exit__(self, *exception: Any) -> None:
+        if is_dynamo_compiling():
+            return private.undone_in_time(router.Switch.__exit__, self, *exception)
         super().__exit__(*exception)
-        if not torch.compiler.is_compiling() and router.beside_switch() is None:
+        if not is_compiling() and router.beside_switch() is None:
             loops.close_windows()
 
     def __call__(self, function: _Function) -> _Function:
+        if isinstance(function, (type, torch.nn.Module)):
+            warnings.warn(
+                "enabled() turns a class or a Module into a plain function, which has no parameters. Write "
+                "`tritongrad.patch(module)` for a Module, or `@tritongrad.enabled()` above a method.",
+                stacklevel=2,
+            )
+
         @functools.wraps(function)
         def switched(*args: Any, **kwargs: Any) -> Any:
             with enabled():
@@ -72,21 +123,24 @@ class enabled(router.Switch):
         return cast(_Function, switched)
 
 
-def _reroutes(function: type[Function], types: Any, args: tuple[Any, ...]) -> bool:
-    if torch.compiler.is_compiling():
-        return function.saves and not modes.hooked
-    if types and types != (Tensor,):
-        reason = "a subclass overrides torch functions"  # and it must see the very function that was called
-    elif not private.can_route():
-        reason = "a private torch API changed"
-    elif function.saves and private.saved_tensor_hooks():
-        # A checkpoint recomputes with the switch off, and torch's op would then save other tensors than ours did.
-        reason = "saved-tensor hooks are set, as in a checkpoint"
-    elif args and type(args[0]) is not Tensor and function not in _ON_SHARDS and router.any_dtensor(args[:1]):
-        reason = "DTensor's own view can be written in place"
-    else:
+def _switched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with enabled():
+        return function(*args, **kwargs)
+
+
+def _gains_nothing(function: type[Function], args: tuple[Any, ...]) -> bool:
+    """For a view or a write: the commonest reasons to leave it to torch, found in a fraction of the router's time."""
+    if not is_grad_enabled():
         return True
-    # An enclosing switch sees this call next, and then notes it.
-    if calls.listening.logs and router.beside_switch() is None:
-        calls.note(function.op_name, args[:2], "torch", reason)
-    return False
+    if not args or type(args[0]) not in private.PLAIN_TYPES:
+        return False
+    if function is Assign:
+        return type(args[1]) is Tensor
+    return not args[0].requires_grad or (function is Index and type(args[1]) is Tensor)
+
+
+@private.never_a_frame
+def is_on() -> bool:
+    """Whether one more switch would change nothing, but for the host time of every torch call."""
+    innermost = private.function_modes()[-1:] if private.can_route() else ()
+    return any(isinstance(mode, enabled) and mode._entered == _checkpoints.here() for mode in innermost)

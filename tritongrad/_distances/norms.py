@@ -1,7 +1,8 @@
-"""dist."""
+"""dist, and pairwise_distance for the switch."""
 
 from collections.abc import Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from tritongrad._launch.layout import Ints, broadcast
 from tritongrad._routing import checks
 from tritongrad._routing.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._routing.checks import FLOATS
-from tritongrad._routing.plan import Plan
-from tritongrad._routing.router import route
+from tritongrad._routing.function import Function
+from tritongrad._routing.plan import Plan, TorchPlan
+from tritongrad._routing.router import any_dtensor, route
 
 Dims = int | Sequence[int] | None
 
@@ -81,6 +83,42 @@ class Dist(Norm):
         return (cls.under_node(a, b, plan) if plan.differentiable else plan.forward(a, b))[0]
 
 
+class PairwiseDistance(Function):
+    """The p-norm of `a - b + eps` along the last dim, as the `Dist` from `a - b` to `-eps`.
+
+    Added to an operand, a small `eps` would be rounded away, and with it the distance between equal rows.
+    """
+
+    op_name, reference, operands, saves = "pairwise_distance", torch.pairwise_distance, 2, True
+    outline = Dist.outline
+
+    class Settings(NamedTuple):
+        eps: float
+        plan: Plan
+        twin: TorchPlan
+
+    @classmethod
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, eps: Any, keepdim: Any) -> checks.Verdict:
+        if a.dtype != b.dtype or a.device != b.device:
+            return "torch", "the operands differ in dtype or device"
+        if not (a.ndim and b.ndim and isinstance(eps, Real)):
+            return "torch", "the operands are not rows, or eps is not plain"
+        return Dist.choose(sized, a, b, p, -1, keepdim)
+
+    @classmethod
+    def settle(cls, a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool) -> Settings:
+        problem, differentiable = Dist.settle(a, b, p, -1, keepdim), checks.needs_grad(a, b)
+        problem = problem._replace(wanted=(differentiable, False)) if eps else problem
+        return cls.Settings(float(eps), Plan(Dist, problem, differentiable), TorchPlan(Dist, problem, differentiable))
+
+    @classmethod
+    def run(cls, plan: Plan, a: Tensor, b: Tensor) -> Tensor:
+        eps, by_kernels, by_torch = plan.settings
+        if eps:
+            a, b = a - b, a.new_full((), -eps, dtype=checks.precise(a.dtype))
+        return Dist.run(by_kernels if plan.kernels else by_torch, a, b)
+
+
 def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
     # torch.result_type, which Dynamo cannot trace: a 0-dim operand yields to one of its own category or higher.
     if a.dtype != b.dtype and (a.ndim == 0) != (b.ndim == 0):
@@ -117,3 +155,10 @@ def dist(input: Tensor, other: Tensor, p: float = 2, *, dim: Dims = None, keepdi
     With `dim`, the norm is over those dims of the broadcast shape only, as in `torch.linalg.vector_norm`.
     """
     return route(Dist, (input, other, p, dim, keepdim))
+
+
+@numpy_keywords
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """`F.pairwise_distance`. It has no sharding rule of ours."""
+    args = x1, x2, p, eps, keepdim
+    return torch.pairwise_distance(*args) if any_dtensor((x1, x2)) else route(PairwiseDistance, args)

@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +21,9 @@ class Call(NamedTuple):
 class Calls(list[Call]):
     """A list of calls that prints as a table, with identical calls counted on one row."""
 
+    compiled = False
+    """Whether code from torch.compile ran too, with calls that the list cannot show."""
+
     def __repr__(self) -> str:
         rows = [("op", "shapes", "calls", "path", "reason")]
         # Counted as text, since a symbolic size has no hash.
@@ -30,7 +33,23 @@ class Calls(list[Call]):
         )
         rows += [(op, shapes, str(count), path, reason) for (op, shapes, path, reason), count in counts.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(lines + ["More calls ran inside compiled code, and are not listed."] * self.compiled)
+
+
+class Entry:
+    """One call in each log that heard it."""
+
+    def __init__(self, call: Call, logs: Sequence[Calls]) -> None:
+        self._call, self._places, self.path = call, [(log, len(log)) for log in logs], call.path
+        for log in logs:
+            log.append(call)
+
+    def correct(self, path: str, reason: str) -> None:
+        earlier, self._call = self._call, self._call._replace(path=path, reason=reason)
+        for log, at in self._places:
+            if at < len(log) and log[at] is earlier:  # its owner may have cleared it
+                log[at] = self._call
 
 
 class _Listening(threading.local):
@@ -38,40 +57,53 @@ class _Listening(threading.local):
         self.logs: tuple[Calls, ...] = ()
         self.failures = 0
         """How often this thread has asked for a kernel that did not compile or load."""
+        self.by_formulas = False
 
 
 listening = _Listening()
 
 
+def __getattr__(name: str) -> bool:
+    """`in_graph`, which is True. Dynamo guards on an attribute, so every run of code that it traced reads it again."""
+    if name != "in_graph":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for log in listening.logs:
+        log.compiled = True
+    return True
+
+
 @contextmanager
 def record() -> Iterator[Calls]:
-    """List this thread's calls, each with its `op`, `shapes`, `path` and `reason`. Print the list for a table."""
-    calls = Calls()
-    listening.logs += (calls,)
-    try:
+    """List this thread's calls, each with its `op`, `shapes`, `path` and `reason`. Print the list for a table.
+
+    If a gradient takes another path than its call was given, backward corrects the list, also after this context.
+    """
+    with heard_by([calls := Calls()]):
         yield calls
+
+
+@contextmanager
+def heard_by(logs: Sequence[Calls]) -> Iterator[None]:
+    """Note this thread's calls in these logs too."""
+    new = {id(log): log for log in logs if all(log is not other for other in listening.logs)}
+    listening.logs += tuple(new.values())
+    try:
+        yield
     finally:
-        listening.logs = tuple(log for log in listening.logs if log is not calls)
+        listening.logs = tuple(log for log in listening.logs if id(log) not in new)
 
 
-def note(op: str, operands: Sequence[object], path: str, reason: str) -> None:
-    for log in listening.logs:
-        shapes = tuple(tuple(x.shape) for x in operands if isinstance(x, torch.Tensor) and not x.is_nested)
-        log.append(Call(op, shapes, path, reason))
+def note(op: str, operands: Sequence[object], path: str, reason: str) -> Entry:
+    shapes = tuple(tuple(x.shape) for x in operands if isinstance(x, torch.Tensor) and not x.is_nested)
+    return Entry(Call(op, shapes, path, reason), listening.logs)
 
 
 def note_out(op: str, x: torch.Tensor) -> None:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and listening.logs:
         note(op, (x,), "torch", "out= is given")
 
 
-def noting_failure(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, which now corrects the last call if torch's ops have to do the work of its kernels."""
-
-    def watched(*operands: torch.Tensor) -> Any:
-        failures, result = listening.failures, run(*operands)
-        for log in listening.logs if listening.failures > failures else ():
-            log[-1] = log[-1]._replace(path="torch", reason="a kernel did not compile or load")
-        return result
-
-    return watched
+def note_formulas(used: bool = True) -> None:
+    """Say whether the running backward leaves its work to torch's ops. The last word counts."""
+    if not torch.compiler.is_compiling():
+        listening.by_formulas = used

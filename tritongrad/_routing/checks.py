@@ -42,7 +42,7 @@ def autocast_result(x: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 def at_any_size(*operands: Tensor) -> Verdict:
     """The verdict for a scan or a distance, whose accuracy must depend neither on size nor on the grad mode."""
-    return "triton", "needs a gradient" if needs_grad(*operands) else "to match a call with a gradient"
+    return "triton", "needs a gradient" if needs_grad(*operands) else "forward only, to match a call with a gradient"
 
 
 def readable(*grads: Tensor | None) -> bool:

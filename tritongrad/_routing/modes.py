@@ -4,17 +4,18 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from tritongrad._routing import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Mode = Literal["auto", "always", "never"]
 
 
-def _checked(mode: str, source: str) -> str:
+def _checked(mode: str, source: str) -> Mode:
     if mode not in ("auto", "always", "never"):
         raise ValueError(f"{source} must be 'auto', 'always' or 'never', but got {mode!r}")
-    return mode
+    return cast(Mode, mode)
 
 
 DEFAULT = _checked(os.environ.get("TRITONGRAD") or "auto", "the environment variable TRITONGRAD")
@@ -42,7 +43,7 @@ class routing:
     ``torch.set_grad_enabled``, it works as a context manager, as a decorator and as a plain call.
     """
 
-    def __init__(self, mode: str) -> None:
+    def __init__(self, mode: Mode) -> None:
         self._mode = _checked(mode, "the routing mode")
         self._earlier = [current.mode]
         self._fresh = True

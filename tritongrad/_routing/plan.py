@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from tritongrad._routing import calls
 from tritongrad._routing.shortcuts import describe
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class Plan:
         # Kernels that take any layout check the shapes themselves, but only of what they read.
         if not run or (not exact and function.backward_reads and _shape(tensors[-1]) != _shape(tensors[0])):
             if not (self._intact(ctx, tensors) and kinds and self.kernels):
+                calls.note_formulas()
                 return None
             run = self._backwards.remember(key, function.plan_backward(self.settings, *read))
         return run(*read)

@@ -10,7 +10,8 @@ import operator
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -90,10 +91,23 @@ def never_a_frame(function: _Function) -> _Function:
     return function
 
 
-def _skip_frames(function: Any) -> None:
+def not_a_frame(function: _Function) -> _Function:
+    """`never_a_frame`, except that Dynamo may compile what `function` calls."""
+    with contextlib.suppress(AttributeError, TypeError):
+        _skip_frames(function, callees=False)
+    return function
+
+
+def _skip_frames(function: Any, callees: bool = True) -> None:
     frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+
+
+def undone_in_time(function: Callable[..., Any], *args: Any) -> Any:
+    """While Dynamo traces: call `function`, whose side effect it would refuse in the body of a checkpoint or a cond."""
+    allow = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*args) if allow is None else allow(function, *args)
 
 
 def jit_tracing() -> bool:
@@ -154,15 +168,126 @@ any_function_mode: Callable[[], bool] = getattr(_C, "_is_torch_function_mode_ena
 def can_route() -> bool:
     x = torch.ones(2, dtype=torch.complex64)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
-        sees_hooks = saved_tensor_hooks()
+        sees_hooks = saved_tensor_hooks() and len(pack_hooks()) == 1
     with torch.device("cpu"):
         sees_mode = not under_function_modes((), function_modes) and len(function_modes()) == 1
     outside_transforms(transform)  # the forward AD level is shared between threads, so any answer may be right
     has_tangent(x)
+    outside_selective_checkpoints(in_selective_checkpoint)
     _skip_frames(lambda: None)
     idle = not (jit_tracing() or in_dispatch_mode() or saved_tensor_hooks() or function_modes())
     disguised = (x.conj(), x.conj().imag, x.real.to_sparse(), torch._efficientzerotensor(2))
     return sees_hooks and sees_mode and idle and is_plain(x) and not any(map(is_plain, disguised))
+
+
+# Modules.
+
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The Module inside a result of torch.compile, and any other itself."""
+    return dict(module.named_children()).get("_orig_mod", module)
+
+
+# Checkpoints. In eager code none exists before its module is imported.
+
+_CHECKPOINT = "torch.utils.checkpoint"
+
+traced_checkpoint = getattr(torch.ops.higher_order, "tag_activation_checkpoint", None)
+"""What Dynamo makes of one. A function mode sees this call, and none inside the function that it takes first."""
+
+outside_functions: Callable[[], bool] = getattr(_C, "_is_fwd_grad_enabled", lambda: False)
+"""False within the `forward` of any Function, and in inference mode."""
+
+
+def pack_hooks() -> list[Any]:
+    """Those of the saved-tensor hooks that are set, innermost first. torch shows only the top of their stack."""
+    autograd, pairs = _C._autograd, []
+    try:
+        while pair := autograd._top_saved_tensors_default_hooks(False):
+            autograd._pop_saved_tensors_default_hooks()
+            pairs.append(pair)
+    finally:
+        for pair in reversed(pairs):
+            autograd._push_saved_tensors_default_hooks(*pair)
+    return [pack for pack, _ in pairs]
+
+
+def _is_defined_in(function: Any, module: str, name: str) -> bool:
+    inside = getattr(function, "__qualname__", "").startswith(f"{name}.")
+    return inside and function.__module__ == module
+
+
+def saves_on_cpu(pack: Any) -> bool:
+    return _is_defined_in(pack, "torch.autograd.graph", "save_on_cpu")
+
+
+def checkpoint_of(pack: Any) -> Any:
+    """If that is the hook of a non-reentrant checkpoint, the object whose `recompute_fn` runs the second pass."""
+    cells = getattr(pack, "__closure__", None) if _is_defined_in(pack, _CHECKPOINT, "_checkpoint_hook") else None
+    return next((cell.cell_contents for cell in cells or () if hasattr(cell.cell_contents, "recompute_fn")), None)
+
+
+def reentrant_checkpoints() -> Iterator[Any]:
+    """The nodes of those in their first pass, innermost first. The `run_function` of each runs its second."""
+    if outside_functions() or torch.is_inference_mode_enabled():
+        return
+    function = getattr(sys.modules.get(_CHECKPOINT), "CheckpointFunction", None)
+    code = function and function.forward.__code__
+    frame: FrameType | None = sys._getframe() if code else None
+    while frame:
+        if frame.f_code is code:
+            yield frame.f_locals.get("ctx")
+        frame = frame.f_back
+
+
+@probe("the switch does not reach into the recomputation of a checkpoint")
+def can_recompute() -> bool:
+    seen: list[str] = []
+
+    def replace(owner: Any, name: str) -> None:
+        earlier = getattr(owner, name)
+        setattr(owner, name, lambda *args: seen.append(name) or earlier(*args))  # type: ignore[func-returns-value]
+
+    def function(x: Tensor) -> Tensor:
+        for node in reentrant_checkpoints():
+            replace(node, "run_function")
+        for frame in filter(None, map(checkpoint_of, pack_hooks())):
+            replace(frame, "recompute_fn")
+        return x.sin()
+
+    for reentrant in (True, False):
+        x = torch.ones((), requires_grad=True)
+        sys.modules[_CHECKPOINT].checkpoint(function, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
+    return seen == ["run_function", "recompute_fn"]
+
+
+def _is_selective(mode: object) -> bool:
+    module = sys.modules.get(_CHECKPOINT)
+    kinds = [getattr(module, name, None) for name in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")]
+    return all(kinds) and isinstance(mode, tuple(filter(None, kinds)))
+
+
+def in_selective_checkpoint() -> bool:
+    return any(_is_selective(_C._get_dispatch_stack_at(at)) for at in range(_C._len_torch_dispatch_stack()))
+
+
+def outside_selective_checkpoints(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` under the other dispatch modes alone."""
+    lifted = []
+    while in_selective_checkpoint():
+        lifted.append(_C._pop_torch_dispatch_stack(None))
+    others = [mode for mode in lifted if not _is_selective(mode)]
+    for mode in reversed(others):
+        _C._push_on_torch_dispatch_stack(mode)
+    try:
+        return function(*args)
+    finally:
+        for _ in others:
+            _C._pop_torch_dispatch_stack(None)
+        for mode in reversed(lifted):
+            _C._push_on_torch_dispatch_stack(mode)
 
 
 # In-place writes to the views that a Function returns.

@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from tritongrad._routing import calls, modes, private
+from tritongrad._routing import calls, modes, outcomes, private
 from tritongrad._routing.arguments import IMMUTABLE
 from tritongrad._routing.checks import ALONE, TOO_SMALL, Verdict, needs_grad
 from tritongrad._routing.function import Function
@@ -36,7 +36,8 @@ def beside_switch() -> list[object] | None:
 def route(function: type[Function], args: tuple[Any, ...], forced: bool = False) -> Any:
     """Run an op. `forced` skips the size rule. A repeated call stays in this frame, for the reason in `shortcuts`."""
     if is_dynamo_compiling():
-        return function.traced(*args) if function.traced and _traceable(function, args) else function.reference(*args)
+        traced = calls.in_graph and function.traced
+        return traced(*args) if traced and _traceable(function, args) else function.reference(*args)
     if private.any_function_mode() and (others := beside_switch()) is not None:
         return private.under_function_modes(others, route, function, args, forced)
 
@@ -53,7 +54,7 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
         verdict, ours = TOO_SMALL, None
     elif sized and small is False and function.alone and (result := function.alone(*args)) is not None:
         if calls.listening.logs:
-            calls.note(function.op_name, args[:1], *ALONE)
+            outcomes.leave_on(result, calls.note(function.op_name, args[:1], *ALONE))
         return result
     else:
         operands, rest = args[: function.operands], args[function.operands :]
@@ -67,11 +68,13 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
             key = function, kinds, sizes, fixed, types, past, recording, mode, sized, hooked
         elif mode != "never" and any_dtensor(operands) and private.can_route() and not is_compiling():
             return on_shards(function, lambda *local: route(function, local, forced), args)
+        elif function.saves and _is_ours_in_selective_checkpoint(function, args):
+            return private.outside_selective_checkpoints(route, function, args, forced)
         verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)
 
     if calls.listening.logs:
-        calls.note(function.op_name, args[: function.operands], *verdict)
-        ours = ours and calls.noting_failure(ours)
+        entry = calls.note(function.op_name, args[: function.operands], *verdict)
+        ours = ours and outcomes.followed(ours, entry)
     return ours(*operands) if ours else function.reference(*args)
 
 
@@ -121,6 +124,16 @@ def _recomputable_by_us(function: type[Function], args: tuple[Any, ...], sized: 
     if not (function.saves and private.saved_tensor_hooks() and needs_grad(*function.given(args))):
         return False
     return function.choose(sized, *args)[0] != "torch"
+
+
+def _is_ours_in_selective_checkpoint(function: type[Function], args: tuple[Any, ...]) -> bool:
+    """Such a checkpoint pairs the torch ops of its two passes by their order, and may cache their results.
+
+    So it must see nothing of a call that the kernels could take, under whichever routing each pass runs.
+    """
+    if not (private.can_route() and private.in_selective_checkpoint()) or _obstacle(function.given(args)):
+        return False
+    return function.choose(False, *args)[0] != "torch"
 
 
 def _traceable(function: type[Function], args: tuple[Any, ...]) -> bool:

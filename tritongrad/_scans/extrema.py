@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from tritongrad._scans import trees
 from tritongrad._scans.common import checked_axis, choose_scan, dtypes_of, positions, result_of, wrap_dim
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from tritongrad._scans.plans import Scan
 
 
@@ -71,7 +73,7 @@ class Extremum(Function):
         sized = sized and not reverse and resets is None  # torch's results are the same bits, so speed decides
         if sized and cls.outline(x, None, dim)[1]:
             return "torch", "no gradient, and too small to gain"
-        return "triton", checks.TAKEN[sized]
+        return "triton", f"forward only, and {checks.TAKEN[sized]}"
 
     @classmethod
     def settle(cls, x: Tensor, resets: Any, dim: int, reverse: bool, return_indices: bool, _: bool) -> Settings:
@@ -124,6 +126,7 @@ class Extremum(Function):
         if results := plan.backward(ctx, grad, records):
             return results[0], None, None
         if plan.kernels and checks.readable(grad):
+            calls.note_formulas(False)
             return _SegmentSum.apply(plan.settings, grad, records.bool()), None, None
         return _scattered(plan.settings, grad, records), None, None
 
@@ -229,6 +232,25 @@ def _into(out: Any, function: type[Extremum], x: Tensor, dim: int, *ours: Any) -
     return function.torch_op(x, dim, out=out)
 
 
+class _Options(TypedDict, total=False):
+    """The keywords that do not change the type of the result."""
+
+    out: Any
+    reverse: bool
+    resets: Tensor | None
+    keep_shards: bool
+
+
+@overload
+def cummax(
+    input: Tensor, dim: int, *, return_indices: Literal[True] = True, **options: "Unpack[_Options]"
+) -> torch.return_types.cummax: ...
+@overload
+def cummax(input: Tensor, dim: int, *, return_indices: Literal[False], **options: "Unpack[_Options]") -> Tensor: ...
+@overload
+def cummax(
+    input: Tensor, dim: int, *, return_indices: bool, **options: "Unpack[_Options]"
+) -> torch.return_types.cummax | Tensor: ...
 @numpy_keywords
 def cummax(
     input: Tensor,
@@ -250,6 +272,16 @@ def cummax(
     return route(CumMax, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)))
 
 
+@overload
+def cummin(
+    input: Tensor, dim: int, *, return_indices: Literal[True] = True, **options: "Unpack[_Options]"
+) -> torch.return_types.cummin: ...
+@overload
+def cummin(input: Tensor, dim: int, *, return_indices: Literal[False], **options: "Unpack[_Options]") -> Tensor: ...
+@overload
+def cummin(
+    input: Tensor, dim: int, *, return_indices: bool, **options: "Unpack[_Options]"
+) -> torch.return_types.cummin | Tensor: ...
 @numpy_keywords
 def cummin(
     input: Tensor,

@@ -22,10 +22,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from tritongrad._routing import checks, private, shortcuts
+from tritongrad._routing import checks, outcomes, private, shortcuts
+from tritongrad._routing.calls import Entry
 from tritongrad._routing.function import Function
 from tritongrad._views.canvas import Canvas, embed
 from tritongrad.strided._region import Region
+from tritongrad.strided._registry import backend_for
 
 MEMBERS = 16
 
@@ -55,13 +57,18 @@ class Pool(set["weakref.ref[Any]"]):
         """Take the gradient of torch's node too. That cannot pass a canvas to x, so `member` must run after it."""
         if private.run_after(member, native):
             self.has_guests = True
-            native.register_prehook(functools.partial(self._take, region, private.node_hooks(native)))
+            take = functools.partial(self._take, region, private.node_hooks(native), outcomes.left_on(native))
+            native.register_prehook(take)
 
-    def _take(self, region: Region, hooks: Any, grads: tuple[Any]) -> tuple[None] | None:
+    def _take(self, region: Region, hooks: Any, entry: Entry | None, grads: tuple[Any]) -> tuple[None] | None:
         if grads[0] is None or not may_paint(*grads):
             return None
         watched = sum(map(len, hooks)) > 1
-        return (None,) if not watched and self.gathering().hold(region, *grads) else None
+        if watched or not self.gathering().hold(region, *grads):
+            return None
+        if entry:
+            entry.correct(backend_for(grads[0].device).name, "a first view, whose gradient joined those of later ones")
+        return (None,)
 
     def gathering(self) -> "Gathering":
         task = private.graph_task()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritongrad._routing import calls, modes, private, shortcuts
+from tritongrad._routing import calls, modes, outcomes, private, shortcuts
 from tritongrad._routing.shortcuts import describe
 from tritongrad._views import fusion, rules, steps
 from tritongrad._views.steps import Form, Step
@@ -110,7 +110,7 @@ class _Supply:
                 self.walks.start_afresh()
                 self.close()
         if calls.listening.logs:
-            calls.note(op, (x,), self.path, "a step of a loop")
+            outcomes.follow(view, calls.note(op, (x,), self.path, "a step of a loop"))
         return view
 
     def close(self) -> None:
@@ -150,7 +150,7 @@ def read(op: str, as_step: Callable[..., Step | None], large: bool, x: Tensor, *
     """The view for `args`, if it goes on with a loop over x."""
     if not (x.requires_grad and torch.is_grad_enabled()) or not _note_view(x) or private.is_watched() or x.is_nested:
         return None
-    if not (step := as_step(shape := x.shape, *args)):
+    if not (shape := x.shape) or max(shape) < RUN + FEWEST[large] or not (step := as_step(shape, *args)):
         return None
     form, start = step
     if shape[form.dim] < (RUN + FEWEST[large]) * (form.length or 1) or x.layout is not torch.strided:

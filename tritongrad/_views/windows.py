@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._launch.layout import Ints
+from tritongrad._routing import calls
 from tritongrad._routing.function import Function
 from tritongrad._views import regions
 from tritongrad._views.canvas import Canvas, joined
@@ -47,6 +48,7 @@ class Window(Function):
         if not used:
             own = None
         elif not (span.large and may_paint(*grads)):
+            calls.note_formulas()
             own = _by_torch(span, grads, used)
         else:
             canvas = gathering.canvas() if gathering else Canvas()

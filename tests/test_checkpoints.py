@@ -1,0 +1,188 @@
+"""The kernels run inside checkpoints under the switch and under patch(). test_switch.py has the other contexts."""
+
+import contextlib
+import functools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from public import close, operands, scalar
+from support import forget_probes
+from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+from tritongrad import enabled, patch, record, routing
+from tritongrad._routing import private
+
+
+def block(x):
+    """Three of our ops, which save other tensors than torch's, some of them of the same shape and dtype."""
+    products = x.cos().cumprod(1)
+    return (products.logcumsumexp(1) * F.pairwise_distance(products, x, keepdim=True)).sin()
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def in_checkpoint(**options):
+    return lambda function: functools.partial(checkpoint, function, **{"use_reentrant": False, **options})
+
+
+def inside(context):
+    def wrap(function):
+        def wrapped(x):
+            with context():
+                return function(x)
+
+        return wrapped
+
+    return wrap
+
+
+def composable(function):
+    from torch.distributed._composable import checkpoint
+
+    return checkpoint(Calling(function))
+
+
+def save_everything():
+    return create_selective_checkpoint_contexts(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
+
+
+LAYERS = {
+    "switch": inside(enabled),
+    "patch": lambda function: patch(Calling(function)),
+    "plain": in_checkpoint(),
+    "whole": in_checkpoint(early_stop=False),
+    "reentrant": in_checkpoint(use_reentrant=True),
+    "selective": in_checkpoint(context_fn=save_everything),
+    "composable": composable,
+    "cpu": inside(save_on_cpu),
+    "device": inside(lambda: torch.device("meta")),
+    "unknown": inside(lambda: saved_tensors_hooks(torch.Tensor.detach, lambda x: x)),
+    "flops": inside(lambda: FlopCounterMode(display=False)),
+    "never": inside(lambda: routing("never")),
+    "scan": lambda function: lambda x: function(x.cumprod(1)).logcumsumexp(0),
+}
+
+
+def built(layers, only=LAYERS):
+    """`block` inside these layers, outermost first."""
+    function = block
+    for name in reversed(layers.split()):
+        function = LAYERS[name](function) if name in only else function
+    return function
+
+
+def check(layers, device, launches):
+    """Compare the gradient with torch's, and count the launches of the first pass and of backward."""
+    x, _ = operands(device)
+    total = scalar(built(layers)(x))
+    first = len(launches)
+    with ThreadPoolExecutor(1) as thread:  # as on a GPU
+        thread.submit(total.backward).result()
+    close(x.grad, torch.autograd.grad(scalar(built(layers, ["scan"])(x)), x)[0])
+    return first, len(launches) - first
+
+
+@pytest.mark.parametrize("side", ["around", "inside", "both"])
+@pytest.mark.parametrize("kind", ["plain", "whole", "reentrant", "selective", "composable", "cpu"])
+@pytest.mark.parametrize("on", ["switch", "patch"])
+def test_every_pass_runs_the_kernels(on, kind, side, device, launches):
+    layers = {"around": f"{on} {kind}", "inside": f"{kind} {on}", "both": f"{on} {kind} {on}"}[side]
+    assert check(layers, device, launches) == (3, 3 if kind == "cpu" else 6)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("inner", ["plain", "reentrant", "selective", "cpu"])
+@pytest.mark.parametrize("outer", ["plain", "reentrant", "cpu"])
+@pytest.mark.parametrize("layers", ["patch {} scan {}", "{} scan patch {}", "{} scan {} patch"])
+def test_nested_beside_other_scans(layers, outer, inner, device, launches):
+    """Where those lie outside the patch, they must stay torch's in both passes."""
+    ours = 5 if layers.startswith("patch") else 3
+    first, backward = check(layers.format(outer, inner), device, launches)
+    again = [ours] * (outer != "cpu") + [3] * (inner != "cpu")
+    assert (first, backward) == (ours, ours + sum(again))
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ("switch unknown", (0, 0)),
+        ("unknown patch", (3, 3)),
+        ("switch unknown scan patch", (3, 3)),
+        ("switch unknown plain", (0, 0)),
+        ("switch plain scan unknown", (2, 4)),
+        ("switch switch plain", (3, 6)),
+        ("device switch plain", (3, 6)),
+        ("switch device plain", (3, 6)),
+        ("switch selective flops", (0, 0)),
+        ("flops switch selective", (0, 3)),
+        ("never patch plain", (0, 0)),
+        ("never patch reentrant", (0, 0)),
+        ("never selective patch", (0, 3)),
+    ],
+)
+def test_among_other_hooks_modes_and_routings(layers, expected, device, launches):
+    assert check(layers, device, launches) == expected
+
+
+@pytest.mark.parametrize("first", [contextlib.nullcontext, enabled])
+def test_a_switch_that_is_on_during_the_recomputation_changes_nothing(first, device, launches):
+    x, _ = operands(device)
+    with first():
+        result = built("plain")(x)
+    with enabled():
+        recomputed = result.grad_fn._saved_self
+    close(recomputed.sin(), block(x))
+    assert len(launches) == (6 if first is enabled else 0)
+
+
+def test_backward_again_and_a_second_derivative(device, launches):
+    def derivatives(function):
+        total = scalar(function(x))
+        once, again = (torch.autograd.grad(total, x, retain_graph=True, create_graph=each)[0] for each in (False, True))
+        return once, again, torch.autograd.grad(again.square().sum(), x)
+
+    x, _ = operands(device, dtype=torch.float64)
+    close(derivatives(built("switch plain")), derivatives(block))
+    assert launches
+
+
+def test_a_loop_in_a_reentrant_checkpoint_is_ours_and_is_recorded(device, launches):
+    def loop(x):
+        return sum(x[t].sin() for t in range(len(x)))
+
+    x, _ = operands(device, rows=12)
+    with routing("always"), enabled(), record() as calls:
+        total = checkpoint(loop, x, use_reentrant=True).sum()
+    assert {call.path for call in calls} == {"torch"}
+    total.backward()
+    assert launches and [call.path for call in calls[12:]] == ["triton"] * 12
+    close(x.grad, x.cos())
+
+
+@pytest.mark.parametrize("kind", ["plain", "reentrant"])
+def test_nothing_waits_for_the_collector(kind, device, no_gc):
+    x = operands(device)[0] * 1
+    alive, result = weakref.ref(x.untyped_storage()), built(f"switch {kind}")(x)
+    del x, result
+    assert alive() is None
+
+
+def test_a_checkpoint_that_has_changed_gets_torchs_ops(device, launches, monkeypatch, request):
+    monkeypatch.setattr(private, "reentrant_checkpoints", lambda: iter(()))
+    forget_probes(private.can_recompute)
+    request.addfinalizer(private.can_recompute.cache_clear)
+    with pytest.warns(RuntimeWarning, match="does not reach into the recomputation"):
+        assert check("switch plain", device, launches) == (0, 0)

@@ -1,0 +1,61 @@
+"""Carrying the switch into the recomputation of a checkpoint.
+
+A checkpoint runs its function again in backward, when a switch around it is long gone. The reentrant kind would then
+take its gradient from torch's ops. The other kind pairs the saved tensors of the two passes by their order, and would
+hand our backward what torch's op saved. So a rerouted call finds each checkpoint that began inside its switch, and
+makes it recompute inside one too. A switch that is entered inside a checkpoint needs none of that.
+"""
+
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from tritongrad._routing import calls, modes, private
+
+Switch = Callable[[], AbstractContextManager[Any]]
+
+
+class Place(NamedTuple):
+    """Where code runs: under which saved-tensor hook, and in which reentrant checkpoint. Each is the innermost."""
+
+    hook: object
+    reentrant: object
+
+
+def here() -> Place:
+    return Place(next(iter(private.pack_hooks()), None), next(private.reentrant_checkpoints(), None))
+
+
+class _Recomputation:
+    """A checkpoint's function, inside a switch and under the routing of the first pass. It may run on any thread."""
+
+    def __init__(self, function: Callable[..., Any], switch: Switch, logs: tuple[calls.Calls, ...]) -> None:
+        self.function, self.switch, self.logs, self.mode = function, switch, logs, modes.current.mode
+
+    def __call__(self, *args: Any) -> Any:
+        with self.switch(), modes.routing(self.mode), calls.heard_by(self.logs):
+            return self.function(*args)
+
+
+def carry_through_hooks(switch: Switch, entered: Place) -> bool:
+    """Whether every saved-tensor hook that was set since the switch was `entered` can now take our tensors.
+
+    A hook that we do not know may be another library's checkpoint.
+    """
+    hooks = itertools.takewhile(lambda hook: hook is not entered.hook, private.pack_hooks())
+    frames = [private.checkpoint_of(hook) for hook in hooks if not private.saves_on_cpu(hook)]
+    if frames and not (all(frames) and private.can_recompute()):
+        return False
+    for frame in frames:
+        if not isinstance(frame.recompute_fn, _Recomputation):
+            frame.recompute_fn = _Recomputation(frame.recompute_fn, switch, ())
+    return True
+
+
+def carry_into_reentrant(switch: Switch, entered: Place) -> None:
+    """There the second pass builds the graph, so it is the one that `record()` must hear."""
+    for node in private.reentrant_checkpoints():
+        if node is entered.reentrant or not private.can_recompute() or isinstance(node.run_function, _Recomputation):
+            return
+        node.run_function = _Recomputation(node.run_function, switch, calls.listening.logs)
