@@ -1,12 +1,12 @@
 """Which way of running the step to advise. The calls propose, and only a race decides."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch.nn import Module
 
 from tritongrad._comparison import progress
-from tritongrad._comparison.sites import Site, by_class
+from tritongrad._comparison.sites import Sites, by_class
 from tritongrad._comparison.step import AS_WRITTEN, TORCH, WHOLE_STEP, Side
 from tritongrad._comparison.turns import Turns, speedup
 
@@ -18,8 +18,9 @@ class Choice(NamedTuple):
 
 
 class Candidates:
-    def __init__(self, model: Module, sites: Collection[Site], calls_us: bool) -> None:
-        self._holders = {site.holder for site in sites if site.taken}
+    def __init__(self, model: Module, sites: Sites, calls_us: bool) -> None:
+        self._holders = {site.holder for site in sites.counts if site.taken}
+        self._beyond_patches = None in self._holders or sites.compiled
         self._groups = [Side(names) for names in by_class(model, self._holders).values()]
         self._plain = AS_WRITTEN if calls_us else TORCH
 
@@ -41,6 +42,6 @@ class Candidates:
         groups = [side for side in self._groups if side not in times or speedup(times[self._plain], times[side]) > 1]
         if groups:
             best = challenge(Side(tuple(name for side in groups for name in side.modules)), "patches")
-        if None in self._holders or (self._holders and not best.side.modules):
+        if self._beyond_patches or (self._holders and not best.side.modules):
             best = challenge(WHOLE_STEP, "the whole step inside enabled()")
         return best

@@ -11,7 +11,7 @@ from torch.nn import Module
 from tritongrad._comparison.advice import Choice
 from tritongrad._comparison.gradients import Difference
 from tritongrad._comparison.scouting import Findings
-from tritongrad._comparison.sites import Site, by_class
+from tritongrad._comparison.sites import Site, Sites, by_class
 from tritongrad._comparison.step import AS_WRITTEN, TORCH, WHOLE_STEP, Side
 from tritongrad._comparison.turns import speedup
 
@@ -25,7 +25,7 @@ class Measurements(NamedTuple):
     gradients: Difference
     first_seconds: float
     """Of the first step under the switch."""
-    sites: Counter[Site]
+    sites: Sites
     nodes: Mapping[str, Sequence[float]]
 
 
@@ -44,7 +44,7 @@ class Comparison:
         self.advice: str = _advice(model, choice, findings)
         """The last sentence of the report."""
         sites = measured.sites
-        parts = _totals(measured), _lines(sites), _holders(model, sites), _nodes(measured.nodes), self.advice
+        parts = _totals(measured), _lines(sites), _holders(model, sites.counts), _nodes(measured.nodes), self.advice
         self._text = "\n\n".join(filter(None, parts))
 
     def __repr__(self) -> str:
@@ -82,13 +82,16 @@ def _totals(measured: Measurements) -> str:
     return "\n".join(lines)
 
 
-def _lines(sites: Counter[Site]) -> str:
+def _lines(sites: Sites) -> str:
     counts: Counter[Site] = Counter()
-    for site, count in sites.items():
+    for site, count in sites.counts.items():
         counts[site._replace(holder=None)] += count
     ranked = sorted(counts, key=lambda site: (not site.taken, -counts[site]))
     rows = ((site.line, site.op, counts[site], site.path, site.reason) for site in ranked)
-    return _table(("line", "op", "calls", "path", "reason"), rows, _MOST_LINES) or "No call reached tritongrad."
+    table = _table(("line", "op", "calls", "path", "reason"), rows, _MOST_LINES)
+    if sites.compiled:
+        return f"{table}\nCalls inside compiled code are not listed.".lstrip()
+    return table or "No call reached tritongrad."
 
 
 def _starred(names: Sequence[str]) -> str:

@@ -25,6 +25,12 @@ class Site(NamedTuple):
         return self.path != "torch"
 
 
+class Sites(NamedTuple):
+    counts: Counter[Site]
+    compiled: bool
+    """Whether more calls ran inside compiled code, where they cannot be seen."""
+
+
 class _Located(calls.Calls):
     """A log that notes where each call comes from."""
 
@@ -39,17 +45,14 @@ class _Located(calls.Calls):
         self.places.append((current_line(), next((self._names[each] for each in running if each in self._names), None)))
 
 
-def find_sites(step: Step) -> Counter[Site]:
-    log, others = _Located(step.model), calls.listening.logs
-    calls.listening.logs += (log,)
-    try:
-        # A checkpoint recomputes in backward, and a log hears only its own thread.
-        with step.on(WHOLE_STEP), torch.autograd.set_multithreading_enabled(False):
-            step.run()
-    finally:
-        calls.listening.logs = others
+def find_sites(step: Step) -> Sites:
+    log = _Located(step.model)
+    # A checkpoint recomputes in backward, and only this thread's stack leads to the user's code.
+    with step.on(WHOLE_STEP), calls.heard_by([log]), torch.autograd.set_multithreading_enabled(False):
+        step.run()
     located = zip(log.places, log, strict=True)
-    return Counter(Site(line, holder, call.op, call.path, call.reason) for (line, holder), call in located)
+    counts = Counter(Site(line, holder, call.op, call.path, call.reason) for (line, holder), call in located)
+    return Sites(counts, log.compiled)
 
 
 def by_class(model: Module, names: Container[str | None]) -> dict[str, tuple[str, ...]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tritongrad._patching import Patch
 from tritongrad._routing import private
 
 
@@ -36,7 +37,9 @@ class Snapshot:
 
     def __init__(self, model: Module) -> None:
         owners = [vars(module) for module in model.modules()]
-        owners += [value for attributes in owners for value in attributes.values() if isinstance(value, dict)]
+        values = [value for attributes in owners for value in attributes.values()]
+        owners += [value for value in values if isinstance(value, dict)]
+        owners += [vars(each) for value in values if type(value) is list for each in value if isinstance(each, Patch)]
         self._dicts: list[tuple[dict[Any, Any], list[tuple[Any, Any]]]] = [(d, list(d.items())) for d in owners]
         self._values: dict[Tensor, tuple[Tensor, Tensor]] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
