@@ -21,6 +21,7 @@ TABLES = {
     "everyday": "Everyday sizes",
     "loops": "Loops",
     "steps": "Whole steps",
+    "models": "Third-party models",
     "cpu": "On the CPU",
 }
 

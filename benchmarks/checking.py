@@ -17,6 +17,7 @@ OURS = ("ours", "always")
 Measured = dict[str, dict[str, Any]]  # one case: contender -> quantity -> value
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+_MODEL_PACKAGES = ("transformers", "torchdiffeq", "gpytorch", "torch_geometric")
 
 
 def _relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -40,7 +41,7 @@ def worst_error(got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -
 
 
 def failure(error: Exception) -> dict[str, Any]:
-    optional = isinstance(error, ModuleNotFoundError) and error.name == "transformers"
+    optional = isinstance(error, ModuleNotFoundError) and error.name in _MODEL_PACKAGES
     if optional or isinstance(error, Unavailable):
         return {"status": "unavailable", "message": str(error)}
     frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
@@ -64,6 +65,8 @@ def check(workload: Workload, names: Sequence[str]) -> Measured:
         contender = workload.contender(name)
         with contender.scope():
             outputs, gradients = contender.step()
+        if case.table == "models":  # as one vector, since some are zero but for rounding, like that of a key's bias
+            gradients = [torch.cat([gradient.flatten() for gradient in gradients])]
         return [y.detach() for y in outputs], gradients
 
     def check_one(name: str) -> dict[str, Any]:

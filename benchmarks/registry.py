@@ -23,6 +23,7 @@ from benchmarks.examples import (
     state_space,
 )
 from benchmarks.loops import loop_case, loops
+from benchmarks.models import models
 from benchmarks.recurrences import recurrences
 
 BF16 = torch.bfloat16
@@ -177,5 +178,5 @@ def table_cases(toy: bool = False) -> list[Case]:
         return small if toy else real
 
     tables = {"scans": _scans, "recurrences": recurrences, "distances": _distances, "views": _views}
-    tables |= {"everyday": everyday, "loops": loops, "steps": _steps, "cpu": _cpu}
+    tables |= {"everyday": everyday, "loops": loops, "steps": _steps, "models": models, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

@@ -68,6 +68,14 @@ def _markdown(lines: Sequence[Mapping[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
+def _model_line(row: Row, heading: str) -> dict[str, str]:
+    line = {heading: row["name"], "Eager": _number(_value(row, "eager_us"))}
+    for title, column in (("`enabled()`", "ours_us"), ("As advised", "advised_us")):
+        line[title] = _number(_value(row, column)) or row[column]
+        line[f"{title}, lead"] = _number(_ratio(row, "eager_us", column))
+    return line | {"Advice": row["advice"]}
+
+
 def _case_line(row: Row, heading: str) -> dict[str, str]:
     return {
         heading: row["name"],
@@ -83,7 +91,10 @@ def _case_line(row: Row, heading: str) -> dict[str, str]:
 
 def _case_tables(rows: Sequence[Row]) -> str:
     by_table = _grouped(rows, lambda row: row["table"])
-    tables = [[_case_line(row, title) for row in by_table[table]] for table, title in TABLES.items()]
+    tables = [
+        [(_model_line if table == "models" else _case_line)(row, title) for row in by_table[table]]
+        for table, title in TABLES.items()
+    ]
     return "\n\n".join(_markdown(lines) for lines in tables if lines)
 
 

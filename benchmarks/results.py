@@ -26,6 +26,7 @@ COLUMNS = (
     *(f"{name}_us" for name in CONTENDERS),  # wall time, or a word for why there is none
     *("gpu_us", "floor_us", "ours_peak_bytes", "eager_peak_bytes", "ours_error", "eager_error", "path"),
     *("kernels", "compiling_s"),  # of a case whose shape changes
+    *("advised_us", "advice"),  # of a third-party model
     *("copy_tb_s", "library", *SETUP),
 )
 
@@ -66,6 +67,7 @@ def as_row(case: Case, measured: Measured, bandwidth: float | None) -> Row:
     cells: dict[str, Any] = {"table": case.table, "seed": case.seed, "name": case.name, "bytes": case.nbytes}
     cells |= {f"{name}_us": _wall(result) for name, result in measured.items()}
     cells |= {"gpu_us": ours.get("gpu_us"), "path": ours.get("path")}
+    cells |= {"advised_us": ours.get("advised_us"), "advice": ours.get("advice")}
     for name in ("ours", "eager"):
         result = measured.get(name, {})
         cells[f"{name}_peak_bytes"] = result.get("peak_bytes")
@@ -74,6 +76,7 @@ def as_row(case: Case, measured: Measured, bandwidth: float | None) -> Row:
         cells |= {"floor_us": round(ours["least_bytes"] / bandwidth * 1e6, 4), "copy_tb_s": f"{bandwidth / 1e12:.2f}"}
     used = [library.distribution for name, library in LIBRARIES.items() if cells.get(f"{name}_us")]
     used += ["flag_gems"] * bool(cells.get("flaggems_us")) + ["transformers"] * (case.table == "steps")
+    used += case.name.split()[:1] * (case.table == "models")
     cells["library"] = ", ".join(f"{name} {_version(name)}" for name in dict.fromkeys(used) if _version(name))
     return {column: "" if cells.get(column) is None else str(cells[column]) for column in COLUMNS}
 

@@ -80,8 +80,9 @@ class Runner:
                 self._say(f"no copy bandwidth, so no floors: {failed}")
             for kind in _COSTS:
                 self._time([job for job in jobs if job.kind == kind])
-            if self.suite.device == "cuda":
-                self._profile([job for job in jobs if job.kind == "main"], [w for w in workers if w.kind == "main"])
+            profiled = [job for job in jobs if job.kind == "main" and job.case.table != "models"]
+            if profiled and self.suite.device == "cuda":
+                self._profile(profiled, [worker for worker in workers if worker.kind == "main"])
             self._say("done")
         finally:
             in_parallel(workers, Worker.close)

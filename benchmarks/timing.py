@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from operator import truediv
 from typing import Any
 
 import torch
@@ -87,6 +88,23 @@ def wall_times(contenders: Mapping[str, Contender], device: str, budget: float) 
         name: {"wall_us": round(statistics.median(seconds) * 1e6, 1), "peak_bytes": peaks[name]}
         for name, seconds in samples.items()
     }
+
+
+def paired_times(contenders: Mapping[str, Contender], device: str, budget: float) -> dict[str, float]:
+    """Microseconds for steps of milliseconds that may differ by a percent, in many short turns.
+
+    The first contender's time is its median. Each other's is that times its median ratio to the first within a turn.
+    """
+    names, samples = list(contenders), defaultdict(list)
+    first = _first_sample(contenders[names[0]], device)[0]
+    count = math.ceil(min(budget, 0.02) / first) or 1
+    for turn in range(max(ROUNDS, round(budget / (first * count)))):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            with contenders[name].scope():
+                samples[name].append(_seconds_per_call(contenders[name].step, count, device))
+    base = samples[names[0]]
+    ratios = {name: statistics.median(map(truediv, samples[name], base)) for name in names}
+    return {name: round(statistics.median(base) * ratio * 1e6, 1) for name, ratio in ratios.items()}
 
 
 def profiled_steps(wall_us: float) -> int:

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import checking, timing
 from benchmarks.case import Case
+from benchmarks.models import time_with_advice
 from benchmarks.registry import table_cases
 from benchmarks.sweep import sweep_cases
 from benchmarks.workload import Contender, Workload
@@ -58,6 +59,8 @@ class Commands:
 
     def time(self, case: str, names: Sequence[str]) -> checking.Measured:
         workload = Workload(self.cases[case], self.suite.device)
+        if workload.case.table == "models":
+            return time_with_advice(workload, names, self.suite.seconds)
         return timing.wall_times(
             {name: workload.contender(name) for name in names}, workload.device, self.suite.seconds
         )

@@ -3,12 +3,13 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tritongrad
-from benchmarks import changing, report, results
+from benchmarks import changing, report, results, timing
 from benchmarks.__main__ import main
 from benchmarks.case import MIB, near_one
 from benchmarks.checking import check
@@ -56,9 +57,14 @@ def changed(path: Path) -> list[results.Row]:
 def test_every_case_runs_our_code_and_is_right(case, device) -> None:
     if case.name.startswith(("Phi-3", "Mamba", "RecurrentGemma")):
         pytest.importorskip("transformers")
+    if case.table == "models":
+        pytest.importorskip(case.name.split()[0])
     names = ["always", *(peer for peer in case.peers if peer in ("eager", "rewritten"))]
     checked = check(Workload(case, "cpu" if case.table == "cpu" else device.type), names)
     assert not [result for result in checked.values() if result["status"] != "ok" or "message" in result]
+    if case.table == "models":  # some are there because they gain nothing
+        assert checked["always"]["path"]
+        return
     assert case.op == "contiguous" or checked["always"]["path"] not in ("", "torch")
 
 
@@ -73,7 +79,7 @@ def test_an_example_agrees_with_plain_torch_in_float64(name, rig) -> None:
 
 
 def test_a_run_replaces_only_its_own_rows_and_they_reach_the_page(out: Path, capsys) -> None:
-    assert main(["run", "--name", CUMPROD, "--peer", "eager", *QUICK, "--out", str(out)]) == 0
+    assert main(["run", "--name", f"{CUMPROD}$", "--peer", "eager", *QUICK, "--out", str(out)]) == 0
     assert [row["name"] for row in results.read(out)] == [row["name"] for row in results.read(results.COMMITTED)]
     (row,) = changed(out)
     assert row["name"] == CUMPROD and CUMPROD in capsys.readouterr().out
@@ -97,6 +103,28 @@ def test_the_sweep_adds_rows_under_its_seed(in_process, out: Path) -> None:
     assert all(float(row["always_us"]) > 0 for row in changed(out))
 
 
+def test_a_model_is_timed_as_advised(in_process, out: Path, monkeypatch, capsys) -> None:
+    pytest.importorskip("transformers")
+    name, switched = "transformers Mamba 8x256", []
+
+    def seconds(step, count: int, device: str) -> float:
+        with tritongrad.record() as calls:
+            step()
+        switched.append(len(calls))
+        return 1 / (1 + bool(calls))
+
+    advice = SimpleNamespace(modules=("model.backbone.layers.0.mixer",), whole_step=False, advice="tritongrad.knn")
+    monkeypatch.setattr(tritongrad, "compare", lambda model, loss: advice)
+    monkeypatch.setattr(timing, "_seconds_per_call", seconds)
+    assert main(["run", "--name", name, *QUICK, "--out", str(out)]) == 0
+    (row,) = changed(out)
+    assert [float(row[f"{column}_us"]) for column in ("eager", "ours", "advised")] == [1e6, 5e5, 5e5]
+    assert len(set(switched)) == 3 and switched.count(0) > len(switched) / 3  # the patch is taken off after each turn
+    assert (
+        row["library"].startswith("transformers ") and "2.00 | patch MambaMixer; see knn |" in capsys.readouterr().out
+    )
+
+
 def test_a_run_writes_nothing_unasked(in_process, out: Path, monkeypatch) -> None:
     before = out.read_bytes()
     monkeypatch.setattr(results, "COMMITTED", out)
@@ -111,7 +139,7 @@ def test_a_run_writes_nothing_unasked(in_process, out: Path, monkeypatch) -> Non
 )
 def test_a_bad_result_of_ours_fails_the_run(cumprod, cells, in_process, out: Path, monkeypatch, capsys) -> None:
     monkeypatch.setattr(tritongrad, "cumprod", cumprod)
-    assert main(["run", "--name", CUMPROD, "--peer", "eager", *QUICK, "--out", str(out)]) == 1
+    assert main(["run", "--name", f"{CUMPROD}$", "--peer", "eager", *QUICK, "--out", str(out)]) == 1
     assert f"ours in {CUMPROD}" in capsys.readouterr().out
     assert [row["ours_us"] for row in changed(out)] == cells
 
