@@ -7,6 +7,7 @@ import itertools
 import random
 import re
 import weakref
+from types import FunctionType
 
 import numpy
 import pytest
@@ -68,8 +69,8 @@ class Head(nn.Module):
         super().__init__()
         self.linear = nn.Linear(4, 4)
 
-    def forward(self, x):
-        return self.linear(x)[:, :2].sin()
+    def forward(head, x):  # a holder is found whatever it calls itself
+        return head.linear(x)[:, :2].sin()
 
 
 def compared(model, device="cpu"):
@@ -421,9 +422,10 @@ def test_a_linear_loop_suggests_linear_scan(update, found, pieces):
 
 
 def test_our_own_reference_is_no_pattern():
-    x = torch.rand(2, 1024, requires_grad=True)
-    with tritongrad.routing("never"):
-        assert "could replace" not in compare(x, lambda: tritongrad.linear_scan(x, x, 1)).advice
+    def search(x):
+        return torch.cdist(x, x + 1).amin(1)
+
+    assert hints(search) and not hints(FunctionType(search.__code__, {"__name__": "tritongrad.ops", "torch": torch}))
 
 
 # Bad arguments.

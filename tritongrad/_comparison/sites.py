@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,10 @@ class Sites(NamedTuple):
     """Whether more calls ran inside compiled code, where they cannot be seen."""
 
 
+def _first_argument(frame: FrameType) -> object:
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
 class _Located(calls.Calls):
     """A log that notes where each call comes from."""
 
@@ -41,7 +46,7 @@ class _Located(calls.Calls):
     def append(self, call: calls.Call) -> None:
         super().append(call)
         # The stack is read because hooks would miss a Module whose forward is called directly, as GPyTorch's are.
-        running = (id(frame.f_locals.get("self")) for frame in callers() if frame.f_code.co_name == "forward")
+        running = (id(_first_argument(frame)) for frame in callers() if frame.f_code.co_name == "forward")
         self.places.append((current_line(), next((self._names[each] for each in running if each in self._names), None)))
 
 
