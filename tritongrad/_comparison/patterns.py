@@ -13,6 +13,8 @@ from tritongrad._comparison.places import Line, callers, current_line, library
 LOOP = 8
 """So many steps of a recurrence make a loop."""
 
+# torch's functions, by their names without underscores.
+_DISTANCES = {"cdist"}
 _COPIES = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous", "detach"}
 _ORDERS = {"neg": -1, **dict.fromkeys(("pow", "square", "squeeze", "unsqueeze", "transpose", "masked_fill"), 1)}
 """The functions that keep or reverse the ranking of distances."""
@@ -85,7 +87,7 @@ class Patterns(TorchFunctionMode):
             return first
         sources = [self._of(x) for x in _tensors(args)]
         facts = _Facts(
-            distances=1 if name == "cdist" else first.distances * _ORDERS.get(name, 0),
+            distances=1 if name in _DISTANCES else first.distances * _ORDERS.get(name, 0),
             sliced=name in _STEPS or any(source.sliced for source in sources),
             latest=max((source.latest for source in sources), default=-1),
         )
