@@ -60,7 +60,7 @@ def test_a_second_view_adopts_it_and_no_bit_changes(leaf, x, launches):
     with tritongrad.record() as calls:
         taken = views(x if leaf else x * 1)
     found, dense = dense_gradients(lambda: gradient(x, taken))
-    assert [call.path for call in calls] == ["torch", "triton", "triton", "triton"] and launches and not dense
+    assert [call.path for call in calls] == ["triton"] * 4 and launches and not dense
     assert_same_bits(found, ours)
     torch.testing.assert_close(found, expected(x))
 

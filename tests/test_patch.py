@@ -271,3 +271,13 @@ def test_export_gives_torchs_ops(strict, model, stock, x):
     program = torch.export.export(patch(model[0]), (x,), strict=strict)
     close(program.module()(x), stock[0](x))
     assert "aten.cummax" in str(program.graph) and "tritongrad" not in str(program.graph)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_passes_its_check(x):
+    class First(Peaks):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    model = patch(First().to(x.device))
+    close(torch.jit.trace(model, x)(x), model(x))

@@ -1,6 +1,7 @@
 """patch() under Hugging Face's Trainer and under Lightning, as docs/switch.md shows it."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -10,11 +11,17 @@ from torch.utils.checkpoint import checkpoint
 import tritongrad
 
 
+@pytest.fixture
+def accelerate():
+    module = pytest.importorskip("accelerate")
+    yield module
+    module.state.AcceleratorState._reset_state(True)  # it is one for the process
+
+
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 @pytest.mark.parametrize(("reentrant", "part"), [(False, ""), (True, ""), (False, "backbone.layers")])
-def test_hugging_faces_trainer(reentrant, part, device, launches, tmp_path):
+def test_hugging_faces_trainer(reentrant, part, device, launches, accelerate, tmp_path):
     transformers = pytest.importorskip("transformers")
-    pytest.importorskip("accelerate")
 
     def trained(model):
         arguments = transformers.TrainingArguments(
@@ -39,6 +46,26 @@ def test_hugging_faces_trainer(reentrant, part, device, launches, tmp_path):
     assert {call.path for call in scans} == {"triton"}
     assert len(launches) == 3 * 3  # the layer's three scans in forward, its recomputation and backward
     close(ours, trained(stock))
+
+
+def test_mixed_precision_of_accelerate_keeps_the_patch_and_its_promises(device, launches, accelerate):
+
+    class Sums(torch.nn.Linear):
+        def forward(self, x):
+            with torch.autocast(x.device.type, enabled=False):
+                return super().forward(x).cumsum(0)
+
+    def count(model):
+        launches.clear()
+        model(torch.ones(3, 2, device=device)).sum().backward()
+        return len(launches)
+
+    accelerator = accelerate.Accelerator(mixed_precision="bf16")
+    model = accelerator.prepare(tritongrad.patch(Sums(2, 2)))
+    twin = copy.deepcopy(model)
+    assert (count(twin), count(tritongrad.unpatch(twin)), model.weight.grad) == (2, 0, None)
+    assert list(inspect.signature(model.forward).parameters) == ["x"]
+    assert (count(model), count(accelerator.unwrap_model(model, keep_fp32_wrapper=False))) == (2, 2)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")

@@ -6,7 +6,9 @@ A patch is a few entries in the Module's `__dict__`, which shadow methods of its
 Pickles of patched Modules name the classes here by this path, and their fields.
 """
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
@@ -50,6 +52,11 @@ class Patch:
 class Switched(Patch):
     """The method, inside the switch."""
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "__func__" and self.earlier is None:
+            return _unbound(getattr(type(self.module), self.name))
+        return super().__getattr__(name)
+
     # torch.compile starts at the method's own frame. This one serves every class, and would hit the recompile limit.
     @private.not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +72,17 @@ class Switched(Patch):
 def _in_a_frame(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """torch.compile starts at none of torch's own frames, so it would take a Sequential layer by layer."""
     return method(*args, **kwargs)
+
+
+def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A patched method's `__func__`. accelerate wraps that and binds it anew, so that deep copies still work."""
+
+    def switched(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        with enabled() if hasattr(module, _PATCHES) else contextlib.nullcontext():
+            return function(module, *args, **kwargs)
+
+    vars(switched)["__signature__"] = inspect.signature(function)
+    return switched
 
 
 class Replicating(Patch):

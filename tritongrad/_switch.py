@@ -12,7 +12,6 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritongrad import _checkpoints
-from tritongrad._ops import OPS
 from tritongrad._routing import calls, modes, private, router
 from tritongrad._routing.function import Function
 from tritongrad._routing.private import traced_checkpoint
@@ -23,9 +22,6 @@ from tritongrad._views.slicing import Index
 from tritongrad._views.writes import Assign
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_ON_SHARDS = {Diagonal, *(op.function for op in OPS if op.function.saves)}
-"""What is rerouted for a DTensor too. Its own diagonal gathers the whole tensor, while its other views lose nothing."""
 
 
 class enabled(router.Switch):
@@ -61,34 +57,44 @@ class enabled(router.Switch):
         elif function is Index and (view := loops.read_again(*args)) is not None:
             return view
         else:
-            ours = self._reroutes(function, types, args)
+            ours = self._reroutes(function, types, args, kwargs)
         if not kwargs:
             return call(*args) if ours else func(*args)
         # Only torch knows the overload of diagonal for named dims.
         return call(*args, **kwargs) if ours and "outdim" not in kwargs else func(*args, **kwargs)
 
-    def _reroutes(self, function: type[Function], types: Any, args: tuple[Any, ...]) -> bool:
+    def _reroutes(self, function: type[Function], types: Any, args: tuple[Any, ...], kwargs: Any) -> bool:
         if not private.outside_functions() and self._entered:
             _checkpoints.carry_into_reentrant(enabled, self._entered)
-        if not function.saves and ((_gains_nothing(function, args) and not calls.listening.logs) or is_compiling()):
-            return False
+        if not function.saves:
+            # torch.jit.trace runs the code again under no_grad, and compares the source lines of the two runs.
+            unseen = _gains_nothing(function, args) and not (calls.listening.logs or torch.jit.is_tracing())
+            if unseen or is_compiling():
+                return False
+        reason: str | None
         if types and types != (Tensor,):
             reason = "a subclass overrides torch functions"  # and it must see the very function that was called
         elif not private.can_route():
             reason = "a private torch API changed"
-        elif function.saves and private.saved_tensor_hooks() and not self._carried_through_hooks():
-            reason = "saved-tensor hooks are set, which may be a checkpoint that recomputes without the switch"
-        elif args and type(args[0]) is not Tensor and function not in _ON_SHARDS and router.any_dtensor(args[:1]):
-            reason = "DTensor's own op is used" if function.saves else "DTensor's own view can be written in place"
+        elif function.saves:
+            reason = self._obstacle_in_hooks(args, kwargs) if private.saved_tensor_hooks() else None
+        # DTensor's own diagonal gathers the whole tensor, while its other views lose nothing.
+        elif args and type(args[0]) is not Tensor and function is not Diagonal and router.any_dtensor(args[:1]):
+            reason = "DTensor's own view can be written in place"
         else:
             return True
         # An enclosing switch sees this call next, and then notes it.
-        if calls.listening.logs and router.beside_switch() is None:
+        if reason and calls.listening.logs and router.beside_switch() is None:
             calls.note(function.op_name, args[:2], "torch", reason)
-        return False
+        return not reason
 
-    def _carried_through_hooks(self) -> bool:
-        return self._entered is not None and _checkpoints.carry_through_hooks(enabled, self._entered)
+    def _obstacle_in_hooks(self, args: tuple[Any, ...], kwargs: Any) -> str | None:
+        """Why a checkpoint's two passes might save different tensors, if this call were ours."""
+        if router.any_dtensor((*args, *(kwargs or {}).values())):
+            return "saved-tensor hooks are set, and what a DTensor's op saves depends on the routing"
+        if self._entered is None or not _checkpoints.carry_through_hooks(enabled, self._entered):
+            return "saved-tensor hooks are set, which may be a checkpoint that recomputes without the switch"
+        return None
 
     @private.never_a_frame
     def __enter__(self) -> "enabled":

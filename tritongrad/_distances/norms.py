@@ -17,7 +17,7 @@ from tritongrad._routing.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._routing.checks import FLOATS
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, TorchPlan
-from tritongrad._routing.router import any_dtensor, route
+from tritongrad._routing.router import route
 
 Dims = int | Sequence[int] | None
 
@@ -159,6 +159,5 @@ def dist(input: Tensor, other: Tensor, p: float = 2, *, dim: Dims = None, keepdi
 
 @numpy_keywords
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
-    """`F.pairwise_distance`. It has no sharding rule of ours."""
-    args = x1, x2, p, eps, keepdim
-    return torch.pairwise_distance(*args) if any_dtensor((x1, x2)) else route(PairwiseDistance, args)
+    """`F.pairwise_distance`: the p-norm of `x1 - x2 + eps` along the last dim."""
+    return route(PairwiseDistance, (x1, x2, p, eps, keepdim))
