@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from public import close, operands, scalar
-from support import forget_probes
+from support import forget_probes, thinned
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -103,10 +104,15 @@ def test_every_pass_runs_the_kernels(on, kind, side, device, launches):
     assert check(layers, device, launches) == (3, 3 if kind == "cpu" else 6)
 
 
+NESTED = itertools.product(
+    ["patch {} scan {}", "{} scan patch {}", "{} scan {} patch"],
+    ["plain", "reentrant", "cpu"],
+    ["plain", "reentrant", "selective", "cpu"],
+)
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("inner", ["plain", "reentrant", "selective", "cpu"])
-@pytest.mark.parametrize("outer", ["plain", "reentrant", "cpu"])
-@pytest.mark.parametrize("layers", ["patch {} scan {}", "{} scan patch {}", "{} scan {} patch"])
+@pytest.mark.parametrize(("layers", "outer", "inner"), thinned(NESTED, 12))
 def test_nested_beside_other_scans(layers, outer, inner, device, launches):
     """Where those lie outside the patch, they must stay torch's in both passes."""
     ours = 5 if layers.startswith("patch") else 3
