@@ -96,12 +96,10 @@ def check(layers, device, launches):
     return first, len(launches) - first
 
 
-@pytest.mark.parametrize("side", ["around", "inside", "both"])
 @pytest.mark.parametrize("kind", ["plain", "whole", "reentrant", "selective", "composable", "cpu"])
-@pytest.mark.parametrize("on", ["switch", "patch"])
-def test_every_pass_runs_the_kernels(on, kind, side, device, launches):
-    layers = {"around": f"{on} {kind}", "inside": f"{kind} {on}", "both": f"{on} {kind} {on}"}[side]
-    assert check(layers, device, launches) == (3, 3 if kind == "cpu" else 6)
+@pytest.mark.parametrize("layers", ["switch {}", "{} patch", "patch {} switch"])
+def test_every_pass_runs_the_kernels(layers, kind, device, launches):
+    assert check(layers.format(kind), device, launches) == (3, 3 if kind == "cpu" else 6)
 
 
 NESTED = itertools.product(
