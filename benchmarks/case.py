@@ -22,6 +22,7 @@ TABLES = {
     "everyday": "Everyday sizes",
     "loops": "Loops",
     "steps": "Whole steps",
+    "models": "Third-party models",
     "cpu": "On the CPU",
 }
 

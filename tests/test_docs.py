@@ -126,7 +126,7 @@ def test_the_reference_has_the_real_signatures():
         export = getattr(tritongrad, name)
         if hasattr(export, "apply"):
             calls[f"{name}.apply"] = export.apply
-        elif callable(export):
+        elif callable(export) and export is not tritongrad.Calls:  # a list has no signature of its own
             calls[name] = export
     text = prose(API)
     assert not [call for name, each in calls.items() if (call := f"`{name}{_signature(each)}`") not in text]

@@ -39,6 +39,7 @@ def floating(outputs):
 
 def test_every_public_op_has_a_record():
     controls = {"distributed", "enabled", "nn", "record", "routing", "strided"}
+    controls |= {"patch", "unpatch", "compare", "Call", "Calls"}
     covered = {name for record in RECORDS for name in (record.name, record.function) if name}
     assert covered | {"chamfer"} == set(tritongrad.__all__) - controls
 

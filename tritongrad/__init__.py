@@ -1,10 +1,12 @@
 """Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
 
 from tritongrad import distributed, nn, strided
+from tritongrad._comparison.comparing import compare
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
 from tritongrad._neighbours.nearest import KNN, chamfer, knn
-from tritongrad._routing.calls import record
+from tritongrad._patching import patch, unpatch
+from tritongrad._routing.calls import Call, Calls, record
 from tritongrad._routing.modes import routing
 from tritongrad._routing.release import VERSION as _VERSION
 from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
@@ -34,6 +36,8 @@ __version__ = _VERSION
 __all__ = [
     "KNN",
     "CDist",
+    "Call",
+    "Calls",
     "Chunk",
     "CumMax",
     "CumMin",
@@ -56,6 +60,7 @@ __all__ = [
     "cdist",
     "chamfer",
     "chunk",
+    "compare",
     "cummax",
     "cummaxmin_backward",
     "cummin",
@@ -72,6 +77,7 @@ __all__ = [
     "logcumsumexp",
     "narrow",
     "nn",
+    "patch",
     "pdist",
     "record",
     "routing",
@@ -84,5 +90,6 @@ __all__ = [
     "strided",
     "tensor_split",
     "unbind",
+    "unpatch",
     "views",
 ]
