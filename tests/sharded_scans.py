@@ -1,5 +1,7 @@
 """Checks of scans along an axis that stays sharded. Importing this adds them to `sharded_checks`."""
 
+import functools
+
 import pytest
 import torch
 from records import loop
@@ -75,6 +77,12 @@ def a_nan_crosses_no_reset_between_shards(mesh):
     mask = place(resets, mesh, placements)
     ours = tg.linear_scan(place(a, mesh, placements), place(b, mesh, placements), 0, resets=mask)
     assert_same(ours, loop(a, b, 0, resets=resets))
+    a, b, resets = randn(8), randn(8), torch.arange(8) == 4
+    a[4] = NAN
+    mask = place(resets, mesh, placements)
+    ours, whole = functools.partial(tg.linear_scan, dim=0, resets=mask), functools.partial(loop, dim=0, resets=resets)
+    agree(mesh, ours, whole, [a, b], [placements] * 2)
+    b[3] = NAN
     assert tg.cumsum(place(b, mesh, placements), 0, resets=mask, keep_shards=True).full_tensor()[5:].isfinite().all()
 
 

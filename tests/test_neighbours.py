@@ -5,7 +5,8 @@ from math import inf, nan
 import pytest
 import torch
 from records import doubles, nearest
-from support import FLOATS, SEARCH, SPLIT, assert_accurate, assert_same_bits, name_of, reached
+from support import FLOATS, SEARCH, SPLIT, as_tuple, assert_accurate, assert_same_bits, name_of, reached
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritongrad
 from tritongrad._neighbours import formulas
@@ -118,6 +119,43 @@ def test_a_row_that_is_not_chosen_cannot_spoil_a_gradient(width, rig):
     )
 
 
+_UNUSED = {
+    "knn": lambda x, y: tritongrad.knn(x, y, 4).distances,
+    "knn p=3": lambda x, y: tritongrad.knn(x, y, 4, 3).distances,
+    "cdist squared": lambda x, y: tritongrad.cdist(x, y, squared=True).sort().values,
+}
+
+
+@pytest.mark.parametrize("name", _UNUSED)
+@pytest.mark.parametrize("far", [nan, inf, 1e18])
+@pytest.mark.parametrize("way", ["always", "never", "torch.func"])
+def test_a_distance_spoils_a_gradient_only_if_it_is_used(way, far, name, rig):
+    def gradient(y, used):
+        def total(x):
+            return _UNUSED[name](x, y)[:, :used].sum()
+
+        if way == "torch.func":
+            return torch.func.grad(total)(x)
+        with tritongrad.routing(way):
+            return torch.autograd.grad(total(x), x)[0]
+
+    x, y = leaves(rig, torch.randn(2, 3), torch.randn(4, 3))
+    first = torch.tensor([0], device=rig.device)
+    torch.testing.assert_close(gradient(y.index_fill(0, first, far), 3), gradient(y.index_fill(0, first, 99), 3))
+    assert gradient(y.index_fill(0, first, far), 4).isfinite().all() == (far == 1e18)
+    assert bool(rig.work) == (way == "always")
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: tritongrad.pdist(x, squared=True), lambda x: tritongrad.knn(x, x, 2, 3)]
+)
+def test_an_exported_program_takes_other_sizes(function):
+    module = type("Model", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+    program = torch.export.export(module, (torch.randn(6, 3),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    x = torch.randn(9, 3)
+    torch.testing.assert_close(tuple(program.module()(x)), tuple(function(x)))
+
+
 def _padded(rig, width, x_lengths, y_lengths):
     """With padding that would be the nearest of all, or else NaN."""
     x, y = torch.randn(len(x_lengths), 3, width), torch.randn(len(y_lengths), 140, width)
@@ -218,15 +256,25 @@ def test_indices_that_a_hook_has_rounded_are_refused(rig):
         distances.sum().backward()
 
 
-def test_the_reference_works_in_blocks(monkeypatch):
-    x, y, sizes = torch.randn(2, 30, 3), torch.randn(50, 3), []
-    monkeypatch.setattr(formulas, "BLOCK", 400)
-    monkeypatch.setattr(
-        formulas, "first_of", lambda scores, k, f=formulas.first_of: sizes.append(scores.numel()) or f(scores, k)
-    )
-    with tritongrad.routing("never"):
-        torch.testing.assert_close(tritongrad.knn(x, y, 4), nearest(x, y, 4))
-    assert max(sizes) == 400
+@pytest.mark.parametrize("p", [2, 3])
+def test_the_reference_works_in_blocks(p, monkeypatch):
+    class Sizes(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            self.largest = max(self.largest, *[each.numel() for each in as_tuple(result)])
+            return result
+
+    x, y = (torch.randn(shape, requires_grad=True) for shape in [(2, 30, 8), (50, 8)])
+    monkeypatch.setattr(formulas, "BLOCK", 800)
+    with Sizes() as sizes:
+        found = tritongrad.knn(x, y, 10, p)
+        grads = torch.autograd.grad(found.distances, [x, y], found.distances)
+    expected = nearest(x, y, 10, p)
+    wanted = torch.autograd.grad(expected.distances, [x, y], expected.distances)
+    torch.testing.assert_close([*found, *grads], [*expected, *wanted], rtol=1e-5, atol=1e-4)
+    assert sizes.largest == 800
 
 
 @pytest.mark.parametrize("routing", ["always", "never"])

@@ -11,6 +11,8 @@ import tritongrad
 
 DATA = {
     **HARD,
+    "tiny, and mostly zero": lambda points: points * 1e-8 * (torch.arange(len(points)) % 30 % 13 < 5)[:, None],
+    "constant rows": lambda points: points[:, :1].expand(points.shape).contiguous(),
     "normal": lambda points: points,
     # Tensor cores truncate, which adds up where all products have one sign. These pairs are barely not close.
     "of one sign": lambda points: (
@@ -58,6 +60,22 @@ def test_real_sizes_are_exact(data, shape, rig, tune):
     x, y = (part.requires_grad_() for part in points.tensor_split(2))
     found, expected = tritongrad.cdist(x, y), torch.cat([exact(part, y) for part in x.split(128)])
     assert_exact(found, expected, [x, y], rig)
+
+
+def test_zero_rows_at_the_centre_leave_room_for_tiny_ones(rig, tune):
+    tune(**PRODUCTS)
+    x, y = (torch.randn(rows, 16, device=rig.device) * 1e-8 for rows in (4, 128))
+    y[::2] = 0  # the whole sample
+    assert_exact(tritongrad.cdist(x.requires_grad_(), y), exact(x, y), [x], rig)
+
+
+def test_rounding_does_not_add_up_over_very_wide_rows(rig, tune):
+    tune(**PRODUCTS)
+    x, y = (torch.rand(rows, 1, device=rig.device).repeat(1, 12288) for rows in (16, 16))
+    torch.testing.assert_close(tritongrad.cdist(x, y).double(), exact(x, y), rtol=3e-6, atol=0)
+    nearest = tritongrad.knn(x[:1], y, 16).distances
+    torch.testing.assert_close(nearest.double(), exact(x[:1], y).sort().values, rtol=3e-6, atol=0)
+    assert {"distance", "ranking"} <= reached(rig.work)
 
 
 def test_a_row_that_is_not_finite_spoils_only_its_own_pairs(rig, tune):

@@ -37,16 +37,37 @@ def ties(d: Tensor, r: Tensor, problem: Problem) -> Tensor:
     return (d.abs() == r).sum(problem.reduced(d.ndim), keepdim=True, dtype=d.dtype)
 
 
+def finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0, 0, 0)
+
+
+def with_slopes(exact: Tensor, smooth: Tensor) -> Tensor:
+    """`exact`, with the derivatives of `smooth`, which is the same for operands that were made `finite`.
+
+    Where `exact` is not finite the gradient overflows, unless the incoming one is zero. A NaN would not spare that.
+    """
+    gain = torch.ones_like(exact).masked_fill(~exact.isfinite(), torch.finfo(exact.dtype).max)
+    return exact + finite(smooth - smooth.detach()) * gain * gain
+
+
+def _triangle(matrix: Tensor) -> Tensor:
+    """Above the diagonal, row by row. `triu_indices` would fix the size in an exported program."""
+    count, lengths = matrix.shape[0], torch.arange(matrix.shape[0] - 1, -1, -1, device=matrix.device)
+    rows = torch.repeat_interleave(lengths, output_size=count * (count - 1) // 2)
+    return matrix[rows, torch.arange(rows.shape[0], device=matrix.device) + (count - lengths.cumsum(0))[rows]]
+
+
 def squares(a: Tensor, b: Tensor, triangle: bool) -> Tensor:
     """cdist or pdist squared, with no broadcast difference. The derivatives, of any order, are a matrix product's."""
     real, wide = precise(a.dtype), torch.float32 if a.is_mps else torch.float64
     a, b = a.to(wide), b.to(wide)
     exact = torch.cdist(a.detach(), b.detach(), 2, "donot_use_mm_for_euclid_dist").square()
-    centre = b.detach()[..., :1, :].nan_to_num(0, 0, 0).sum(-2, keepdim=True)
-    a, b = a - centre, b - centre
-    smooth = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2) - 2 * a @ b.mT
-    result = (exact + torch.where(smooth.isfinite(), smooth - smooth.detach(), 0)).to(real)
-    return result[tuple(torch.triu_indices(len(a), len(a), 1, device=a.device))] if triangle else result
+    a, b = finite(a), finite(b)
+    if b.shape[-2]:
+        centre = b.detach().sort(-2).values.narrow(-2, b.shape[-2] // 2, 1)  # `median` has no deterministic form
+        a, b = a - centre, b - centre
+    result = with_slopes(exact, a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2) - 2 * a @ b.mT)
+    return (_triangle(result) if triangle else result).to(real)
 
 
 def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:

@@ -50,6 +50,13 @@ def product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def added(total: tl.tensor, term: tl.tensor) -> tl.tuple:
+    """The sum, and what it rounded away. Over a wide row of like terms, that would add up."""
+    rounded = total + term
+    return rounded, term - (rounded - total)
+
+
+@triton.jit
 def load_halves(base: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """From a buffer of chunks x rows x 2 x COLUMNS. `first` counts rows through all the chunks."""
     tile = tl.multiple_of(base + first * (2 * COLUMNS), 16)
@@ -113,13 +120,16 @@ def halves_kernel(
     centres = ptrs[1] + batch * centre_stride + columns
 
     squares = zeros(ROWS, FORM.columns, tl.float32)
+    lost = squares
     for chunk in loop(chunks):
         x = load_columns(ptrs, sides, own, chunk, 0, FORM, ALIGNED)
         centred = x - tl.load(centres + chunk * FORM.columns)
-        squares += tl.where(tl.abs(x) < INF, centred * centred, float("nan"))
+        term = tl.where(tl.abs(x) < INF, tl.minimum(centred * centred, 2.0**80), float("nan"))
+        squares, lost = added(squares, term + lost)
     square = tl.sum(squares, 1, keep_dims=True)
     tame = own.wanted & (square <= 2.0**60) & ((square >= 2.0**-60) | (square == 0))
-    exponent = tl.where(tame & (square > 0), (exponent_of(square) >> 1) - 13, 0)
+    # A row of zeros gets the least scale, or it would crowd the others out of a gradient's weights.
+    exponent = (exponent_of(tl.where(tame, tl.maximum(square, 2.0**-60), 2.0**-60)) >> 1) - 13
     tl.store(ptrs[3] + batch * padded + positions, power_of_two(exponent))
     square = tl.where(tame, square, tl.where(own.wanted & (square == square), -INF, INF))
     tl.store(ptrs[4] + batch * padded + positions, square)

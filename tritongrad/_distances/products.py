@@ -100,12 +100,13 @@ def distance_kernel(
     batch, top, left = tile_of(program, sides, TILE)
     x, y, chunks = own_batch(sides, batch, 0), own_batch(sides, batch, 1), tl.cdiv(sides.width, TILE.columns)
     dots = zeros(TILE.rows, TILE.others, tl.float32)
+    lost = dots
     needed = tl.where(top < left + TILE.others, chunks, 0) if RESULT.triangle else chunks
     for chunk in loop(needed, num_stages=TILE.stages):
         own = load_halves(ptrs[0], (x * chunks + chunk) * padded[0] + top, TILE.rows, TILE.columns)
         other = load_halves(ptrs[3], (y * chunks + chunk) * padded[1] + left, TILE.others, TILE.columns)
-        # Each chunk starts from zero, or the tensor cores' truncations would add up over a wide row.
-        dots += halves.product(own, (other[0].T, other[1].T), tl.zeros_like(dots))
+        # The running sum stays out of the tensor cores, whose truncations would add up over a wide row.
+        dots, lost = halves.added(dots, halves.product(own, (other[0].T, other[1].T), lost))
 
     x, y = x * padded[0] + top, y * padded[1] + left
     dots *= load_run(ptrs[1], x, TILE.rows)[:, None] * load_run(ptrs[4], y, TILE.others)[None, :]

@@ -13,6 +13,9 @@ from tritongrad._launch import layout
 from tritongrad._launch.layout import Ints
 from tritongrad._launch.tiles import below, convert, load, loop, offsets_along, triton_type, zeros
 
+STRETCH = tl.constexpr(64)
+"""So many chunks are summed on their own, which keeps the rounding of a very wide row small."""
+
 
 @dataclass(frozen=True)
 class Form:
@@ -132,10 +135,13 @@ def _walk(
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     peaks = zeros(pairs[1].starts.shape[0], FORM.columns, FORM.real)
-    totals = peaks
-    for chunk in loop(tl.cdiv(sides.width, FORM.columns)):
-        size = tl.abs(differences(ptrs, sides, pairs, chunk, FORM, ALIGNED))
-        peaks, totals = terms.accumulate(peaks, totals, size / scale if SCALED else size, p, FORM.method)
+    totals, chunks = peaks, tl.cdiv(sides.width, FORM.columns)
+    for stretch in loop(tl.cdiv(chunks, STRETCH)):
+        sums = tl.zeros_like(totals)
+        for chunk in loop(tl.minimum(chunks - stretch * STRETCH, STRETCH)):
+            size = tl.abs(differences(ptrs, sides, pairs, stretch * STRETCH + chunk, FORM, ALIGNED))
+            peaks, sums = terms.accumulate(peaks, sums, size / scale if SCALED else size, p, FORM.method)
+        totals += sums
     return terms.leading_along(peaks, 1, FORM.method), tl.sum(totals, 1, keep_dims=True)
 
 

@@ -13,11 +13,11 @@ from tritongrad._distances.function import is_exponent
 from tritongrad._launch.compiler import KernelFailure, kernel_obstacle
 from tritongrad._neighbours import formulas
 from tritongrad._neighbours.query import Neighbours, Query, batch_of, fault_in
-from tritongrad._routing import checks
+from tritongrad._routing import checks, private
 from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
-from tritongrad._routing.plan import Plan, Run
-from tritongrad._routing.router import any_dtensor, route
+from tritongrad._routing.plan import Plan, Run, TorchPlan
+from tritongrad._routing.router import any_dtensor, obstacle_in, route
 
 MOST = 64
 """The largest k that the kernels serve. What a query keeps must fit in registers."""
@@ -50,7 +50,11 @@ class KNN(Function):
     def reference(cls, *args: Any) -> Neighbours:
         if fault := fault_in("knn", *args):
             raise fault
-        return Neighbours(*formulas.nearest(cls.settle(*args), *cls.given(args))[:2])
+        query, operands = cls.settle(*args), cls.given(args)
+        if torch.compiler.is_compiling() or obstacle_in(operands):
+            return Neighbours(*formulas.nearest(query, *operands, differentiable=True)[:2])
+        # Our own node saves only the operands and the results.
+        return private.outside_transforms(cls.run, TorchPlan(cls, query, any(query.wanted)), *args[: cls.operands])
 
     @classmethod
     def choose(cls, sized: bool, x: Tensor, y: Tensor, *args: Any) -> checks.Verdict:

@@ -93,6 +93,8 @@ def fault_in(
         return fault
     if not is_int(k) and not isinstance(k, torch.SymInt):
         return TypeError(f"{op}(): k must be an int, not {type(k).__name__}")
+    if y.shape[-2] == 0:
+        return RuntimeError(f"{op}(): there are no rows among which to search")
     if not 1 <= k <= y.shape[-2]:
         return RuntimeError(f"{op}(): k must be from 1 to the {y.shape[-2]} rows among which it searches, but is {k}")
     if type(p) not in (int, float) and not isinstance(p, Real):

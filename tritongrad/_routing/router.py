@@ -81,7 +81,7 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
 def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:
     """The verdict, and the planned op as a function of the operands, or None for torch's. A `key` remembers them."""
     operands, settings, ours = function.given(args), None, None
-    if obstacle := _obstacle(operands):
+    if obstacle := obstacle_in(operands):
         verdict = "torch", obstacle
     elif detour := _detour(mode):
         verdict = "torch", detour
@@ -94,7 +94,7 @@ def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Ha
     return (verdict, ours) if key is None else cache.remember(key, (verdict, ours), settings)
 
 
-def _obstacle(operands: tuple[Any, ...]) -> str | None:
+def obstacle_in(operands: tuple[Any, ...]) -> str | None:
     """Why no plan can take these operands."""
     if not private.can_route():
         return "a private torch API changed"
@@ -131,7 +131,7 @@ def _is_ours_in_selective_checkpoint(function: type[Function], args: tuple[Any, 
 
     So it must see nothing of a call that the kernels could take, under whichever routing each pass runs.
     """
-    if not (private.can_route() and private.in_selective_checkpoint()) or _obstacle(function.given(args)):
+    if not (private.can_route() and private.in_selective_checkpoint()) or obstacle_in(function.given(args)):
         return False
     return function.choose(False, *args)[0] != "torch"
 

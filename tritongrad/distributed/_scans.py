@@ -116,7 +116,7 @@ def _linear(run: Callable[..., Tensor], line: _Line, dtype: torch.dtype, a: Tens
     gates, resets = _along_dim(a, values, line.dim), _along_dim(mask, values, line.dim)
     assert gates is not None
     if resets is not None:
-        gates, resets = torch.broadcast_tensors(gates, resets)
+        gates, resets = torch.broadcast_tensors(torch.where(resets, 1, gates), resets)
     gains = CumProd.apply(gates, line.dim, values.dtype, reverse, False, resets)
     first: Words = ()
     if initial is not None:
