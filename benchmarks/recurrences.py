@@ -31,7 +31,12 @@ def _returns(discounts: Tensor, rewards: Tensor) -> Tensor:
 
 def _recurrence(name: str, shapes: list[Shape], dim: int, **fields: Any) -> Case:
     scan = functools.partial(tritongrad.linear_scan, dim=dim)
-    fields = {"peers": ("accelerated_scan", "fla_chunk", "fla_recurrent"), "arguments": (dim,), **fields}
+    # fla's serial kernel takes over a minute to tune itself on the longest rows.
+    fields = {
+        "peers": ("accelerated_scan", "fla_chunk", *["fla_recurrent"] * (dim != -1)),
+        "arguments": (dim,),
+        **fields,
+    }
     extra = 6 * math.prod(shapes[1])
     name, reference = f"linear_scan {name}", _in_torch_ops(scan)
     return tensor_case(name, "linear_scan", shapes, scan, reference, data=torch.sigmoid, eager_elements=extra, **fields)

@@ -62,6 +62,13 @@ def test_real_sizes_are_exact(data, shape, rig, tune):
     assert_exact(found, expected, [x, y], rig)
 
 
+@pytest.mark.gpu
+def test_a_real_pdist_is_exact(rig):
+    x = DATA["repeated rows"](torch.randn(3001, 128)).index_add(0, torch.arange(9, 3001), torch.randn(2992, 128))
+    x = x.to(rig.device).requires_grad_()
+    assert_exact(tritongrad.pdist(x), torch.pdist(x.double()), [x], rig)
+
+
 def test_zero_rows_at_the_centre_leave_room_for_tiny_ones(rig, tune):
     tune(**PRODUCTS)
     x, y = (torch.randn(rows, 16, device=rig.device) * 1e-8 for rows in (4, 128))

@@ -98,20 +98,18 @@ def centre_kernel(
 
 
 @triton.jit
-def halves_kernel(
+def _split(
     ptrs: tl.tuple,
-    fields: tl.tuple,
-    padded: tl.tensor,
-    centre_stride: tl.tensor,
-    group: tl.tensor,
+    program: tl.tensor,
+    scalars: tl.tuple,
     GROUPS: tl.constexpr,
     FORM: tl.constexpr,
-    LENGTHS: tl.constexpr,
-    INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """`ptrs` are the rows, the centres, the halves, the scales, the squares and any lengths."""
-    sides, first = Sides(*fields), tl.program_id(0).to(INDEX) * ROWS
+    LENGTHS: tl.constexpr = 5 if len(ptrs) > 5 else None
+    fields, padded, centre_stride, group = scalars
+    sides, first = Sides(*fields), program * ROWS
     batch, chunks = first // padded, tl.cdiv(sides.width, FORM.columns)
     positions = (first % padded + tl.arange(0, ROWS))[:, None]
     numbers = row_at(positions, group, GROUPS)
@@ -143,6 +141,24 @@ def halves_kernel(
         tl.store(places + FORM.columns, low)
 
 
+@triton.jit
+def halves_kernel(
+    ptrs: tl.tuple,
+    starts: tl.tuple,
+    scalars: tl.tuple,
+    POINTERS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    FORMS: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """All operands in one launch. Each has the programs from one of the `starts` to the next, and likewise POINTERS."""
+    program = tl.program_id(0).to(INDEX)
+    for at in tl.static_range(len(FORMS)):
+        if (program >= starts[at]) & (program < starts[at + 1]):
+            _split(ptrs[POINTERS[at] : POINTERS[at + 1]], program - starts[at], scalars[at], GROUPS, FORMS[at], ALIGNED)
+
+
 class Wanted(NamedTuple):
     """How one operand is to be split."""
 
@@ -153,30 +169,39 @@ class Wanted(NamedTuple):
     lengths: int | None = None
     """The number of that tensor."""
     group: int = 1
-    groups: int = 1
+
+    def layout(self) -> tuple[Any, ...]:
+        return rows.sides_of(self.x, self.x, tuple(self.x.shape[:-2]))
+
+    def form(self, columns: int) -> rows.Form:
+        return rows.Form(tl.constexpr("square"), tl.float32, columns, (rows.vector_of(self.x),))
+
+    def around(self, *others: int) -> tuple[int, ...]:
+        return self.number, *others, *([] if self.lengths is None else [self.lengths])
 
 
-def plan_halves(steps: Steps, columns: int, *operands: Wanted) -> list[int]:
+def plan_halves(steps: Steps, columns: int, *operands: Wanted, groups: int = 1) -> list[int]:
     """Each operand's halves, scales and squares, in chunks of `columns`, around a centre that the last one gives."""
-
-    def alone(x: Tensor, lengths: int | None, at: int) -> tuple[tuple[Any, ...], list[int], dict[str, Any]]:
-        form = rows.Form(tl.constexpr("square"), tl.float32, columns, (rows.vector_of(x),))
-        constants = {"FORM": form, "LENGTHS": None if lengths is None else at}
-        return rows.sides_of(x, x, tuple(x.shape[:-2])), [] if lengths is None else [lengths], constants
-
     last = operands[-1]
     chunks, apart = cdiv(last.x.shape[-1], columns), all(each.x.shape[:-2] == last.x.shape[:-2] for each in operands)
     count = math.prod(last.x.shape[:-2]) if apart else 1  # batches that broadcast share one centre
-    centres, (fields, lengths, constants) = (
-        steps.buffer((count, chunks, columns), torch.float32),
-        alone(last.x, last.lengths, 2),
-    )
-    steps.launch(centre_kernel, count * chunks, (last.number, centres, *lengths), fields, **constants)
+    centres = steps.buffer((count, chunks, columns), torch.float32)
+    reading: dict[str, Any] = {"FORM": last.form(columns), "LENGTHS": None if last.lengths is None else 2}
+    steps.launch(centre_kernel, count * chunks, last.around(centres), last.layout(), **reading)
+
     made: list[int] = []
-    for x, number, padded, length, group, groups in operands:
-        batches, (fields, lengths, constants) = math.prod(x.shape[:-2]), alone(x, length, 5)
-        made.append(steps.buffer((batches, chunks, padded, 2, columns), torch.float16))
-        made += [steps.buffer((batches, padded), torch.float32) for _ in range(2)]
-        tensors, scalars = (number, centres, *made[-3:], *lengths), (fields, padded, chunks * columns * apart, group)
-        steps.launch(halves_kernel, batches * padded // ROWS.value, tensors, *scalars, GROUPS=groups, **constants)
+    tensors: list[int] = []
+    starts, pointers = [0], [0]
+    for each in operands:
+        batches = math.prod(each.x.shape[:-2])
+        made.append(steps.buffer((batches, chunks, each.padded, 2, columns), torch.float16))
+        made += [steps.buffer((batches, each.padded), torch.float32) for _ in range(2)]
+        tensors += each.around(centres, *made[-3:])
+        starts.append(starts[-1] + batches * each.padded // ROWS.value)
+        pointers.append(len(tensors))
+    scalars = tuple([(each.layout(), each.padded, chunks * columns * apart, each.group) for each in operands])
+    forms = tuple([each.form(columns) for each in operands])
+    steps.launch(
+        halves_kernel, starts[-1], tensors, tuple(starts), scalars, POINTERS=tuple(pointers), GROUPS=groups, FORMS=forms
+    )
     return made

@@ -58,44 +58,41 @@ def plan_distances(problem: Problem, a: Tensor, b: Tensor) -> Launches:
     return steps.launches()
 
 
-def _as_gradient(sums: Tensor, x: Tensor) -> Tensor:
-    """Summed over the splits and any batches along which x is broadcast, and laid out like it."""
-    total = sums.sum_to_size(x.shape)
-    return total if x.is_contiguous() and x.dtype == total.dtype else torch.empty_like(x).copy_(total)
-
-
 def plan_slopes(problem: Problem, by_torch: Run, grad: Tensor, a: Tensor, b: Tensor, distances: Tensor) -> Run:
     batch, width, operands = _batch(a, b), a.shape[-1], (a, b)
     tile, batches = product_tiling.SLOPES.fitted(width), math.prod(batch)
-    owners = list(compress((0, 1), problem.wanted))
-    parts = []
-    for own in owners:
-        count, others = operands[own].shape[-2], operands[1 - own].shape[-2]
-        programs = batches * cdiv(count, tile.rows) * cdiv(width, tile.columns)
-        share = product_tiling.share(others, programs)
-        parts.append((own, count, programs, share, cdiv(others, share)))
-    shapes = [(*[splits] * (splits > 1), *batch, count, width) for _, count, _, _, splits in parts]
-    steps = Steps([x.dtype for x in (grad, a, b, distances)], [(shape, torch.float32) for shape in shapes])
+    wanted = list(compress(enumerate(operands), problem.wanted))
+    # The kernels give each batch a row-major gradient of its own. For any other operand, torch finishes it.
+    whole = all(x.is_contiguous() and math.prod(x.shape[:-2]) == batches for _, x in wanted)
+    outputs = [(x.shape, x.dtype) if whole else ((*batch, *x.shape[-2:]), torch.float32) for _, x in wanted]
+    steps = Steps([x.dtype for x in (grad, a, b, distances)], outputs)
     made, padded = _halves(steps, problem, tile, 1, a, b)
     dense = torch.empty(distances.shape, device="meta")
-    for (own, count, programs, share, splits), target in zip(parts, steps.outputs, strict=True):
-        mine, theirs = operands[own], operands[1 - own]
+    for (own, mine), (shape, dtype), target in zip(wanted, outputs, steps.outputs, strict=True):
+        theirs, count = operands[1 - own], mine.shape[-2]
+        programs = batches * cdiv(count, tile.rows) * cdiv(width, tile.columns)
+        share = product_tiling.share(theirs.shape[-2], programs)
+        splits = cdiv(theirs.shape[-2], share)
+        sums = target if (splits, dtype) == (1, torch.float32) else steps.buffer((splits, *shape), torch.float32)
         strides, access = zip(*[_pairs(problem, x, own == 1) for x in (grad, dense)], strict=True)
         scalars = rows.sides_of(mine, theirs, batch), (padded[own], padded[1 - own]), strides, share
-        common = 0, 3, steps.buffer((splits, batches, count), torch.int32), target
+        common = 0, 3, steps.buffer((splits, batches, count), torch.int32), sums
         tensors, form = (*made[own], *made[1 - own], *common), rows.form_of(problem, 128, mine, theirs)
         constants: dict[str, Any] = {"TILE": tile, "ACCESS": access, "SQUARED": problem.squared}
         steps.launch(products.slopes_kernel, programs * splits, tensors, *scalars, warps=tile.warps, **constants)
         programs = splits * batches * cdiv(count, repairs.ROWS.value) * cdiv(width, form.columns)
         tensors = 1 + own, 2 - own, made[own][2], made[1 - own][2], *common
         steps.launch(repairs.close_slopes_kernel, programs, tensors, *scalars, OTHERS=PADDING, ACCESS=access, FORM=form)
+        if sums != target:
+            elements = math.prod(shape)
+            steps.launch(products.splits_kernel, cdiv(elements, 512), (sums, target), splits, elements, BLOCK=512)
     launches = steps.launches()
 
-    def run(grad: Tensor, *saved: Tensor) -> Sequence[Tensor]:
+    def finished(grad: Tensor, *saved: Tensor) -> Sequence[Tensor]:
         try:
-            sums: Sequence[Tensor] = launches.run(None, grad, *saved)
+            results = zip(compress(saved[:2], problem.wanted), launches.run(None, grad, *saved), strict=True)
         except KernelFailure:
-            sums = by_torch(grad, *saved)
-        return [_as_gradient(each, saved[own]) for each, own in zip(sums, owners, strict=True)]
+            results = zip(compress(saved[:2], problem.wanted), by_torch(grad, *saved), strict=True)
+        return [torch.empty_like(x).copy_(sums.sum_to_size(x.shape)) for x, sums in results]
 
-    return run
+    return launches.or_else(by_torch) if whole else finished

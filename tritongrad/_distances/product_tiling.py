@@ -37,7 +37,9 @@ def suits(problem: Problem, a: Tensor, b: Tensor) -> bool:
     if not (problem.products and problem.p == 2 and problem.real == torch.float32):
         return False
     (n, width), m, batches = a.shape[-2:], b.shape[-2], math.prod(broadcast(a.shape[:-2], b.shape[:-2]) or ())
-    return min(n, m) >= LEAST_ROWS and width >= LEAST_WIDTH and batches * n * m * width >= LEAST_TERMS
+    # Direct differences skip half of a triangle, and tensor cores must read its gradient without vectors.
+    terms = batches * n * m * width // (4 if problem.triangle else 1)
+    return min(n, m) >= LEAST_ROWS and width >= LEAST_WIDTH and terms >= LEAST_TERMS
 
 
 def share(others: int, programs: int) -> int:

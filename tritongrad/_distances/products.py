@@ -182,3 +182,14 @@ def slopes_kernel(
     tl.store(ptrs[8] + places, (marks != 0).to(tl.int32), (rows < sides.rows[0]) & (chunk == 0))
     mask = (rows < sides.rows[0])[:, None] & (columns < sides.width)[None, :]
     store(ptrs[9], places[:, None] * sides.width + columns[None, :], own * total[:, None] - pulls, mask, 1, 1, False)
+
+
+@triton.jit
+def splits_kernel(
+    ptrs: tl.tuple, splits: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr, ALIGNED: tl.constexpr
+) -> None:
+    """Adds up the splits of a gradient of `count` elements, and rounds it."""
+    places, total = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    for split in loop(splits):
+        total += tl.load(ptrs[0] + split * count + places, places < count, other=0)
+    tl.store(ptrs[1] + places, convert(total, ptrs[1].dtype.element_ty), places < count)

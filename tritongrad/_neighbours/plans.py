@@ -84,9 +84,9 @@ class _Planner:
         tile = tiling.for_products(self.width, kept := self.query.k + tiling.SPARE)
         sizes, programs, groups = self.blocks(tile, kept)
         padded = cdiv(self.x.shape[-2], tile.queries) * tile.queries
-        queries = Wanted(self.x, 0, padded, self.lengths[0], 1, tile.groups)
-        others = Wanted(self.y, 1, sizes.padded, self.lengths[1], sizes.group, tile.groups)
-        made = plan_halves(self.steps, tile.columns, queries, others)
+        queries = Wanted(self.x, 0, padded, self.lengths[0])
+        others = Wanted(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
+        made = plan_halves(self.steps, tile.columns, queries, others, groups=tile.groups)
         bounds = self.steps.buffer((self.queries, sizes.splits), torch.float32)
         # Each instruction of a tensor core sums 16 products and truncates. The halves and the squares add a little.
         scalars = tuple(sizes), padded, (3 * cdiv(self.width, 16) + 6) * 2.0**-21
