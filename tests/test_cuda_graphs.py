@@ -36,6 +36,20 @@ def long_axis(x, y):
     return line.cummax(0).values.mean(), line.dist(y.flatten().repeat(4096)) / 256
 
 
+def searches(ops):
+    """Large enough for tensor cores, and for torch's sort in backward. The copies of a row of y tie."""
+
+    def run(x, y):
+        queries, rows = x.repeat(8192, 4), y.repeat(256, 4)
+        nearest = ops.knn(queries, rows, 1)[0] if ops is tritongrad else exact(queries, rows).amin(1)
+        return nearest.mean(), (ops.cdist if ops is tritongrad else exact)(queries, rows).mean()
+
+    def exact(a, b):
+        return torch.cdist(a.double(), b.double()).float()
+
+    return run
+
+
 def raw(ops):
     return lambda x, y: (x * y, raw_gradients(ops, x.detach(), y.detach()))
 
@@ -47,6 +61,7 @@ PAIRS = [
         for function in (fused, many_pieces, loop, host_scalar, long_axis)
     ),
     pytest.param(raw(tritongrad), raw(torch.ops.aten), id="raw_gradients"),
+    pytest.param(searches(tritongrad), searches(torch), id="searches"),
 ]
 
 

@@ -58,6 +58,8 @@ REAL_SIZES = [
     ("cdist", f32, S([(300, 64), (260, 64)], 1, reaches="outer")),
     ("cdist", bf16, S([(4, 200, 3), (4, 333, 3)], 2, reaches="outer")),
     ("cdist", f16, S([(130, 37), (90, 37)], inf, reaches="outer")),
+    ("cdist", bf16, S([(2, 1001, 200), (900, 200)], 2, reaches="distance slopes")),
+    ("cdist", f16, S([(2100, 132), (1000, 132)], 2, reaches="distance splits")),
     ("pdist", f32, S((300, 40), 2, reaches="outer")),
     ("pdist", bf16, S((129, 33), 0.5, reaches="outer")),
 ]
