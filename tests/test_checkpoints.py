@@ -16,7 +16,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from tritongrad import enabled, patch, record, routing
+from tritongrad import dist, enabled, patch, record, routing, unpatch
 from tritongrad._routing import private
 
 
@@ -150,6 +150,45 @@ def test_a_switch_that_is_on_during_the_recomputation_changes_nothing(first, dev
         recomputed = result.grad_fn._saved_self
     close(recomputed.sin(), block(x))
     assert len(launches) == (6 if first is enabled else 0)
+
+
+@pytest.mark.parametrize("kind", ["plain", "selective", "composable", "plain plain"])
+@pytest.mark.parametrize(("before", "after"), [("", "0"), ("0", ""), ("0", "1"), ("1", "01")])
+def test_patches_that_change_between_forward_and_backward(before, after, kind, device, launches):
+    def arrange(patched):
+        unpatch(model)
+        for at in patched:
+            patch(model[int(at)])
+
+    x, _ = operands(device)
+    function = model = nn.Sequential(*[Calling(lambda x: x.logcumsumexp(1).sin()) for _ in range(2)])
+    expected = torch.autograd.grad(scalar(model(x)), x)[0]
+    for name in kind.split():
+        function = LAYERS[name](function)
+    arrange(before)
+    total = scalar(function(x))
+    arrange(after)
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(2 if "plain" in kind else 1):  # torch recomputes the others only once
+            close(thread.submit(torch.autograd.grad, total, x, retain_graph=True).result()[0], expected)
+    assert launches or not before
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="under 'never', DTensor's own op saves other tensors")
+def test_a_direct_call_on_a_dtensor_whose_passes_differ_in_routing(device, tmp_path, request):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    def function(x):
+        return dist(x.sin(), x.cos()).sin()
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    x, _ = operands(device)
+    sharded = DTensor.from_local(x, init_device_mesh(device.type, (1,)), [Shard(0)])
+    with routing("never"):
+        total = checkpoint(function, sharded, use_reentrant=False).full_tensor()
+    close(torch.autograd.grad(total, x), torch.autograd.grad(function(x), x))
 
 
 def test_backward_again_and_a_second_derivative(device, launches):

@@ -1,6 +1,7 @@
 """compare() leaves no trace, reports what ran, and advises only what won its race."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import itertools
@@ -13,7 +14,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tritongrad
 from tritongrad import compare
@@ -293,7 +294,7 @@ def test_a_compiled_model():
 def test_sparse_gradients_and_buffers_that_cannot_be_written():
     model = nn.Embedding(5, 2, sparse=True)
     model.register_buffer("edges", torch.eye(2).to_sparse())
-    model.register_buffer("expanded", torch.ones(1).expand(2))
+    model.register_buffer("expanded", torch.tensor([[1], [torch.nan]]).expand(2, 2))
     with torch.inference_mode():
         model.register_buffer("table", torch.ones(2))
     assert compare(model, lambda: model(torch.tensor([1, 3]))[1:]).gradient_error == 0
@@ -354,6 +355,53 @@ def test_everything_is_left_as_it_was(fails_at, device):
     assert gradient.tolist() == [1] * 4 and (model.restless.steps, model.restless.cache) == (0, None)
     assert switched(model.cpu()) == ["patched"]
     assert not switched(tritongrad.unpatch(model))
+
+
+def test_state_in_plain_attributes_goes_back(device):
+    class Noting(Head):
+        def forward(self, x):
+            self.mean += 1
+            self.history.append(None), self.seen.add(len(self.history))
+            return super().forward(x) * self.mean * len(self.history)
+
+    model = Noting().to(device)
+    model.mean, model.history, model.seen = torch.zeros(2, device=device), [0], set()
+    assert compared(model, device).gradient_error < 1e-6
+    assert (model.mean.tolist(), model.history, model.seen) == ([0, 0], [0], set())
+
+
+def test_a_leaf_that_only_reentrant_checkpoints_reach_keeps_its_gradient(device):
+    x, scale = (torch.ones(2, device=device, requires_grad=True) for _ in range(2))
+    gradient = scale.grad = torch.ones_like(scale)
+
+    def outer(x):
+        return checkpoint(lambda y: (y * scale, None), x.sin(), use_reentrant=True)[0]
+
+    with pytest.warns(UserWarning, match="None of the inputs have requires_grad"):
+        compare(x, lambda: checkpoint(outer, x, use_reentrant=True))
+    assert scale.grad is gradient and gradient.tolist() == [1, 1]
+
+
+def test_no_hook_stays_on_a_node_from_before(clock):
+    x = torch.ones(2, 2, requires_grad=True)
+    view = x.t()
+    compare(x, view.sin)
+    now = clock.now
+    view.sum().backward()
+    assert clock.now == now
+
+
+def test_a_selective_checkpoint_sees_nothing_of_the_snapshot():
+    norm, x = nn.BatchNorm1d(4).eval(), torch.randn(3, 4, requires_grad=True)
+    seen = set()
+
+    def policy(context, op, *args, **kwargs):
+        seen.add(op)
+        return CheckpointPolicy.MUST_SAVE
+
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    compare(x, lambda: checkpoint(norm, x, use_reentrant=False, context_fn=contexts))
+    assert seen and torch.ops.aten._to_copy.default not in seen
 
 
 def test_a_patch_does_not_count_towards_torchs_time(clock):

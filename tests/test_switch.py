@@ -60,6 +60,7 @@ SPELLINGS = {
         "F.pairwise_distance(x.unsqueeze(1), y, 3, -0.25)",
         "F.pairwise_distance(x.detach(), y.sum(0), torch.inf)",
         "F.pairwise_distance(x.unsqueeze(1), y, eps=0, keepdim=True)",
+        "F.pairwise_distance(z := x.clone(), y, eps=0) * z.mul_(2).sum()",
         "torch.nn.PairwiseDistance()(x.flatten(), y.sum().view(1))",
     ],
 }

@@ -3,10 +3,14 @@
 A checkpoint runs its function again in backward, when a switch around it is long gone. The reentrant kind would then
 take its gradient from torch's ops. The other kind pairs the saved tensors of the two passes by their order, and would
 hand our backward what torch's op saved. So a rerouted call finds each checkpoint that began inside its switch, and
-makes it recompute inside one too. A switch that is entered inside a checkpoint needs none of that.
+makes it recompute inside one too.
+
+A switch inside a checkpoint comes back by itself, unless `patch` or `unpatch` was called between the passes. So the
+second pass reroutes only the calls that the first did, and `unpatch` carries the switch into those that are waiting.
 """
 
 import itertools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -14,6 +18,10 @@ from typing import Any, NamedTuple
 from tritongrad._routing import calls, modes, private
 
 Switch = Callable[[], AbstractContextManager[Any]]
+
+_rerouted: weakref.WeakKeyDictionary[Any, set[tuple[int, str, bool]]] = weakref.WeakKeyDictionary()
+"""For each non-reentrant checkpoint, the calls that its first pass rerouted. Each goes by how many tensors were saved
+before it, its op, and whether it needs a gradient. Two calls can agree in those only if neither saves anything."""
 
 
 class Place(NamedTuple):
@@ -48,9 +56,31 @@ def carry_through_hooks(switch: Switch, entered: Place) -> bool:
     if frames and not (all(frames) and private.can_recompute()):
         return False
     for frame in frames:
-        if not isinstance(frame.recompute_fn, _Recomputation):
-            frame.recompute_fn = _Recomputation(frame.recompute_fn, switch, ())
+        _carry(switch, frame)
     return True
+
+
+def _carry(switch: Switch, frame: Any) -> None:
+    if not isinstance(frame.recompute_fn, _Recomputation):
+        frame.recompute_fn = _Recomputation(frame.recompute_fn, switch, ())
+
+
+def in_both_passes(op: str, differentiable: bool) -> bool:
+    """Note a call that is about to be rerouted. False if a checkpoint recomputes it, and first left it to torch."""
+    pack = private.pack_hooks()[0]
+    if not (private.is_checkpoints(pack) and private.can_recompute() and (progress := private.progress_under(pack))):
+        return True
+    known, call = _rerouted.setdefault(progress.frame, set()), (progress.saved, op, differentiable)
+    if progress.first_pass:
+        known.add(call)
+    return call in known
+
+
+def carry_into_waiting(switch: Switch) -> None:
+    """For when a switch goes, which the checkpoints that have yet to recompute may rely on."""
+    for known in _rerouted.keyrefs():
+        if frame := known():
+            _carry(switch, frame)
 
 
 def carry_into_reentrant(switch: Switch, entered: Place) -> None:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from tritongrad import _checkpoints
 from tritongrad._routing import private
 from tritongrad._switch import enabled, is_on
 
@@ -135,4 +136,5 @@ def unpatch(module: _Module) -> _Module:
         for each in vars(part).pop(_PATCHES, ()):
             each.on = False  # for one that has been wrapped, and so must stay
             _remove(each, part)
+    _checkpoints.carry_into_waiting(enabled)
     return module

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritongrad import _checkpoints
 from tritongrad._routing import calls, modes, private, router
+from tritongrad._routing.checks import needs_grad
 from tritongrad._routing.function import Function
 from tritongrad._routing.private import traced_checkpoint
 from tritongrad._spellings import SPELLINGS
@@ -77,7 +78,7 @@ class enabled(router.Switch):
         elif not private.can_route():
             reason = "a private torch API changed"
         elif function.saves:
-            reason = self._obstacle_in_hooks(args, kwargs) if private.saved_tensor_hooks() else None
+            reason = self._obstacle_in_hooks(function, args, kwargs) if private.saved_tensor_hooks() else None
         # DTensor's own diagonal gathers the whole tensor, while its other views lose nothing.
         elif args and type(args[0]) is not Tensor and function is not Diagonal and router.any_dtensor(args[:1]):
             reason = "DTensor's own view can be written in place"
@@ -88,12 +89,15 @@ class enabled(router.Switch):
             calls.note(function.op_name, args[:2], "torch", reason)
         return not reason
 
-    def _obstacle_in_hooks(self, args: tuple[Any, ...], kwargs: Any) -> str | None:
+    def _obstacle_in_hooks(self, function: type[Function], args: tuple[Any, ...], kwargs: Any) -> str | None:
         """Why a checkpoint's two passes might save different tensors, if this call were ours."""
-        if router.any_dtensor((*args, *(kwargs or {}).values())):
+        tensors = tuple(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor))
+        if router.any_dtensor(tensors):
             return "saved-tensor hooks are set, and what a DTensor's op saves depends on the routing"
         if self._entered is None or not _checkpoints.carry_through_hooks(enabled, self._entered):
             return "saved-tensor hooks are set, which may be a checkpoint that recomputes without the switch"
+        if not _checkpoints.in_both_passes(function.op_name, needs_grad(*tensors)):
+            return "the first pass of the checkpoint ran without the switch"
         return None
 
     @private.never_a_frame

@@ -1,5 +1,6 @@
 """The autograd graph of a step: its leaves, and what the nodes cost that are not ours."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +14,8 @@ from tritongrad._routing.function import Function
 _LEAF = "torch::autograd::AccumulateGrad"
 
 
-def _nodes(loss: Tensor) -> set[Any]:
-    waiting = [get_gradient_edge(loss).node]
+def nodes(*roots: Tensor) -> set[Any]:
+    waiting = [get_gradient_edge(root).node for root in roots]
     seen = set(waiting)
     while waiting:
         fresh = {node for node, _ in waiting.pop().next_functions if node is not None and node not in seen}
@@ -23,9 +24,9 @@ def _nodes(loss: Tensor) -> set[Any]:
     return seen
 
 
-def leaves(loss: Tensor) -> list[Tensor]:
+def leaves(*roots: Tensor) -> list[Tensor]:
     """The tensors whose `.grad` backward adds to, outside reentrant checkpoints."""
-    return [node.variable for node in _nodes(loss) if node.name() == _LEAF]
+    return [node.variable for node in nodes(*roots) if node.name() == _LEAF]
 
 
 def _names_of_nodes(base: type[Function]) -> Iterator[str]:
@@ -40,14 +41,14 @@ def time_foreign_nodes(step: Step) -> dict[str, list[float]]:
 
     def watch(node: Any) -> None:
         name, starts = node.name(), list[float]()
-        node.register_prehook(lambda incoming: starts.append(step.clock()))
-        node.register_hook(lambda outgoing, incoming: seconds[name].append(step.clock() - starts.pop()))
+        hooks.enter_context(node.register_prehook(lambda _: starts.append(step.clock())))
+        hooks.enter_context(node.register_hook(lambda *_: seconds[name].append(step.clock() - starts.pop())))
 
-    # A leaf's node may outlive the step, and its hooks with it.
     skipped = {_LEAF, *_names_of_nodes(Function)}
-    with step.on(WHOLE_STEP):
+    # A node may outlive the step, as that of a view does which was taken beforehand.
+    with step.on(WHOLE_STEP), contextlib.ExitStack() as hooks:
         loss = step.forward()
-        for node in _nodes(loss):
+        for node in nodes(loss):
             if node.name() not in skipped:
                 watch(node)
         loss.backward()

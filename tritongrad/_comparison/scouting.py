@@ -4,10 +4,11 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from tritongrad._comparison.graph import leaves
+from tritongrad._comparison.graph import leaves, nodes
 from tritongrad._comparison.patterns import Patterns
 from tritongrad._comparison.places import Line
 from tritongrad._comparison.step import TORCH, Step, tensors_of
@@ -26,7 +27,12 @@ def scout(step: Step) -> Findings:
     """Tensors that the loss reaches outside the model are added to the snapshot, before the step can change them."""
 
     def keep(module: Module, args: object) -> None:
-        private.outside_transforms(step.snapshot.keep, tensors_of(module))
+        private.outside_selective_checkpoints(private.outside_transforms, step.snapshot.keep, tensors_of(module))
+
+    def keep_leaves(*roots: Tensor) -> None:
+        step.snapshot.keep(leaves(*roots))
+        for node in nodes(*roots):
+            private.after_reentrant_recomputation(node, keep_leaves)
 
     with (
         step.on(TORCH),
@@ -37,7 +43,7 @@ def scout(step: Step) -> Findings:
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
         with record() as calls, Patterns() as patterns:
             loss = step.forward()
-        step.snapshot.keep(leaves(loss))
+        keep_leaves(loss)
         loss.backward()
     if all(x.grad is None for x in step.trained.values()):
         raise ValueError("the loss depends on none of the parameters or tensors that compare() was given")

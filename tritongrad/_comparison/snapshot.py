@@ -1,6 +1,7 @@
 """What a training step may change, kept so that it can be put back."""
 
 import random
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,10 @@ class RandomState:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
 class Snapshot:
     """The attributes of a model's Modules, and the values and gradients of some tensors.
 
@@ -41,6 +46,7 @@ class Snapshot:
         owners += [value for value in values if isinstance(value, dict)]
         owners += [vars(each) for value in values if type(value) is list for each in value if isinstance(each, Patch)]
         self._dicts: list[tuple[dict[Any, Any], list[tuple[Any, Any]]]] = [(d, list(d.items())) for d in owners]
+        self._collections = [(value, value.copy()) for value in values if type(value) in (list, set, deque)]
         self._values: dict[Tensor, tuple[Tensor, Tensor]] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
 
@@ -66,9 +72,12 @@ class Snapshot:
             for key, value in items:
                 if key not in owner or owner[key] is not value:
                     owner[key] = value
+        for collection, items in self._collections:
+            collection.clear()
+            (collection.update if isinstance(collection, set) else collection.extend)(items)
         for x, (data, copy) in self._values.items():
             # Only what changed is written, since an expanded tensor or an inference tensor would refuse.
-            if not torch.equal(data, values := copy.to(data.device)):
+            if not _same(data, values := copy.to(data.device)):
                 data.copy_(values)
             if not x.is_set_to(data):
                 x.data = data

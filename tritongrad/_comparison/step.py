@@ -30,7 +30,9 @@ TORCH, AS_WRITTEN, WHOLE_STEP = Side(routed=False), Side(), Side(whole_step=True
 
 
 def tensors_of(module: Module) -> Iterator[Tensor]:
-    return itertools.chain(module.parameters(), module.buffers())
+    """Its parameters, its buffers, and the tensors that it or its parts hold as plain attributes."""
+    plain = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    return itertools.chain(module.parameters(), module.buffers(), plain)
 
 
 def _named(model: Module | Tensor | Iterable[Tensor]) -> dict[str, Tensor]:
@@ -64,7 +66,7 @@ class Step:
                 "compare() would run a different number of steps on each rank, and hang. "
                 "Give it the model before it is wrapped or sharded."
             )
-        self._tensors = [*named.values(), *self.model.buffers()]
+        self._tensors = [*named.values(), *tensors_of(self.model)]
         self.accelerators = {x.device for x in self._tensors if not (x.is_cpu or x.is_meta)}
         self.snapshot, self._random = Snapshot(self.model), RandomState(self.accelerators)
         self._side = AS_WRITTEN

@@ -86,7 +86,8 @@ class Dist(Norm):
 class PairwiseDistance(Function):
     """The p-norm of `a - b + eps` along the last dim, as the `Dist` from `a - b` to `-eps`.
 
-    Added to an operand, a small `eps` would be rounded away, and with it the distance between equal rows.
+    Added to an operand, a small `eps` would be rounded away, and with it the distance between equal rows. As in
+    torch, the operands are not saved, so they may be written in place before backward.
     """
 
     op_name, reference, operands, saves = "pairwise_distance", torch.pairwise_distance, 2, True
@@ -108,14 +109,13 @@ class PairwiseDistance(Function):
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool) -> Settings:
         problem, differentiable = Dist.settle(a, b, p, -1, keepdim), checks.needs_grad(a, b)
-        problem = problem._replace(wanted=(differentiable, False)) if eps else problem
+        problem = problem._replace(wanted=(differentiable, False))
         return cls.Settings(float(eps), Plan(Dist, problem, differentiable), TorchPlan(Dist, problem, differentiable))
 
     @classmethod
     def run(cls, plan: Plan, a: Tensor, b: Tensor) -> Tensor:
         eps, by_kernels, by_torch = plan.settings
-        if eps:
-            a, b = a - b, a.new_full((), -eps, dtype=checks.precise(a.dtype))
+        a, b = a - b, a.new_full((), -eps, dtype=checks.precise(a.dtype))
         return Dist.run(by_kernels if plan.kernels else by_torch, a, b)
 
 

@@ -6,13 +6,14 @@ when the answer is no.
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -229,6 +230,30 @@ def checkpoint_of(pack: Any) -> Any:
     return next((cell.cell_contents for cell in cells or () if hasattr(cell.cell_contents, "recompute_fn")), None)
 
 
+class Progress(NamedTuple):
+    """How far a pass of a non-reentrant checkpoint has come."""
+
+    frame: Any
+    saved: int
+    first_pass: bool
+
+
+def progress_under(pack: Any) -> Progress | None:
+    """If that is the hook of either pass of one."""
+    if frame := checkpoint_of(pack):
+        return Progress(frame, len(frame.weak_holders), True)
+    if not _is_defined_in(pack, _CHECKPOINT, "_recomputation_hook"):
+        return None
+    pack = inspect.unwrap(pack)
+    cells = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__, strict=True)}
+    frame = cells["target_frame_ref"]()
+    return Progress(frame, frame.recomp_counter[cells["gid"]], False)
+
+
+def is_checkpoints(pack: Any) -> bool:
+    return getattr(pack, "__module__", None) == _CHECKPOINT
+
+
 def reentrant_checkpoints() -> Iterator[Any]:
     """The nodes of those in their first pass, innermost first. The `run_function` of each runs its second."""
     if outside_functions() or torch.is_inference_mode_enabled():
@@ -242,9 +267,25 @@ def reentrant_checkpoints() -> Iterator[Any]:
         frame = frame.f_back
 
 
+def after_reentrant_recomputation(node: Any, callback: Callable[..., None]) -> None:
+    """If `node` is such a checkpoint's, call back with the results of its second pass, before their backward."""
+
+    function: Any = getattr(node, "run_function", None)
+
+    def recompute(*args: Any) -> Any:
+        results = function(*args)
+        listed = [results] if isinstance(results, Tensor) else results
+        callback(*[x for x in listed if isinstance(x, Tensor) and x.requires_grad])
+        return results
+
+    if node.name() == "CheckpointFunctionBackward" and function:
+        node.run_function = recompute
+
+
 @probe("the switch does not reach into the recomputation of a checkpoint")
 def can_recompute() -> bool:
     seen: list[str] = []
+    passes: list[Progress] = []
 
     def replace(owner: Any, name: str) -> None:
         earlier = getattr(owner, name)
@@ -255,12 +296,15 @@ def can_recompute() -> bool:
             replace(node, "run_function")
         for frame in filter(None, map(checkpoint_of, pack_hooks())):
             replace(frame, "recompute_fn")
+        x = x.sin()
+        passes.extend(filter(None, map(progress_under, pack_hooks())))
         return x.sin()
 
     for reentrant in (True, False):
         x = torch.ones((), requires_grad=True)
         sys.modules[_CHECKPOINT].checkpoint(function, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
-    return seen == ["run_function", "recompute_fn"]
+    frame = passes[0].frame
+    return seen == ["run_function", "recompute_fn"] and passes == [(frame, 1, True), (frame, 1, False)]
 
 
 def _is_selective(mode: object) -> bool:
