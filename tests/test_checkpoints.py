@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from public import close, operands, scalar
 from support import forget_probes, thinned
 from torch import nn
+from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from tritongrad import dist, enabled, patch, record, routing, unpatch
+import tritongrad
+from tritongrad import enabled, patch, record, routing, unpatch
 from tritongrad._routing import private
 
 
@@ -174,21 +176,43 @@ def test_patches_that_change_between_forward_and_backward(before, after, kind, d
     assert launches or not before
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="under 'never', DTensor's own op saves other tensors")
-def test_a_direct_call_on_a_dtensor_whose_passes_differ_in_routing(device, tmp_path, request):
+@pytest.fixture
+def shard(device, tmp_path):
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
-
-    def function(x):
-        return dist(x.sin(), x.cos()).sin()
 
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=0, world_size=1)
-    request.addfinalizer(torch.distributed.destroy_process_group)
+    yield functools.partial(DTensor.from_local, device_mesh=init_device_mesh(device.type, (1,)), placements=[Shard(0)])
+    torch.distributed.destroy_process_group()
+
+
+def scans_and_distances(ops, x):
+    sums = ops.logcumsumexp(ops.cumprod(x.cos(), 1), 1)
+    return (ops.dist(x.sin(), sums) + ops.cdist(sums, x, 1).mean() + ops.cummax(sums * x, 1).values.mean()).sin()
+
+
+@pytest.mark.parametrize("kind", ["plain", "selective"])
+@pytest.mark.parametrize("detour", [functools.partial(routing, "never"), forward_ad.dual_level], ids=["never", "dual"])
+@pytest.mark.parametrize("detoured", ["forward", "backward"])
+def test_a_direct_call_on_a_dtensor_whose_passes_differ_in_routing(detoured, detour, kind, device, shard, launches):
     x, _ = operands(device)
-    sharded = DTensor.from_local(x, init_device_mesh(device.type, (1,)), [Shard(0)])
-    with routing("never"):
-        total = checkpoint(function, sharded, use_reentrant=False).full_tensor()
-    close(torch.autograd.grad(total, x), torch.autograd.grad(function(x), x))
+    with detour() if detoured == "forward" else contextlib.nullcontext():
+        total = LAYERS[kind](functools.partial(scans_and_distances, tritongrad))(shard(x)).full_tensor()
+    with detour() if detoured == "backward" else contextlib.nullcontext():
+        actual = torch.autograd.grad(total, x)
+    close(actual, torch.autograd.grad(scans_and_distances(torch, x), x))
+    assert launches or detoured == "forward"
+
+
+@pytest.mark.parametrize("kind", ["plain", "reentrant", "selective"])
+def test_the_switch_reaches_a_dtensor_in_a_checkpoint(kind, device, shard, launches):
+    x, _ = operands(device)
+    with enabled():
+        total = LAYERS[kind](functools.partial(scans_and_distances, torch))(shard(x)).full_tensor()
+    first = len(launches)
+    total.backward()
+    close(x.grad, torch.autograd.grad(scans_and_distances(torch, x), x)[0])
+    assert 0 < first < len(launches) - first
 
 
 def test_backward_again_and_a_second_derivative(device, launches):

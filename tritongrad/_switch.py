@@ -91,11 +91,9 @@ class enabled(router.Switch):
 
     def _obstacle_in_hooks(self, function: type[Function], args: tuple[Any, ...], kwargs: Any) -> str | None:
         """Why a checkpoint's two passes might save different tensors, if this call were ours."""
-        tensors = tuple(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor))
-        if router.any_dtensor(tensors):
-            return "saved-tensor hooks are set, and what a DTensor's op saves depends on the routing"
         if self._entered is None or not _checkpoints.carry_through_hooks(enabled, self._entered):
             return "saved-tensor hooks are set, which may be a checkpoint that recomputes without the switch"
+        tensors = (x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor))
         if not _checkpoints.in_both_passes(function.op_name, needs_grad(*tensors)):
             return "the first pass of the checkpoint ran without the switch"
         return None

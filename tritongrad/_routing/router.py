@@ -18,7 +18,10 @@ from tritongrad._routing.private import PLAIN_TYPES
 from tritongrad._routing.shortcuts import describe
 
 on_shards: Any = None
-"""Takes a Function, that op for local tensors, and arguments with a DTensor among them. `distributed` supplies it."""
+"""Takes a Function, that op for local tensors, and arguments with a DTensor among them. `distributed` supplies it.
+
+It gives None for a call that it leaves to DTensor's own op.
+"""
 
 
 class Switch(TorchFunctionMode):
@@ -66,8 +69,8 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
             hooked = sized or private.saved_tensor_hooks()  # they matter only to a call without the size rule
             recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
             key = function, kinds, sizes, fixed, types, past, recording, mode, sized, hooked
-        elif mode != "never" and any_dtensor(operands) and private.can_route() and not is_compiling():
-            return on_shards(function, lambda *local: route(function, local, forced), args)
+        elif any_dtensor(operands) and (result := _by_shards(function, args, mode, forced)) is not None:
+            return result
         elif function.saves and _is_ours_in_selective_checkpoint(function, args):
             return private.outside_selective_checkpoints(route, function, args, forced)
         verdict, ours = cache.get(key) or _decide(function, args, mode, sized, key)
@@ -76,6 +79,20 @@ def route(function: type[Function], args: tuple[Any, ...], forced: bool = False)
         entry = calls.note(function.op_name, args[: function.operands], *verdict)
         ours = ours and outcomes.followed(ours, entry)
     return ours(*operands) if ours else function.reference(*args)
+
+
+def _by_shards(function: type[Function], args: tuple[Any, ...], mode: str, forced: bool) -> Any:
+    """The result on DTensors, or None if DTensor's own op must give it."""
+    if not private.can_route() or is_compiling():
+        return None
+    run = functools.partial(on_shards, function, lambda *local: route(function, local, forced), args)
+    if mode != "never" and not private.transform():
+        return run()
+    # The other pass of a checkpoint may be ours, and DTensor's own op saves other tensors.
+    untransformed = (any_dtensor((x,)) and not private.has_tangent(x) for x in function.given(args))
+    if function.saves and private.saved_tensor_hooks() and all(untransformed):
+        return private.outside_transforms(run)
+    return None
 
 
 def _decide(function: type[Function], args: Any, mode: str, sized: bool, key: Hashable) -> tuple[Verdict, Any]:

@@ -9,9 +9,7 @@ from tritongrad._distances.norms import Dist
 from tritongrad._distances.pairwise import CDist, PDist
 from tritongrad._launch.layout import Ints
 from tritongrad._neighbours.nearest import KNN
-from tritongrad._routing import private
 from tritongrad._routing.function import Function
-from tritongrad._routing.modes import routing
 from tritongrad._scans.cumulative import Cumulative
 from tritongrad._scans.extrema import Extremum
 from tritongrad._scans.linear import LinearScan
@@ -106,12 +104,10 @@ TABLE: dict[type, Sharding] = {
 
 
 def on_shards(function: type[Function], run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """The op's result, or None for a call that is left to DTensor's own op."""
     sharding = next((TABLE[each] for each in function.__mro__ if each in TABLE), None)
-    if sharding and sharding.covers(*args):
-        mesh = mesh_of(function.given(args))
-        if not private.transform():
-            if mesh.get_coordinate() is None:
-                return without_shards(run, args[: function.operands], args[function.operands :])
-            return sharding.way(function, run, sharding.rule, *args)
-    with routing("never"):
-        return run(*args)
+    if not (sharding and sharding.covers(*args)):
+        return None
+    if mesh_of(function.given(args)).get_coordinate() is None:
+        return without_shards(run, args[: function.operands], args[function.operands :])
+    return sharding.way(function, run, sharding.rule, *args)
