@@ -96,7 +96,7 @@ RULES = {
     ),
     # A serial operator moves more tensors, and holds fewer states.
     "serial rows": _rule((384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
-    "serial short rows": _rule((1536, ScanShape(256, 8)), (0, ScanShape(512, 8))),
+    "serial short rows": _rule((1536, ScanShape(256, 8)), (192, ScanShape(512, 8))),
     "serial columns": _rule(
         _MANY_COLUMNS,
         (256, ScanShape(2048, 8, 64, 2, ahead=True)),
