@@ -602,6 +602,16 @@ def the_kernels_do_the_work(name, mesh):
         assert_same(mine, theirs.float(), rtol=1e-3, atol=1e-4)
 
 
+@check("dist", "cdist", meshes=("1", "2"))
+def record_says_when_backward_uses_formulas(name, mesh):
+    x = place(randn(2, 3, 4).float().requires_grad_(), mesh, [S0])
+    with tg.record() as calls:
+        result = WITH_KERNELS[name][0](x)
+    assert [call.path for call in calls] == ["triton"]
+    torch.autograd.grad(result, x, result.detach(), create_graph=True)
+    assert [call.path for call in calls] == ["torch"]
+
+
 class Block(torch.nn.Module):
     """Takes several views of a parameter, and of an activation, in separate calls and in a loop."""
 

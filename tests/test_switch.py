@@ -245,9 +245,8 @@ def test_slices_of_a_dtensor_stay_writable(request):
         sums = x.cumsum(1)
     assert (calls[0].reason, calls[-1].shapes) == ("DTensor's own view can be written in place", ((2, 3),))
     assert sums.to_local().tolist() == [[1, 3, 4]] * 2
-    with enabled(), record() as calls:
-        checkpoint(torch.cumsum, input=x, dim=1, use_reentrant=False)
-    assert [call.path for call in calls] == ["torch"]
+    with enabled():
+        assert checkpoint(torch.cumsum, input=x, dim=1, use_reentrant=False).to_local().equal(sums.to_local())
 
 
 def is_on():

@@ -58,6 +58,7 @@ class _Listening(threading.local):
         self.failures = 0
         """How often this thread has asked for a kernel that did not compile or load."""
         self.by_formulas = False
+        self.latest: Entry | None = None
 
 
 listening = _Listening()
@@ -95,7 +96,8 @@ def heard_by(logs: Sequence[Calls]) -> Iterator[None]:
 
 def note(op: str, operands: Sequence[object], path: str, reason: str) -> Entry:
     shapes = tuple(tuple(x.shape) for x in operands if isinstance(x, torch.Tensor) and not x.is_nested)
-    return Entry(Call(op, shapes, path, reason), listening.logs)
+    listening.latest = Entry(Call(op, shapes, path, reason), listening.logs)
+    return listening.latest
 
 
 def note_out(op: str, x: torch.Tensor) -> None:

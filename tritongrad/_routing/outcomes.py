@@ -33,7 +33,7 @@ def follow(result: Any, entry: Entry) -> None:
         return
     calls.note_formulas(False)  # a formula that calls one of our ops keeps its kernels
     for x in [result] if isinstance(result, Tensor) else result:
-        node = x.grad_fn
+        node = x.grad_fn if isinstance(x, Tensor) else None
         if node is not None and not isinstance(node, BackwardCFunction):  # an alias of a piece
             node = node.next_functions[0][0]
         if isinstance(node, BackwardCFunction):

@@ -15,7 +15,7 @@ from tritongrad._distances.function import Norm
 from tritongrad._distances.norms import Dist
 from tritongrad._distances.problem import Problem
 from tritongrad._launch.layout import broadcast
-from tritongrad._routing import checks
+from tritongrad._routing import calls, checks, outcomes
 from tritongrad._routing.plan import Plan, run_planned
 from tritongrad._routing.router import route
 from tritongrad.distributed import _layouts
@@ -101,6 +101,7 @@ class _AcrossRanks(torch.autograd.Function):
             saved = *problem.as_saved(x, y), norm, *ties
             results = run_planned(Dist.plan_backward, problem._replace(wanted=wanted), weight, *saved)
         else:
+            calls.note_formulas()
             results = formulas.gradients(problem, weight, x, y, norm, *ties)
         grads = zip((results[0], results[-1]), sides, wanted, strict=True)
         return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None
@@ -134,4 +135,7 @@ def across_ranks(function: type[Dist], run: Callable[..., Tensor], rule_of: Call
         a, b = _magnitudes(a, b)
     problem = Problem(float(p), checks.precise(dtype), (True, True), reduced_axes(len(shape), dim), keepdim)
     frame = Frame(mesh, problem.result_shape(shape), output, partial)
-    return _AcrossRanks.apply(a, b, problem, frame, mesh_dims).to(dtype)
+    result = _AcrossRanks.apply(a, b, problem, frame, mesh_dims)
+    if calls.listening.logs and calls.listening.latest:  # that of `_Part`, which has no node of its own
+        outcomes.follow(result, calls.listening.latest)
+    return result.to(dtype)
