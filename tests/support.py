@@ -86,7 +86,9 @@ def thinned(cases, count):
 def forget_plans():
     plan.cache.clear()
     for name, module in list(sys.modules.items()):
-        if name.startswith(("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.")):
+        if name.startswith(
+            ("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.", "tritongrad._launch.")
+        ):
             for planner in vars(module).values():
                 if hasattr(planner, "cache_clear") and planner.cache_parameters()["maxsize"]:
                     planner.cache_clear()
