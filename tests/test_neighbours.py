@@ -9,7 +9,10 @@ from support import FLOATS, SEARCH, SPLIT, as_tuple, assert_accurate, assert_sam
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritongrad
-from tritongrad._neighbours import formulas
+from tritongrad._launch.launch import Launches
+from tritongrad._neighbours import formulas, tiling
+from tritongrad._neighbours.plans import plan_search
+from tritongrad._neighbours.query import Query
 
 WAYS = {
     "ranking": (3, {}),
@@ -79,6 +82,16 @@ def test_powers_that_leave_the_range(p, scale, rig, tune):
     distances, indices = nearest(x.double(), y.double(), 2, p)
     assert_accurate(found.distances, distances * scale, scale=0)
     assert found.indices.tolist() == indices.tolist() and "differences" in reached(rig.work)
+
+
+def test_spare_groups_are_ranked_only_where_they_come_close(rig, tune):
+    tune(**SEARCH)
+    x, y = torch.randn(2, 64, device=rig.device), torch.randn(512, 64, device=rig.device)
+    y[::64] = x[1] + 0.1
+    plan = plan_search(Query(1, 2.0, False, torch.float32, False, False, (False, False)), x, y)
+    _, indices, groups, *_ = Launches(plan.buffers, plan.steps).run(None, x, y)
+    assert (groups >= 0).sum((1, 2)).tolist() == [1, 1 + tiling.SPARE]
+    assert indices.tolist() == nearest(x.double(), y.double(), 1).indices.tolist()
 
 
 def test_the_lower_index_wins_a_tie(width, rig):

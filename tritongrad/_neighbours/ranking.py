@@ -76,11 +76,11 @@ def ranking_kernel(
                 groups = tl.load(ptrs[2] + program * listed + places // size, (places < count) & ~every, other=-1)
                 rows = tl.where(every, rows, groups * size + places % size)
             wanted = (places < count) & (rows >= 0) & (rows < end)
-            distances = norms(
-                ptrs, sides, (own, chosen(sides, batch, rows[:, None], wanted[:, None], 1)), p, FORM, ALIGNED
-            )
-            found = tl.where(wanted[None, :], best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
-            keys, numbers = best.keep(keys, numbers, found, rows[None, :])
+            if SOURCE != BOUNDED or tl.max(wanted.to(tl.int32)) > 0:  # that search drops most of its spare groups
+                others = chosen(sides, batch, rows[:, None], wanted[:, None], 1)
+                distances = norms(ptrs, sides, (own, others), p, FORM, ALIGNED)
+                found = tl.where(wanted[None, :], best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
+                keys, numbers = best.keep(keys, numbers, found, rows[None, :])
         if SOURCE >= IN_RANGE:
             last = tl.max(keys).to(FORM.real, bitcast=True)
             due = ~every & _in_doubt(ptrs, program, last, tl.full((), p, FORM.real), SOURCE, FORM.method)

@@ -19,7 +19,9 @@ from tritongrad._distances import halves, terms
 from tritongrad._distances.halves import load_halves, load_run, row_at
 from tritongrad._distances.rows import Sides, chosen, length_of, load_columns, own_batch
 from tritongrad._launch.tiles import loop, zeros
-from tritongrad._neighbours import best
+from tritongrad._neighbours import best, tiling
+
+SPARE = tl.constexpr(tiling.SPARE)
 
 
 class Blocks(NamedTuple):
@@ -140,6 +142,21 @@ def differences_kernel(
 
 
 @triton.jit
+def _without_beaten(keys: tl.tensor, groups: tl.tensor, upper: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """Drops each spare group that k others beat even at their `upper` bounds. Also gives a bound for all not kept.
+
+    The ranking checks that bound, so this decides only how much it reads. A key of 0 may be a row that was not split.
+    """
+    bound = tl.max(keys, 1, keep_dims=True)
+    for _ in tl.static_range(SPARE):
+        worst = tl.max(keys, 1, keep_dims=True)
+        ahead = (keys > 0) & (upper < worst.to(tl.float32, bitcast=True))
+        beaten = tl.sum(ahead.to(tl.int32), 1, keep_dims=True) >= k
+        bound, keys = tl.where(beaten, worst, bound), tl.where(beaten & (keys == worst), -1, keys)
+    return tl.where(keys < 0, -1, groups), bound.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def products_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
@@ -188,6 +205,9 @@ def products_kernel(
             least = tl.minimum(least, dots * scales * factors + squares)
         bounds = tl.maximum(least + own_squares, 0.0).to(tl.int32, bitcast=True)
         keys, groups = best.keep(keys, groups, bounds, _groups_of(first + block, TILE))
+    # A key is up to twice the error too low, and |y|^2 is at most twice |x|^2 + |x - y|^2.
+    lower = keys.to(tl.float32, bitcast=True)
+    upper = lower + 8 * (1 - trusted) * (own_squares + lower)
+    groups, bound = _without_beaten(keys, groups, upper, blocks.kept - SPARE)
     _write(ptrs[6], groups, blocks.kept, sides, blocks, work)
-    bound = tl.max(keys, 1, keep_dims=True).to(tl.float32, bitcast=True)
     _write(ptrs[7], tl.where(tame, bound, 0.0), 1, sides, blocks, work)
