@@ -42,8 +42,8 @@ def _recurrence(name: str, shapes: list[Shape], dim: int, **fields: Any) -> Case
     return tensor_case(name, "linear_scan", shapes, scan, reference, data=torch.sigmoid, eager_elements=extra, **fields)
 
 
-def _with_keywords(op: str, shape: Shape, dim: int, keyword: str, size: str = "8192x8192") -> Case:
-    """The mask of resets has the input's shape, with one in a hundred set."""
+def _with_keyword(op: str, name: str, shape: Shape, dim: int, keyword: str, mask: Shape = (), **fields: Any) -> Case:
+    """The `mask` of resets has the input's shape by default, and one in a hundred set."""
 
     def scan(*inputs: Tensor) -> Any:
         if keyword == "exclusive":
@@ -51,12 +51,12 @@ def _with_keywords(op: str, shape: Shape, dim: int, keyword: str, size: str = "8
         return getattr(tritongrad, op)(*inputs[:-1], dim, resets=inputs[-1])
 
     data = near_one if op == "cumprod" else torch.sigmoid if op == "linear_scan" else None
-    name = f"{op} {size} {'dim 0' if dim == 0 else 'last dim'} {keyword}"
-    shapes, extra = [shape] * (1 + (op == "linear_scan")), 8 * math.prod(shape)
-    case = tensor_case(name, op, shapes, scan, _in_torch_ops(scan), data=data, peers=(), eager_elements=extra)
+    name, shapes = f"{op} {name} {keyword}", [shape] * (1 + (op == "linear_scan"))
+    fields |= {"data": data, "peers": (), "eager_elements": 8 * math.prod(shape)}
+    case = tensor_case(name, op, shapes, scan, _in_torch_ops(scan), **fields)
     if keyword == "exclusive":
         return case
-    return replace(case, inputs=lambda device: (*case.inputs(device), torch.rand(shape, device=device) < 0.01))
+    return replace(case, inputs=lambda device: (*case.inputs(device), torch.rand(mask or shape, device=device) < 0.01))
 
 
 def recurrences(pick: Pick) -> Iterator[Case]:
@@ -75,7 +75,10 @@ def recurrences(pick: Pick) -> Iterator[Case]:
 
     square = pick((8192, 8192), (4, 8))
     for op in ("cumsum", "cumprod", "logcumsumexp"):
-        yield from (_with_keywords(op, square, -1, keyword) for keyword in ("exclusive", "resets"))
-    yield from (_with_keywords(op, square, 0, "resets") for op in ("cumsum", "logcumsumexp"))
-    yield _with_keywords("cumsum", pick((64, 2**20), (2, 16)), -1, "resets", "64x2^20")
-    yield from (_with_keywords(op, square, -1, "resets") for op in ("cummax", "linear_scan"))
+        yield from (_with_keyword(op, "8192x8192 last dim", square, -1, each) for each in ("exclusive", "resets"))
+    yield from (_with_keyword(op, "8192x8192 last dim", square, -1, "resets") for op in ("cummax", "linear_scan"))
+    yield from (_with_keyword(op, "8192x8192 dim 0", square, 0, "resets") for op in ("cumsum", "logcumsumexp"))
+    yield _with_keyword("cumsum", "8192x8192 dim 0 bf16", square, 0, "resets", dtype=torch.bfloat16)
+    yield _with_keyword("cumsum", "16x4096x1024 dim 1", columns, 1, "resets")
+    yield _with_keyword("cumsum", "16x4096x1024 dim 1, 16x4096x1", columns, 1, "resets", (*columns[:2], 1))
+    yield _with_keyword("cumsum", "64x2^20 last dim", pick((64, 2**20), (2, 16)), -1, "resets")

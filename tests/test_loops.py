@@ -52,6 +52,7 @@ def agree(scenario, *args, least=1):
         ours = scenario(*args)
     assert served(calls) >= least, calls
     assert_close(ours, scenario(*args), rtol=0, atol=0)
+    return calls
 
 
 READS = {
@@ -370,7 +371,6 @@ SCENARIOS = [
     hooked,
     retained,
     second_order,
-    batched,
     pytest.param(functools.partial(checkpointed, reentrant=False), id="checkpointed"),
     pytest.param(functools.partial(checkpointed, reentrant=True), id="reentrant"),
     backward_at_every_step,
@@ -383,6 +383,13 @@ SCENARIOS = [
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_matches_torch(scenario, mode, device, counting):
     agree(scenario, device)
+
+
+def test_batched_gradients_take_torchs_ops(mode, device, counting):
+    calls = agree(batched, device, least=0)
+    corrected = sum(call.path == "torch" and "no kernel can serve" in call.reason for call in calls)
+    assert served(calls) + corrected > STEPS // 2
+    assert not any(call.path == "triton" and call.reason == STEP for call in calls)
 
 
 @pytest.mark.xfail(strict=True, reason="a window keeps gradients until it runs, and torch forbids such a hook")

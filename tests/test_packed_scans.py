@@ -81,6 +81,31 @@ def test_values_and_gradients(path, shape, dim, mask, name, packed, exclusive, t
     compare(name, x.to(rig.device, FLOATS[turn // 2 % 4]), dim, reverse=turn % 2 == 1, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name, shape, dim, mask, dtype",
+    [
+        ("cumsum", (3, 1 << 20), 1, (3, 1 << 20), torch.float32),
+        ("cumsum", (3, 1 << 20), 1, (1 << 20,), torch.bfloat16),
+        ("cumsum", (1000, 4096), 0, (1000, 4096), torch.bfloat16),
+        ("cumsum", (16, 300, 1024), 1, (16, 300, 1), torch.float32),
+        ("linear_scan", (2048, 2000), 1, (2048, 2000), torch.float32),
+    ],
+)
+def test_the_tiles_of_large_packed_scans(name, shape, dim, mask, dtype, rig):
+    def run(operands):
+        result = getattr(tritongrad, name)(*operands, dim, resets=resets)
+        return result, *torch.autograd.grad(result, operands, grad.to(result.dtype))
+
+    resets, grad = torch.rand(mask, device=rig.device) < 2e-4, torch.randn(shape, device=rig.device).to(dtype)
+    operands = [torch.rand_like(grad, requires_grad=True) for _ in range(1 + (name == "linear_scan"))]
+    with tritongrad.routing("never"):
+        expected = run([x.detach().double().requires_grad_() for x in operands])
+    for actual, each in zip(run(operands), expected, strict=True):
+        assert_accurate(actual, each)
+    assert rig.work
+
+
 @pytest.mark.parametrize("name, packed, exclusive", thinned(_KEYWORDS, 2))
 def test_second_derivatives(name, packed, exclusive, rig):
     x = torch.randn(2, 5, dtype=torch.float64, device=rig.device)

@@ -94,6 +94,7 @@ _RULES = {
     "packed ordered columns": ((140, 48), 0, None, torch.float32),
     "packed ordered half columns": ((70, 48), 0, None, torch.bfloat16),
     "serial rows": ((3, 1100), 1, None, torch.float32),
+    "packed serial rows": ((3, 1104), 1, None, torch.float32),
     "serial short rows": ((3, 400), 1, None, torch.bfloat16),
     "serial columns": ((70, 40), 0, None, torch.float32),
     "serial half columns": ((70, 136), 0, None, torch.bfloat16),

@@ -70,14 +70,15 @@ def counting_kernel(
 
 
 @triton.jit
-def _first_from(owners: tl.tensor, count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """How many of the sorted `owners` are below each that is `wanted`."""
-    low, reach = tl.zeros_like(wanted), count
+def _span_of(owners: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """Where each of the `rows` begins and ends among the sorted `owners`. Two searches in one loop wait together."""
+    begin, end, reach = tl.zeros_like(rows), tl.zeros_like(rows), count
     while reach > 0:
         half = (reach + 1) >> 1
-        low += tl.where(tl.load(owners + low + half - 1, low + half <= count, other=NOBODY) < wanted, half, 0)
+        begin += tl.where(tl.load(owners + begin + half - 1, begin + half <= count, other=NOBODY) < rows, half, 0)
+        end += tl.where(tl.load(owners + end + half - 1, end + half <= count, other=NOBODY) <= rows, half, 0)
         reach -= half
-    return low
+    return begin, end
 
 
 @triton.jit
@@ -115,7 +116,7 @@ def pairs_kernel(
         )
         length = tl.where((owner == last) & (owner != NOBODY), CHUNK, 0)
     else:
-        begin, end = _first_from(ptrs[6], every, rows), _first_from(ptrs[6], every, rows + 1)
+        begin, end = _span_of(ptrs[6], every, rows)
         first = tl.cdiv(begin, CHUNK)
         whole = tl.maximum(end // CHUNK - first, 0)
         for step in loop(tl.cdiv(tl.max(whole), PAIRS)):

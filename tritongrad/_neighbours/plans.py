@@ -52,7 +52,7 @@ class _Planner:
         """The blocks, the programs that search them, and the buffer of the groups that they keep."""
         count, tiles = self.count, self.batches * cdiv(self.x.shape[-2], tile.queries)
         splits = tiling.splits(tiles * tile.warps, count, self.query.k)
-        share = cdiv(count, splits * tile.groups * tiling.largest_group(count // splits, self.width, kept))
+        share = cdiv(count, splits * tile.groups * tiling.largest_group(count // splits, self.width, self.query.k))
         group = cdiv(count, splits * tile.groups * share)
         blocks = cdiv(count, group * tile.groups)
         sizes = Blocks(group, blocks * group * tile.groups, splits := cdiv(blocks, share), share, kept)

@@ -25,7 +25,7 @@ HELD, STREAMED = Tile(128, 64, 4, 64, 3), Tile(64, 128, 4, 32, 3)
 """On tensor cores: where the queries are one chunk of columns, and where they are more."""
 RANKED, RANKED_COLUMNS = 32, 16
 """The tile in which one query meets its candidates."""
-GROUP, CONTEST = 32, 6
+GROUP, CONTEST = 32, 8
 """The most rows in a group, and how many terms the ranking takes in the time of one group's contest in the search."""
 SPARE = 3
 """How many more groups than k a search on tensor cores keeps, so that their bound clears the k-th distance."""
@@ -37,7 +37,7 @@ LEAST_QUERIES, LEAST_TERMS = 8, 1 << 26
 """Below either, ranking every row is quicker than searching first."""
 COUNTED = 1 << 28
 """Backward sorts the pairs by counting, while that takes at most so many comparisons."""
-CHUNK = 128
+CHUNK = 64
 """How many pairs of one row are summed beforehand, in backward."""
 
 
@@ -56,9 +56,9 @@ def splits(warps: int, rows: int, k: int) -> int:
     return max(min(WARPS // warps, MERGED // k, rows // LEAST_SPAN), 1)
 
 
-def largest_group(rows: int, width: int, kept: int) -> int:
+def largest_group(rows: int, width: int, k: int) -> int:
     """For the `rows` of one split. Larger groups make the search cheaper, and the ranking dearer."""
-    return max(min(GROUP, math.isqrt(CONTEST * rows // (kept * width))), 1)
+    return max(min(GROUP, math.isqrt(CONTEST * rows // (k * width))), 1)
 
 
 def for_differences(width: int, kept: int, itemsize: int) -> Tile:

@@ -92,10 +92,13 @@ RULES = {
         chunks=_COLUMN_CHUNK,
     ),
     "packed ordered half columns": _rule(
-        _MANY_COLUMNS, (128, ScanShape(2048, 16, 32, ahead=True)), chunks=_COLUMN_CHUNK
+        _MANY_COLUMNS, (128, ScanShape(4096, 16, 32, 2, ahead=True)), chunks=_COLUMN_CHUNK
     ),
     # A serial operator moves more tensors, and holds fewer states.
     "serial rows": _rule((384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
+    "packed serial rows": _rule(
+        (1536, ScanShape(512, 8)), (384, ScanShape(1024, 8)), (192, _LONG_ROW), chunks=_LONG_ROW
+    ),
     "serial short rows": _rule((1536, ScanShape(256, 8)), (192, ScanShape(512, 8))),
     "serial columns": _rule(
         _MANY_COLUMNS,
@@ -208,7 +211,8 @@ def rule_name(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> str:
     costly, half = kind == "costly", "half " * (itemsize < 4)
     if set(axes) == {STEP}:
         if kind == "serial":
-            return "odd rows" if any(odd) or itemsize == 8 else "serial rows" if length > 512 else "serial short rows"
+            usual = "serial short rows" if length <= 512 else "packed serial rows" if packed else "serial rows"
+            return "odd rows" if any(odd) or itemsize == 8 else usual
         dear = (costly and itemsize < 4) or (length > 512 and (costly or itemsize < 4))
         if (costly and itemsize == 8) or (dear and any(odd)):
             return "odd rows"
@@ -248,11 +252,13 @@ def _fit(shape: ScanShape, outline: Outline, costly: bool, itemsize: int) -> Sca
     return ScanTile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
-def _looking_back(odd: bool, kind: Kind, itemsize: int) -> ScanTile:
-    """Its tile lies in one line. Runs of 32 steps gain up to 3% in fp32, and take twice as long to compile."""
+def _looking_back(odd: bool, kind: Kind, itemsize: int, packed: bool) -> ScanTile:
+    """Its tile lies in one line. Runs of 32 take twice as long to compile, and gain over 3% only in a packed sum."""
     costly, ordered = kind == "costly", kind == "ordered"
     if odd and (costly or itemsize < 4):
         steps, run = 2048, 8
+    elif ordered and packed and not odd:
+        steps, run = 4096, 32
     else:
         steps, run = 4096 if (ordered or odd or itemsize < 4) and not costly else 2048, 16
     if itemsize == 8:
@@ -273,7 +279,7 @@ def tile_for(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> ScanT
         if outers * inners >= enough:
             return tile
     if LOOKS_BACK and set(outline.axes) == {STEP} and outline.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
-        return _looking_back(any(0 < vector < 4 for vector in outline.vectors), kind, itemsize)
+        return _looking_back(any(0 < vector < 4 for vector in outline.vectors), kind, itemsize, packed)
     if tiles <= SERIAL_TILES:
         return tile
     # The tile past a chunk is another program's, so none is loaded ahead.
