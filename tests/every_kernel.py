@@ -98,6 +98,7 @@ EACH_OPERATOR = [
     step(tritongrad.split, [(5, 1)], 1, 1),
     step(tritongrad.cumsum, [(1,)], 0, backward=False),
     step(tritongrad.dist, [(3, 2048)] * 2, dim=1, backward=False),
+    step(tritongrad.dist, [()] * 2),
 ]
 
 

@@ -348,6 +348,16 @@ def test_dtypes_promote_as_in_subtraction(case, rig):
     assert rig.work
 
 
+@pytest.mark.parametrize("name, shape", [("dist", ()), ("dist", (1, 1)), ("cdist", (1, 1))], ids=str)
+def test_one_element_gets_a_tile_of_one(name, shape, rig, tune):
+    tune()
+    a, b = (torch.full(shape, value, device=rig.device, requires_grad=True) for value in (1.0, 4.0))
+    result = getattr(tritongrad, name)(a, b)
+    result.backward()
+    assert [result.item(), a.grad.item(), b.grad.item()] == [3, -1, 1]
+    assert {launch.kernel.constants["TILING"].extents for launch in rig.work} == {(1, 1, 1)}
+
+
 @pytest.mark.parametrize("layout", thinned([lambda x: x.t(), lambda x: x.t()[::2]], 1))
 def test_gradients_of_dist_follow_their_operands(layout, rig):
     a = layout(torch.randn(4, 6, device=rig.device)).requires_grad_()

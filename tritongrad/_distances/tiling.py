@@ -98,6 +98,9 @@ def _streaming(dims: list[Dim], larger: int, itemsize: int, elements: int) -> No
 def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
     """`larger` is the operand by which `dims` are ordered."""
     sizes = [dim.size for dim in dims]
+    if sizes == [1]:
+        # No access moves along this dim, so Triton would give every thread a whole tile of it, on which ptxas stalls.
+        return NormTile({0: 1}, 1)
     apart = [
         max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
         for side in (0, 1)
