@@ -37,7 +37,10 @@ def _ratio(row: Row, numerator: str, denominator: str) -> float:
 
 def lead(row: Row) -> float:
     """The fastest peer's wall time over ours. The rewrite by hand is no peer: it is other code."""
-    leads = [_ratio(row, f"{peer}_us", "ours_us") for peer in ("eager", "compile", "flaggems", *LIBRARIES)]
+    peers = [f"{peer}_us" for peer in ("eager", "compile", "flaggems", *LIBRARIES)]
+    if any(row[peer] == "unfinished" for peer in peers):  # the run stopped before it, and it may be the fastest
+        return math.nan
+    leads = [_ratio(row, peer, "ours_us") for peer in peers]
     return min((value for value in leads if value > 0), default=math.nan)
 
 

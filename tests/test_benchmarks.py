@@ -1,5 +1,6 @@
 """The benchmark runs at toy size, fails on a wrong result, keeps the rows it did not measure, and matches its page."""
 
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -278,6 +279,12 @@ def test_the_lead_is_over_the_fastest_peer_that_finished() -> None:
     measured["ours"] |= {"gpu_us": 600, "least_bytes": 1.5e9}
     row = results.as_row(CASES[CUMPROD], measured | {"flaggems": {"status": "timeout"}}, bandwidth=3e12)
     assert (report.lead(row), row["floor_us"], row["flaggems_us"]) == (2, "500.0", "timeout")
+
+
+def test_a_run_that_stopped_before_a_peer_gives_no_lead() -> None:
+    measured = {name: {"status": "ok", "wall_us": wall} for name, wall in (("ours", 700), ("eager", 2800))}
+    row = results.as_row(CASES[CUMPROD], measured | {"compile": {"status": "ok"}}, bandwidth=None)
+    assert row["compile_us"] == "unfinished" and math.isnan(report.lead(row))
 
 
 def test_every_committed_row_is_a_case_that_can_be_measured_again() -> None:
