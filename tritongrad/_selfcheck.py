@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritongrad._ops import Op
+from tritongrad._ops import VIEWS, Op
 from tritongrad._routing import calls
 from tritongrad._routing.modes import routing
 
@@ -64,7 +64,8 @@ def _error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 def check(op: Op, layout: Layout, device: torch.device) -> Check:
     """Our op in fp32 on `device`, against torch's in float64 on the CPU. Several threads may check at once."""
     generator = torch.Generator().manual_seed(0)
-    most = 1 << 30 if device.type == "cuda" else 24  # the interpreter is slow, and compiles nothing
+    # The interpreter compiles nothing, and scans a whole tile for each line, one element at a time.
+    most = 1 << 30 if device.type == "cuda" else 24 if op in VIEWS else 6
     shapes = [[min(size, most) - (layout.odd and size > 4) for size in shape] for shape in op.shapes]
     values = [1 + torch.randn(shape, generator=generator) / 64 for shape in shapes]  # products stay in range
     inputs = [layout.input(x.to(device)).requires_grad_() for x in values]
