@@ -32,10 +32,20 @@ def _is_constant(runs):
     return bool((runs == runs[:, :1]).all())
 
 
+def _check_mask(mask):
+    assert mask.data.dtype == bool, "Triton 3.9's interpreter refuses this mask: see tiles.only_if"
+
+
+def _atomic(original, self, operation, pointers, value, mask, *rest):
+    _check_mask(mask)
+    return original(self, operation, pointers, value, mask, *rest)
+
+
 def _check_access(pointers, mask):
+    _check_mask(mask)
     _check_alignments()
     size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-    addresses, mask = np.broadcast_arrays(pointers.data.astype(np.int64), mask.data.astype(bool))
+    addresses, mask = np.broadcast_arrays(pointers.data.astype(np.int64), mask.data)
     used = addresses[mask]
     inside = np.zeros(used.shape, bool)
     for start, stop in _spans:
@@ -202,6 +212,7 @@ def _wrap(owner, name, wrapper):
 def install():
     _wrap(InterpreterBuilder, "create_masked_load", _load)
     _wrap(InterpreterBuilder, "create_masked_store", _store)
+    _wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
     _wrap(InterpreterBuilder, "create_broadcast", _broadcast)
     _wrap(InterpreterBuilder, "create_fma", _fma)
     _wrap(TensorHandle, "set_attr", _hint)

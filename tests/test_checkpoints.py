@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,8 @@ def save_everything():
     return create_selective_checkpoint_contexts(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
 
 
+# Newer releases of torch must be told whether a selective checkpoint goes through hooks like those of save_on_cpu.
+HOOKED = dict.fromkeys({"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys(), True)
 LAYERS = {
     "switch": inside(enabled),
     "patch": lambda function: patch(Calling(function)),
@@ -69,6 +72,7 @@ LAYERS = {
     "whole": in_checkpoint(early_stop=False),
     "reentrant": in_checkpoint(use_reentrant=True),
     "selective": in_checkpoint(context_fn=save_everything),
+    "hooked": in_checkpoint(context_fn=save_everything, **HOOKED),
     "composable": composable,
     "cpu": inside(save_on_cpu),
     "device": inside(lambda: torch.device("meta")),
@@ -107,7 +111,7 @@ def test_every_pass_runs_the_kernels(layers, kind, device, launches):
 NESTED = itertools.product(
     ["patch {} scan {}", "{} scan patch {}", "{} scan {} patch"],
     ["plain", "reentrant", "cpu"],
-    ["plain", "reentrant", "selective", "cpu"],
+    ["plain", "reentrant", "hooked", "cpu"],
 )
 
 

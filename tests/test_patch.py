@@ -274,6 +274,7 @@ def test_export_gives_torchs_ops(strict, model, stock, x):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_trace_passes_its_check(x):
     class First(Peaks):
         def forward(self, x):

@@ -12,7 +12,7 @@ import triton.language as tl
 from tritongrad._distances import halves
 from tritongrad._distances.halves import load_halves, load_run
 from tritongrad._distances.rows import Sides, own_batch
-from tritongrad._launch.tiles import below, convert, load, loop, offsets_along, store, zeros
+from tritongrad._launch.tiles import below, convert, load, loop, offsets_along, only_if, store, zeros
 
 LEFT_OUT = tl.constexpr(-1.0)
 """What stands in the result for a close pair, until it is repaired."""
@@ -179,7 +179,7 @@ def slopes_kernel(
         (split * sides.batches[0] + batch) * sides.rows[0] + rows,
         chunk * TILE.columns + tl.arange(0, TILE.columns),
     )
-    tl.store(ptrs[8] + places, (marks != 0).to(tl.int32), (rows < sides.rows[0]) & (chunk == 0))
+    tl.store(ptrs[8] + places, (marks != 0).to(tl.int32), only_if(rows < sides.rows[0], chunk == 0))
     mask = (rows < sides.rows[0])[:, None] & (columns < sides.width)[None, :]
     store(ptrs[9], places[:, None] * sides.width + columns[None, :], own * total[:, None] - pulls, mask, 1, 1, False)
 

@@ -137,6 +137,12 @@ def below(index: tl.tensor, bound: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     return tl.max_constancy(index < bound, [RUN])
 
 
+@triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """mask & condition, for a scalar comparison. The interpreter would make that integers, and refuse it as a mask."""
+    return tl.where(condition, mask, False) if INTERPRETED else mask & condition
+
+
 @triton.constexpr_function
 def _stacked(shape: tl.tuple, count: int) -> tuple[int, ...]:
     return *shape, count

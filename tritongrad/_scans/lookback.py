@@ -17,6 +17,7 @@ and the mark that they are there share one 64-bit word, so no fence is needed.
 import triton
 import triton.language as tl
 
+from tritongrad._launch.tiles import only_if
 from tritongrad._scans import ordered
 from tritongrad._scans.runs import from_group
 from tritongrad._scans.states import across_groups
@@ -92,7 +93,7 @@ def around(
     group = tl.arange(0, GROUPS)[None, :, None]
     own = (tile % (GROUPS - 1) + 1).to(tl.int32)
     places = board + 1 + (ticket - own + group)
-    _post(places, total, (group == own) & (own < GROUPS - 1))
+    _post(places, total, only_if(group == own, own < GROUPS - 1))
 
     known = ()
     for word in tl.static_range(len(total)):
@@ -104,6 +105,6 @@ def around(
 
     window = _as_state(notes, total)
     through = ordered.join_groups((window,), window, 1, OP)[0][0] if OP.words == 1 else across_groups(window, OP)
-    _post(places, through, (group == own) & (own == GROUPS - 1))
+    _post(places, through, only_if(group == own, own == GROUPS - 1))
     lane = own + tl.zeros_like(group)
     return [from_group(each, lane - 1) for each in through], [from_group(each, lane) for each in through]

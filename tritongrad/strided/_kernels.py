@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import below, divide, load, offsets_along, store, together, widen
+from tritongrad._launch.tiles import below, divide, load, offsets_along, only_if, store, together, widen
 
 
 @triton.jit
@@ -184,7 +184,7 @@ def interleave_kernel(
     columns = ()
     for piece in tl.static_range(len(row_strides)):
         stride = row_strides[piece]
-        columns += (load(ptrs[1 + piece], row * stride, (row < rows) & (stride >= 0), 0, 0, 1, ALIGNED),)
+        columns += (load(ptrs[1 + piece], row * stride, only_if(row < rows, stride >= 0), 0, 0, 1, ALIGNED),)
     column = start + tl.arange(0, len(row_strides))
     inside = (row < rows)[:, None] & below(column, stop, DST_VECTOR)[None, :]
     store(ptrs[0], row[:, None] * width + column[None, :], together(columns), inside, 1, DST_VECTOR, ALIGNED)
