@@ -64,7 +64,8 @@ def save_everything():
 
 
 # Newer releases of torch must be told whether a selective checkpoint goes through hooks like those of save_on_cpu.
-HOOKED = dict.fromkeys({"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys(), True)
+KEYWORD = "respect_saved_tensors_hooks"
+HOOKED = {KEYWORD: True} if KEYWORD in inspect.signature(checkpoint).parameters else {}
 LAYERS = {
     "switch": inside(enabled),
     "patch": lambda function: patch(Calling(function)),
