@@ -153,3 +153,16 @@ print(sorted({call.path for call in calls}))
 @pytest.mark.parametrize("interpret", [None, "1"])
 def test_every_op_works_without_triton(interpret):
     assert run_python("-c", _WITHOUT_TRITON, TRITON_INTERPRET=interpret) == "['portable', 'torch']\n"
+
+
+def test_exit_leaves_the_gil_to_autograds_thread_for_a_moment():
+    """The abort that this prevents is a race, which only a starved thread loses every time. So this times the pause."""
+    script = """
+import atexit, time, torch
+idle = lambda: time.monotonic() - time.thread_time()
+atexit.register(lambda: print(idle() - before[0]))
+import tritongrad
+before = []
+atexit.register(lambda: before.append(idle()))
+"""
+    assert float(run_python("-c", script)) > 0.01

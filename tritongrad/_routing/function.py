@@ -1,5 +1,7 @@
 """The base of every op."""
 
+import atexit
+import time
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
@@ -9,6 +11,10 @@ from torch import Tensor
 from tritongrad._routing import arguments, private, shortcuts
 from tritongrad._routing.checks import Verdict
 from tritongrad._routing.plan import Plan, Run
+
+# Autograd's GPU thread lets go of a Python Function's gradients a moment after backward returns, and needs the GIL for
+# that. If it is still waiting when the interpreter shuts down, the process aborts.
+atexit.register(time.sleep, 0.02)
 
 
 class _Meta(torch.autograd.function.FunctionMeta):
