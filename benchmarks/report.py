@@ -160,7 +160,8 @@ def _losses(rows: Sequence[Row]) -> str:
     slower, much_slower = (sum(lead(row) < limit for row in timed) for limit in (1, 0.9))
     text = f"Of {len(timed)} cases with a lead, it is under 1 in {slower} and under 0.9 in {much_slower}."
     text += "".join(f"\nOurs is wrong in `{row['name']}`." for row in rows if row["ours_us"] == "wrong")
-    large = [row for row in timed if int(row["bytes"]) >= 64 * MIB]
+    # The size of a whole step is only a bound, so there its peak memory decides.
+    large = [row for row in timed if int(row["bytes"]) >= 64 * MIB and not _value(row, "ours_peak_bytes") < 64 * MIB]
     for what, over, under in (
         ("peak memory over eager's", "ours_peak_bytes", "eager_peak_bytes"),
         ("floor ratio", "gpu_us", "floor_us"),
@@ -216,14 +217,14 @@ def _draw_chart(rows: Sequence[Row], path: Path) -> None:
     if not rows:
         raise ValueError("no case of the tables has a lead to draw")
     tables = sorted(_grouped(rows, lambda row: row["table"]).items(), key=lambda table: list(TABLES).index(table[0]))
-    columns = [column for column in (tables[:3], tables[3:]) if column]
+    columns = [column for column in (tables[:4], tables[4:]) if column]
     lines = max(sum(len(own) + 3 for _, own in column) for column in columns)
     figure = Figure(figsize=(6.5 * len(columns), 0.8 + 0.23 * lines), layout="constrained")
     for panel, column in zip(figure.subfigures(1, len(columns), squeeze=False)[0], columns, strict=True):
         grid = panel.subplots(len(column), height_ratios=[len(own) for _, own in column], squeeze=False)
         for axes, (table, own) in zip(grid[:, 0], column, strict=True):
-            _draw_table(axes, TABLES[table], own)
-            axes.set_xlim(0.8 * min(1, *map(lead, rows)), 3 * max(1, *map(lead, rows)))
+            _draw_table(axes, "Models, inside enabled()" if table == "models" else TABLES[table], own)
+            axes.set_xlim(0.8 * min(1, *map(lead, rows)), 5 * max(1, *map(lead, rows)))
     devices, releases = (" and ".join(sorted({row[column] for row in rows})) for column in ("device", "tritongrad"))
     figure.suptitle(f"Speed-up of forward plus backward over the fastest peer\n{devices}, tritongrad {releases}")
     figure.savefig(path, dpi=110)
