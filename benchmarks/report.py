@@ -160,7 +160,7 @@ def _losses(rows: Sequence[Row]) -> str:
     slower, much_slower = (sum(lead(row) < limit for row in timed) for limit in (1, 0.9))
     text = f"Of {len(timed)} cases with a lead, it is under 1 in {slower} and under 0.9 in {much_slower}."
     text += "".join(f"\nOurs is wrong in `{row['name']}`." for row in rows if row["ours_us"] == "wrong")
-    # The size of a whole step is only a bound, so there its peak memory decides.
+    # A case must also use that much memory, since the size of a whole step is only a bound.
     large = [row for row in timed if int(row["bytes"]) >= 64 * MIB and not _value(row, "ours_peak_bytes") < 64 * MIB]
     for what, over, under in (
         ("peak memory over eager's", "ours_peak_bytes", "eager_peak_bytes"),
