@@ -16,7 +16,7 @@ from benchmarks.checking import OURS
 from benchmarks.runner import Runner
 from benchmarks.worker import Suite
 
-PEERS = [name for name in results.CONTENDERS if name not in OURS]
+PEERS = [name for name in results.PROVIDERS if name not in OURS]
 GPU_TABLES = [table for table in TABLES if table != "cpu"]
 
 
@@ -34,8 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     timing = argparse.ArgumentParser(add_help=False, parents=[measuring])
     timing.add_argument("--name", type=re.compile, help="only cases whose name matches this regular expression")
     timing.add_argument("--kernels", action="store_true", help="print the time of each of our kernels")
+    timing.add_argument("--wall-only", action="store_true", help="skip the profiler: no GPU times and no floors")
     timing.add_argument("--always", action="store_true", help='also time ours under routing("always")')
-    timing.add_argument("--limit", type=float, default=40, help="seconds that a peer gets for a case")
+    timing.add_argument("--limit", type=float, default=60, help="seconds that a peer gets for a case")
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -45,8 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     sweep = commands.add_parser("sweep", parents=[timing], help="random cases, beside eager")
     sweep.add_argument("--count", type=_positive, default=232)
     sweep.add_argument("--seed", type=int, default=0)
-    for command, seconds in ((run, 0.4), (sweep, 0.06)):
-        command.add_argument("--seconds", type=float, default=seconds, help="of timing, per case and contender")
+    for command, seconds in ((run, 0.2), (sweep, 0.06)):
+        command.add_argument("--seconds", type=float, default=seconds, help="of timing, per case and provider")
     first_calls = commands.add_parser("startup", parents=[measuring], help="import time and first-call time")
     first_calls.add_argument("--op", nargs="+", choices=startup.CALLS, default=list(startup.CALLS))
     lengths = commands.add_parser("changing", parents=[measuring], help="steps with a new length each time")
@@ -79,10 +80,10 @@ def _measure(args: argparse.Namespace) -> int:
         sys.exit("No case matches.")
 
     setup = results.setup(suite.device, suite.toy)
-    runner = Runner(suite, cases, args.limit)
+    runner = Runner(suite, cases, peers + ["always"] * args.always, args.limit)
     measured = runner.measured
     try:
-        runner.run(peers + ["always"] * args.always, args.workers)
+        runner.run(args.workers, not args.wall_only)
     finally:
         # A case that was not timed, since it failed, lacks transformers or was cut off, keeps the row that it has.
         timed = [case for case in cases if "wall_us" in measured[case.name].get("ours", {})]

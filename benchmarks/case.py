@@ -1,4 +1,4 @@
-"""What a benchmark case is: its inputs, the code that each contender runs, and its least traffic."""
+"""What a benchmark case is: its inputs, the code that each provider runs, and its least traffic."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,15 +1,14 @@
 """Steps whose length changes every time: what they compile, and what a shape costs when it is first seen."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ import torch
 import tritongrad
 from benchmarks.case import Shape
 from benchmarks.results import Row, setup
-from benchmarks.timing import synchronize
+from tritongrad._tools.timing import Provider, seconds_per_step, speedup, take_turns
 
 LENGTHS, BATCH = range(8, 2001), 10
 
@@ -56,22 +55,30 @@ def _inputs(case: str, length: int, device: str, toy: bool) -> list[torch.Tensor
     return [torch.empty(shape, device=device).uniform_(0.99, 1.01).requires_grad_() for shape in shapes]
 
 
-def _seconds(case: str, ops: Any, batch: Sequence[Sequence[torch.Tensor]], device: str) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    for inputs in batch:
-        torch.autograd.grad(CASES[case][1](ops, *inputs).sum(), inputs)
-    synchronize(device)
-    return (time.perf_counter() - start) / len(batch)
+def _provider(case: str, ops: Any, lengths: Sequence[int], size: int, device: str, toy: bool) -> Provider:
+    """Each sample runs the next `size` of the lengths once. Their inputs are made outside the clock."""
+    remaining, batch = iter(lengths), list[list[torch.Tensor]]()
+
+    @contextlib.contextmanager
+    def next_batch() -> Iterator[None]:
+        batch[:] = [_inputs(case, length, device, toy) for length in itertools.islice(remaining, size)]
+        yield
+
+    def step() -> None:
+        for inputs in batch:
+            torch.autograd.grad(CASES[case][1](ops, *inputs).sum(), inputs)
+
+    return Provider(step, next_batch)
 
 
 def _compile(case: str, cache: Path, device: str, toy: bool) -> tuple[int, float]:
     """How many kernels the lengths compile into an empty `cache`, and the seconds of the steps that do."""
     os.environ["TRITON_CACHE_DIR"] = str(cache)
-    lengths, kernels, seconds = _lengths(toy)[0], 0, 0.0
-    _seconds(case, torch, [_inputs(case, max(lengths), device, toy)], device)  # torch's first call is not ours
-    for length in lengths:
-        taken = _seconds(case, tritongrad, [_inputs(case, length, device, toy)], device)
+    lengths, devices, kernels, seconds = _lengths(toy)[0], [torch.device(device)], 0, 0.0
+    seconds_per_step(_provider(case, torch, [max(lengths)], 1, device, toy), devices)  # torch's first call is not ours
+    ours = _provider(case, tritongrad, lengths, 1, device, toy)
+    for _ in lengths:
+        taken = seconds_per_step(ours, devices)
         earlier, kernels = kernels, len(list(cache.glob("*/*.ttir")))
         seconds += taken * (kernels > earlier)
     return kernels, seconds
@@ -80,12 +87,9 @@ def _compile(case: str, cache: Path, device: str, toy: bool) -> tuple[int, float
 def _time(case: str, device: str, toy: bool) -> tuple[float, float]:
     """Our median seconds for a step on a new shape, and the median lead over eager on the same shapes."""
     lengths, size = _lengths(toy)[1], 1 if toy else BATCH
-    times: dict[Any, list[float]] = {tritongrad: [], torch: []}
-    for turn, at in enumerate(range(0, len(lengths), size)):
-        batch = [_inputs(case, length, device, toy) for length in lengths[at : at + size]]
-        for ops in list(times)[:: 1 if turn % 2 else -1]:
-            times[ops].append(_seconds(case, ops, batch, device))
-    return statistics.median(times[tritongrad]), statistics.median(map(truediv, times[torch], times[tritongrad]))
+    providers = {ops: _provider(case, ops, lengths, size, device, toy) for ops in (torch, tritongrad)}
+    turns = list(itertools.islice(take_turns(providers, [torch.device(device)], max_repeats=1), len(lengths) // size))
+    return statistics.median(turn[tritongrad] for turn in turns) / size, speedup(turns, torch, tritongrad)
 
 
 def measure_changing(cases: Sequence[str], device: str, toy: bool, workers: int) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Each contender's outputs and gradients against a reference, before anything is timed."""
+"""Each provider's outputs and gradients against a reference, before anything is timed."""
 
 import math
 import traceback
@@ -14,7 +14,7 @@ from benchmarks.workload import Unavailable, Workload
 
 OURS = ("ours", "always")
 
-Measured = dict[str, dict[str, Any]]  # one case: contender -> quantity -> value
+Measured = dict[str, dict[str, Any]]  # one case: provider -> quantity -> value
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _MODEL_PACKAGES = ("transformers", "torchdiffeq", "gpytorch", "torch_geometric")
@@ -56,15 +56,15 @@ def _tolerance(case: Case, eager_error: float) -> float:
 
 
 def check(workload: Workload, names: Sequence[str]) -> Measured:
-    """Runs one step of each contender, which also compiles it. One that fails does not stop the others."""
+    """Runs one step of each provider, which also compiles it. One that fails does not stop the others."""
     case = workload.case
     results: Measured = {}
     expected: list[torch.Tensor] = []
 
     def run(name: str) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        contender = workload.contender(name)
-        with contender.scope():
-            outputs, gradients = contender.step()
+        provider = workload.provider(name)
+        with provider.scope():
+            outputs, gradients = provider.step()
         if case.table == "models":  # as one vector, since some are zero but for rounding, like that of a key's bias
             gradients = [torch.cat([gradient.flatten() for gradient in gradients])]
         return [y.detach() for y in outputs], gradients
@@ -81,7 +81,7 @@ def check(workload: Workload, names: Sequence[str]) -> Measured:
             result["path"] = "+".join(sorted({call.path for call in calls}))
         if name == "ours" and case.memory_bound:
             result["least_bytes"] = case.least_traffic(workload.inputs, outputs)
-        # Computed last, so that a contender that compiles for a long time holds little memory meanwhile.
+        # Computed last, so that a provider that compiles for a long time holds little memory meanwhile.
         if not expected:
             expected.extend(x for tensors in run(case.reference) for x in tensors)
         result["error"] = worst_error([*outputs, *gradients], expected)

@@ -12,6 +12,8 @@ from benchmarks.case import MIB, Case, Forward, Pick, Shape, near_one, tensor_ca
 from benchmarks.workload import as_sequence
 
 BF16 = torch.bfloat16
+GENERIC = "generic"
+"""Ends the name of a case that comes from no particular model. A run gives the mean with and without those."""
 
 
 def _repeated(case: Case, count: int) -> Case:
@@ -86,3 +88,9 @@ def everyday(pick: Pick) -> Iterator[Case]:
     for use, real, heads in (("GPT-2 QKV", (16, 1024, 2304), 12), ("Phi-3 QKV", (4, 2048, 9216), 32)):
         thirds = _as_heads(calls.call("split", pick(real[-1] // 3, 4), -1), pick(heads, 2))
         yield case("split", use, real, (2, 3, 12), thirds, dtype=BF16)
+
+    yield scan("cummax", GENERIC, (256, 1260))
+    yield scan("cumsum", GENERIC, (8192, 64))
+    yield scan("cumprod", GENERIC, (4096, 192))
+    yield case("dist", GENERIC, (768, 3072), (2, 4), calls.call("dist"), 2)
+    yield pairs("cdist", GENERIC, (512, 256))

@@ -1,6 +1,6 @@
 """Other libraries' forms of our ops. Each takes a case's own tensors, and pays for any change of layout that it needs.
 
-They are optional, run in processes of their own, and are timed without a check.
+They are optional, and are timed without a check.
 """
 
 import functools

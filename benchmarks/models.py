@@ -13,7 +13,8 @@ from benchmarks import timing
 from benchmarks.case import Case, Pick
 from benchmarks.checking import Measured
 from benchmarks.examples import graph_pooling, huggingface, neural_ode, sparse_process
-from benchmarks.workload import Contender, Workload
+from benchmarks.workload import Workload
+from tritongrad._tools.timing import Provider
 
 Build = Callable[[str, bool], tuple[Any, ...]]
 
@@ -70,13 +71,13 @@ def time_with_advice(workload: Workload, names: Sequence[str], budget: float) ->
     report = tritongrad.compare(model, lambda: model(*batch))
     print(f"{workload.case.name}\n{report}\n", file=sys.stderr, flush=True)
     modules = [model.get_submodule(name) for name in report.modules]
-    advised = Contender(workload.contender("ours" if report.whole_step else "eager").step, lambda: _patched(modules))
-    contenders = {name: workload.contender(name) for name in sorted(names, key=lambda name: name != "eager")}
-    walls = timing.paired_times(contenders | {"advised": advised}, workload.device, budget)
+    advised = Provider(workload.provider("ours" if report.whole_step else "eager").step, lambda: _patched(modules))
+    providers = {name: workload.provider(name) for name in sorted(names, key=lambda name: name != "eager")}
+    walls = timing.wall_times(providers | {"advised": advised}, workload.device, budget)
 
     classes = ", ".join(dict.fromkeys(type(module).__name__ for module in modules))
     advice = f"patch {classes}" if modules else "enabled()" if report.whole_step else "leave it off"
     advice += "".join(f"; see {op}" for op in ("knn", "linear_scan") if f"tritongrad.{op}" in report.advice)
-    measured: Measured = {name: {"wall_us": walls[name]} for name in names}
-    measured.setdefault("ours", {}).update(advised_us=walls["advised"], advice=advice)
+    measured: Measured = {name: {"wall_us": walls[name]["wall_us"]} for name in names}
+    measured.setdefault("ours", {}).update(advised_us=walls["advised"]["wall_us"], advice=advice)
     return measured

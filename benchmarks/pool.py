@@ -14,7 +14,8 @@ START_LIMIT = 120.0
 
 # Forking from a server that has imported torch, but never touched CUDA, replaces a crashed worker in a second or two.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch"])
+# The first backward with an incoming gradient imports the second of these, and sympy with it.
+_CONTEXT.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "triton"])
 _STARTING = threading.Lock()
 
 
@@ -27,8 +28,7 @@ class Failed(Exception):
 class Worker:
     """A process that starts on first use, and again after it has been lost."""
 
-    def __init__(self, kind: str, suite: Suite) -> None:
-        self.kind = kind
+    def __init__(self, suite: Suite) -> None:
         self._suite = suite
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._running: tuple[Any, Connection] | None = None
@@ -46,9 +46,9 @@ class Worker:
             theirs.close()
             self._running = process, ours
         try:
-            self.call("start", self.kind, self._scratch.name, limit=START_LIMIT)
+            self.call("start", self._scratch.name, limit=START_LIMIT)
         except Failed as failed:
-            # A library that cannot start would otherwise be started again for every case.
+            # A process that cannot start would otherwise be started again for every case.
             self._refusal = failed.result
             self._stop()
             raise

@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 
 from benchmarks.case import MIB, TABLES
 from benchmarks.checking import Measured
+from benchmarks.everyday import GENERIC
 from benchmarks.libraries import LIBRARIES
-from benchmarks.results import CONTENDERS, SETUP, Row
+from benchmarks.results import PROVIDERS, SETUP, Row
+from tritongrad._routing.table import format_table
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 _TITLES = "Ours", "Always", "Eager", "Compiled", "FlagGems", *(each.heading for each in LIBRARIES.values()), "By hand"
-_HEADINGS = dict(zip(CONTENDERS, _TITLES, strict=True))
+_HEADINGS = dict(zip(PROVIDERS, _TITLES, strict=True))
 _SIZES = {"under 1 MiB": MIB, "1 to 64 MiB": 64 * MIB, "from 64 MiB": math.inf}
 _FASTER, _SLOWER = "#2a7ab0", "#d1662b"
 
@@ -38,8 +40,6 @@ def _ratio(row: Row, numerator: str, denominator: str) -> float:
 def lead(row: Row) -> float:
     """The fastest peer's wall time over ours. The rewrite by hand is no peer: it is other code."""
     peers = [f"{peer}_us" for peer in ("eager", "compile", "flaggems", *LIBRARIES)]
-    if any(row[peer] == "unfinished" for peer in peers):  # the run stopped before it, and it may be the fastest
-        return math.nan
     leads = [_ratio(row, peer, "ours_us") for peer in peers]
     return min((value for value in leads if value > 0), default=math.nan)
 
@@ -60,15 +60,11 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[R
 
 
 def _markdown(lines: Sequence[Mapping[str, str]]) -> str:
-    """Each line maps headings to cells. Empty columns are left out, and the rest are padded to suit a terminal."""
-    columns: list[list[str]] = []
-    for heading in dict.fromkeys(heading for line in lines for heading in line):
-        cells = [line.get(heading, "") for line in lines]
-        if any(cells):
-            width = max(3, len(heading), *map(len, cells))
-            pad, rule = (str.rjust, "-" * (width - 1) + ":") if columns else (str.ljust, "-" * width)
-            columns.append([pad(cell, width) for cell in (heading, rule, *cells)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+    """Each line maps headings to cells. Empty columns are left out."""
+    headings = dict.fromkeys(heading for line in lines for heading in line)
+    filled = [heading for heading in headings if any(line.get(heading) for line in lines)]
+    rows = [[line.get(heading, "") for heading in filled] for line in lines]
+    return format_table(filled, rows, markdown=True) if filled else ""
 
 
 def _model_line(row: Row, heading: str) -> dict[str, str]:
@@ -84,6 +80,7 @@ def _case_line(row: Row, heading: str) -> dict[str, str]:
         heading: row["name"],
         **{title: _number(_value(row, f"{name}_us")) or row[f"{name}_us"] for name, title in _HEADINGS.items()},
         "Lead": _number(lead(row)),
+        "Over eager, middle half": row.get("spread", ""),
         "GPU": _number(_value(row, "gpu_us")),
         "Floor ratio": _number(_ratio(row, "gpu_us", "floor_us")),
         "MiB": _number(_value(row, "ours_peak_bytes") / MIB),
@@ -175,6 +172,16 @@ def _losses(rows: Sequence[Row]) -> str:
     return f"{text}\n\n{table}"
 
 
+def _everyday_means(rows: Sequence[Row]) -> str:
+    leads = {row["name"]: lead(row) for row in rows if row["table"] == "everyday" and lead(row) > 0}
+    groups = {"in all": list(leads.values()), "from models": [leads[name] for name in leads if GENERIC not in name]}
+    return "\n".join(
+        f"Geometric mean of the lead in the {len(own)} everyday cases {which}: {statistics.geometric_mean(own):.2f}"
+        for which, own in groups.items()
+        if own
+    )
+
+
 def _remarks(measured: Mapping[str, Measured], kernels: bool) -> Iterator[str]:
     problems = defaultdict(list)
     for case, results in measured.items():
@@ -190,7 +197,8 @@ def _remarks(measured: Mapping[str, Measured], kernels: bool) -> Iterator[str]:
 
 def summary(rows: Sequence[Row], measured: Mapping[str, Measured], kernels: bool) -> str:
     """What a run prints, with whatever went wrong last."""
-    parts = _setup_table(rows), _case_tables(rows), _sweep_table(rows), "\n".join(_remarks(measured, kernels))
+    remarks = "\n".join(_remarks(measured, kernels))
+    parts = _setup_table(rows), _case_tables(rows), _everyday_means(rows), _sweep_table(rows), remarks
     return "\n\n".join(filter(None, parts))
 
 

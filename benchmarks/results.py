@@ -19,11 +19,11 @@ Row = dict[str, str]
 
 COMMITTED = Path(__file__).parent / "results" / "results.csv"
 
-CONTENDERS = ("ours", "always", "eager", "compile", "flaggems", *LIBRARIES, "rewritten")
+PROVIDERS = ("ours", "always", "eager", "compile", "flaggems", *LIBRARIES, "rewritten")
 SETUP = ("device", "torch", "triton", "tritongrad", "caveat")
 COLUMNS = (
     *("table", "seed", "name", "bytes"),
-    *(f"{name}_us" for name in CONTENDERS),  # wall time, or a word for why there is none
+    *(f"{name}_us" for name in PROVIDERS),  # wall time, or a word for why there is none
     *("gpu_us", "floor_us", "ours_peak_bytes", "eager_peak_bytes", "ours_error", "eager_error", "path"),
     *("kernels", "compiling_s"),  # of a case whose shape changes
     *("advised_us", "advice"),  # of a third-party model
@@ -58,7 +58,7 @@ def setup(device: str, toy: bool) -> Row:
 
 def _wall(result: Mapping[str, Any]) -> float | str | None:
     if result["status"] == "ok":
-        return result.get("wall_us", "unfinished")
+        return result["wall_us"]
     return None if result["status"] == "unavailable" else result["status"]
 
 
@@ -78,7 +78,11 @@ def as_row(case: Case, measured: Measured, bandwidth: float | None) -> Row:
     used += ["flag_gems"] * bool(cells.get("flaggems_us")) + ["transformers"] * (case.table == "steps")
     used += case.name.split()[:1] * (case.table == "models")
     cells["library"] = ", ".join(f"{name} {_version(name)}" for name in dict.fromkeys(used) if _version(name))
-    return {column: "" if cells.get(column) is None else str(cells[column]) for column in COLUMNS}
+    row = {column: "" if cells.get(column) is None else str(cells[column]) for column in COLUMNS}
+    # The quartiles of eager's time over ours are printed by a run, to show how far it can be trusted, and not saved.
+    return row | {
+        "spread": " to ".join(f"{ratio:.2f}" for ratio in measured.get("eager", {}).get("ratio_quartiles", ()))
+    }
 
 
 def read(path: Path) -> list[Row]:
@@ -94,7 +98,7 @@ def update(path: Path, rows: Iterable[Row]) -> None:
     # Replaced in one move, so that a killed run never leaves half a file.
     partial = path.with_name(path.name + ".partial")
     with partial.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(merged.values())
     partial.replace(path)

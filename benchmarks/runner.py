@@ -1,6 +1,7 @@
 """The runner: compile and check in parallel, then time one case at a time.
 
-A case is timed by the process that checked it, so nothing is compiled or loaded twice. The others sit idle meanwhile.
+All the providers of a case share one process, in which they take turns. That is the process that checked them, so
+nothing is compiled or loaded twice. The other processes sit idle meanwhile.
 """
 
 import importlib.util
@@ -9,7 +10,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,68 +21,37 @@ from benchmarks.pool import START_LIMIT, Failed, MemoryBudget, Worker, in_parall
 from benchmarks.timing import profiled_steps
 from benchmarks.worker import Suite
 
-# The kinds of process, with the relative cost of warming one case. Ours, eager and the hand rewrite share "main" so
-# that they can alternate. The other peers are kept apart: one may hang in its compiler, or override ATen.
-_COSTS = {"main": 1.0, "compile": 1.4, "flaggems": 0.7, **dict.fromkeys(LIBRARIES, 0.5)}
-# "main" does several contenders' work under one limit, and imports transformers.
-_MAIN_EXTRA_LIMIT = 50.0
-
-
-@dataclass
-class Job:
-    case: Case
-    kind: str
-    names: list[str]
-    worker: Worker | None = None
-
-
-def _jobs(cases: Sequence[Case], peers: Sequence[str], device: str) -> list[Job]:
-    packages = {"flaggems": "flag_gems"} | {name: library.package for name, library in LIBRARIES.items()}
-    apart = [
-        "compile",
-        *(name for name, each in packages.items() if device == "cuda" and importlib.util.find_spec(each)),
-    ]
-    jobs = []
-    for case in cases:
-        names = ["ours", *(name for name in ("always", *case.peers) if name in peers)]
-        jobs.append(Job(case, "main", [name for name in names if name not in _COSTS]))
-        jobs += [Job(case, name, [name]) for name in apart if name in names]
-    return jobs
-
-
-def _workers(jobs: Sequence[Job], suite: Suite, count: int) -> list[Worker]:
-    total = sum(_COSTS[job.kind] for job in jobs)
-    workers = []
-    for kind, cost in _COSTS.items():
-        share = sum(job.kind == kind for job in jobs)
-        workers += [Worker(kind, suite) for _ in range(min(share, max(1, round(count * share * cost / total))))]
-    return workers
+# The optional peers, with the package that each needs.
+_PACKAGES = {"flaggems": "flag_gems"} | {name: library.package for name, library in LIBRARIES.items()}
+# These may hang or crash in their compilers, so each is checked in a call of its own, and a failure spares the rest.
+_FRAGILE = ("compile", *_PACKAGES)
 
 
 class Runner:
     """Fills in `measured` and `bandwidth` as it goes, so that a run that is stopped leaves what it had."""
 
-    def __init__(self, suite: Suite, cases: Sequence[Case], limit: float) -> None:
+    def __init__(self, suite: Suite, cases: Sequence[Case], peers: Sequence[str], limit: float) -> None:
         self.suite, self.cases, self.limit = suite, cases, limit
         self.measured: dict[str, Measured] = {case.name: {} for case in cases}
         self.bandwidth: float | None = None
+        self._on_gpu = suite.device == "cuda"
+        missing = [name for name, each in _PACKAGES.items() if not (self._on_gpu and importlib.util.find_spec(each))]
+        self._peers = [name for name in peers if name not in missing]
+        self._worker_of: dict[str, Worker] = {}
         self._start = time.monotonic()
 
-    def run(self, peers: Sequence[str], worker_count: int) -> None:
-        jobs = _jobs(self.cases, peers, self.suite.device)
-        workers = _workers(jobs, self.suite, worker_count)
+    def run(self, worker_count: int, profile: bool) -> None:
+        workers = [Worker(self.suite) for _ in range(min(worker_count, len(self.cases)))]
         try:
             self._say(f"compiling and checking {len(self.cases)} cases in {len(workers)} processes")
-            self._check(jobs, workers)
-            try:
-                self.bandwidth = workers[0].call("bandwidth", limit=START_LIMIT)
-            except Failed as failed:
-                self._say(f"no copy bandwidth, so no floors: {failed}")
-            for kind in _COSTS:
-                self._time([job for job in jobs if job.kind == kind])
-            profiled = [job for job in jobs if job.kind == "main" and job.case.table != "models"]
-            if profiled and self.suite.device == "cuda":
-                self._profile(profiled, [worker for worker in workers if worker.kind == "main"])
+            self._check_all(workers)
+            self._say("wall times")
+            for case in self.cases:
+                results = self.measured[case.name].items()
+                if names := [name for name, result in results if result["status"] in ("ok", "wrong")]:
+                    self._call(case, "time", names)
+            if profile and self._on_gpu:
+                self._profile_all(workers)
             self._say("done")
         finally:
             in_parallel(workers, Worker.close)
@@ -90,57 +59,56 @@ class Runner:
     def _say(self, message: str) -> None:
         print(f"[{time.monotonic() - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)
 
-    def _call(self, job: Job, command: str, names: Any, *, essential: bool = True) -> None:
-        assert job.worker
-        limit = self.limit + (_MAIN_EXTRA_LIMIT if job.kind == "main" else 0)
+    def _call(self, case: Case, command: str, names: Any) -> None:
+        # A call for several providers does more work, and may have to import transformers.
+        limit = self.limit * (1 if len(names) == 1 and "ours" not in names else 3)
         try:
-            update = job.worker.call(command, job.case.name, names, limit=limit)
+            update = self._worker_of[case.name].call(command, case.name, names, limit=limit)
         except Failed as failed:
-            update = dict.fromkeys(names, failed.result if essential else {"message": f"{command}: {failed}"})
-        measured = self.measured[job.case.name]
+            update = dict.fromkeys(names, {"message": f"profile: {failed}"} if command == "profile" else failed.result)
+        measured = self.measured[case.name]
         for name, values in update.items():
             measured[name] = values if command == "check" else {**measured[name], **values}
 
-    def _results(self, job: Job) -> Measured:
-        return {name: result for name, result in self.measured[job.case.name].items() if name in job.names}
+    def _check(self, case: Case, worker: Worker) -> None:
+        self._worker_of[case.name] = worker
+        names = ["ours", *(name for name in ("always", *case.peers) if name in self._peers)]
+        self._call(case, "check", [name for name in names if name not in _FRAGILE])
+        for name in names:
+            if name in _FRAGILE:
+                self._call(case, "check", [name])
 
-    def _check(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
-        on_gpu = self.suite.device == "cuda"
-        budget = MemoryBudget(0.65 * torch.cuda.get_device_properties(0).total_memory if on_gpu else math.inf)
-        queues = {kind: deque(job for job in jobs if job.kind == kind) for kind in _COSTS}
+    def _check_all(self, workers: Sequence[Worker]) -> None:
+        budget = MemoryBudget(0.65 * torch.cuda.get_device_properties(0).total_memory if self._on_gpu else math.inf)
+        waiting = deque(self.cases)
 
         def drain(worker: Worker) -> None:
             while True:
                 worker.start()
                 try:
-                    # From the end, where the cases that are slowest to compile stand.
-                    job = queues[worker.kind].pop()
+                    case = waiting.pop()  # from the end, where the cases that are slowest to compile stand
                 except IndexError:
                     return
-                job.worker = worker
-                with budget.hold(job.case.footprint):
-                    self._call(job, "check", job.names)
+                with budget.hold(case.footprint):
+                    self._check(case, worker)
 
         in_parallel(workers, drain)
-        for job in jobs:
-            messages = [result.get("message", "") for result in self._results(job).values()]
-            if job.worker is None or any("out of memory" in text or "ALLOC_FAILED" in text for text in messages):
-                job.worker = job.worker or next(worker for worker in workers if worker.kind == job.kind)
-                self._call(job, "check", job.names)
+        # A case that found no worker, or too little memory beside the others, gets another try on its own.
+        for case in self.cases:
+            messages = [result.get("message", "") for result in self.measured[case.name].values()]
+            if not messages or any("out of memory" in text or "ALLOC_FAILED" in text for text in messages):
+                self._check(case, self._worker_of.get(case.name, workers[0]))
 
-    def _time(self, jobs: Sequence[Job]) -> None:
-        if jobs:
-            self._say(f"{jobs[0].kind}: wall times")
-        for job in jobs:
-            if names := [name for name, result in self._results(job).items() if result["status"] in ("ok", "wrong")]:
-                self._call(job, "time", names)
-
-    def _profile(self, jobs: Sequence[Job], workers: Sequence[Worker]) -> None:
+    def _profile_all(self, workers: Sequence[Worker]) -> None:
         self._say("kernel times")
+        try:
+            self.bandwidth = workers[0].call("bandwidth", limit=START_LIMIT)
+        except Failed as failed:
+            self._say(f"no copy bandwidth, so no floors: {failed}")
         in_parallel(workers, lambda worker: worker.call("start_profiler", limit=self.limit))
-        for job in jobs:
-            timed = self._results(job).items()
+        for case in self.cases:
+            timed = self.measured[case.name].items()
             steps = {name: profiled_steps(r["wall_us"]) for name, r in timed if name in OURS and "wall_us" in r}
             # Profiling all of a sweep would double its time, and its smaller cases are bound by the host.
-            if steps and (job.case.seed is None or job.case.nbytes >= 16 * MIB):
-                self._call(job, "profile", steps, essential=False)
+            if steps and case.table != "models" and (case.seed is None or case.nbytes >= 16 * MIB):
+                self._call(case, "profile", steps)

@@ -12,13 +12,13 @@ from benchmarks.workload import Workload
 
 def measure(
     case: Case | str,
-    contenders: Sequence[str] = ("ours", "eager"),
+    providers: Sequence[str] = ("ours", "eager"),
     *,
     seconds: float = 0.15,
     check: bool = True,
     profile: bool = True,
 ) -> checking.Measured:
-    """Measurements by contender. `case` may be the name of a row of the tables.
+    """Measurements by provider. `case` may be the name of a row of the tables.
 
     Once the profiler has run, launches in this process cost more host time: pass `profile=False` to tune small cases.
     """
@@ -26,8 +26,8 @@ def measure(
         case = {row.name: row for row in table_cases()}[case]
     device = "cuda" if torch.cuda.is_available() and case.table != "cpu" else "cpu"
     workload = Workload(case, device)
-    results = checking.check(workload, contenders) if check else {name: {"status": "ok"} for name in contenders}
-    working = {name: workload.contender(name) for name in contenders if results[name]["status"] in ("ok", "wrong")}
+    results = checking.check(workload, providers) if check else {name: {"status": "ok"} for name in providers}
+    working = {name: workload.provider(name) for name in providers if results[name]["status"] in ("ok", "wrong")}
     for name, times in timing.wall_times(working, device, seconds).items():
         results[name].update(times)
         if profile and device == "cuda":

@@ -14,7 +14,8 @@ from benchmarks.case import Case
 from benchmarks.models import time_with_advice
 from benchmarks.registry import table_cases
 from benchmarks.sweep import sweep_cases
-from benchmarks.workload import Contender, Workload
+from benchmarks.workload import Workload
+from tritongrad._tools.timing import Provider
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Suite:
 
     device: str
     toy: bool
-    seconds: float  # of timing, per case and contender
+    seconds: float  # of timing, per case and provider
     sweep_count: int = 0  # none means the tables
     seed: int = 0
 
@@ -36,23 +37,13 @@ class Commands:
         self.suite = suite
         self.cases = {case.name: case for case in suite.cases()}
 
-    def start(self, kind: str, scratch: str) -> None:
-        """Pays each library's one-off costs, so that they count against no case's time limit."""
-        x = torch.ones(8, device=self.suite.device, requires_grad=True)
-        # The first backward with an incoming gradient imports sympy.
-        torch.autograd.grad(x.sin(), x, x.detach())
-        if kind == "flaggems":
-            # FlagGems keeps an SQLite database there, which two processes would fight over.
-            os.environ["FLAGGEMS_CACHE_DIR"] = scratch
-            # Left to itself it takes the first vendor whose probe returns, and the probe for Arm succeeds anywhere.
-            os.environ.setdefault("GEMS_VENDOR", "amd" if torch.version.hip else "nvidia")
-            import flag_gems  # noqa: F401
-        if kind == "compile":
-            from torch._inductor import config
-
-            # The workers are the parallelism, and a pool of compilers would disturb the timing.
-            config.compile_threads = 1
-            torch.compile(lambda x: x.sin().sum())(x).backward()
+    def start(self, scratch: str) -> None:
+        # FlagGems keeps an SQLite database there, which two processes would fight over.
+        os.environ["FLAGGEMS_CACHE_DIR"] = scratch
+        # Left to itself it takes the first vendor whose probe returns, and the probe for Arm succeeds anywhere.
+        os.environ.setdefault("GEMS_VENDOR", "amd" if torch.version.hip else "nvidia")
+        # The workers are the parallelism, and Inductor's own pool of compilers would disturb the timing.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
     def check(self, case: str, names: Sequence[str]) -> checking.Measured:
         return checking.check(Workload(self.cases[case], self.suite.device), names)
@@ -61,23 +52,21 @@ class Commands:
         workload = Workload(self.cases[case], self.suite.device)
         if workload.case.table == "models":
             return time_with_advice(workload, names, self.suite.seconds)
-        return timing.wall_times(
-            {name: workload.contender(name) for name in names}, workload.device, self.suite.seconds
-        )
+        return timing.wall_times({name: workload.provider(name) for name in names}, workload.device, self.suite.seconds)
 
     def start_profiler(self) -> None:
         # Keeps CUPTI loaded between cases, since loading it takes seconds.
         os.environ["TEARDOWN_CUPTI"] = "0"
         x = torch.ones(8, device="cuda")
-        timing.kernel_times(Contender(lambda: ([x + 1], ())), 1)
+        timing.kernel_times(Provider(lambda: ([x + 1], ())), 1)
 
     def profile(self, case: str, steps: dict[str, int]) -> checking.Measured:
         workload = Workload(self.cases[case], self.suite.device)
         # Draws the incoming gradients, which must not be counted as part of a step.
-        first = workload.contender(next(iter(steps)))
+        first = workload.provider(next(iter(steps)))
         with first.scope():
             first.step()
-        return {name: timing.kernel_times(workload.contender(name), count) for name, count in steps.items()}
+        return {name: timing.kernel_times(workload.provider(name), count) for name, count in steps.items()}
 
     def bandwidth(self) -> float:
         return timing.copy_bandwidth(self.suite.device, 2**30 if self.suite.device == "cuda" else 2**22)

@@ -1,10 +1,8 @@
-"""A case made real: its tensors on a device, and the step that each contender runs on them."""
+"""A case made real: its tensors on a device, and the step that each provider runs on them."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ import torch
 import tritongrad
 from benchmarks.case import Case, Forward
 from benchmarks.libraries import LIBRARIES
+from tritongrad._tools.timing import Provider
 
 Step = Callable[[], tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]]  # -> outputs, gradients
 
@@ -27,14 +26,7 @@ _ATEN_OPS = {
 
 
 class Unavailable(Exception):
-    """The contender has no code for this case."""
-
-
-@dataclass(frozen=True)
-class Contender:
-    step: Step
-    # Entered around a whole batch of steps, outside the clock.
-    scope: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    """The provider has no code for this case."""
 
 
 def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
@@ -79,22 +71,22 @@ class Workload:
         # Drawn in the first step, since an extra forward just to learn the shapes costs a slow peer 0.1 s.
         self._incoming: list[torch.Tensor] = []
 
-    def contender(self, name: str) -> Contender:
+    def provider(self, name: str) -> Provider:
         case = self.case
         if name == "ours":
-            return Contender(self._step(case.ours))
+            return Provider(self._step(case.ours))
         if name == "always":
-            return Contender(self._step(case.ours), lambda: tritongrad.routing("always"))
+            return Provider(self._step(case.ours), lambda: tritongrad.routing("always"))
         if name == "compile":
-            return Contender(self._step(_compiled(case.eager)))
+            return Provider(self._step(_compiled(case.eager)))
         if name == "flaggems":
-            return Contender(self._step(case.eager), _flaggems_scope(case.op))
+            return Provider(self._step(case.eager), _flaggems_scope(case.op))
         if name == "float64":
-            return Contender(self._step(case.exact or case.eager, list(map(_widened, self.inputs)), widen=True))
+            return Provider(self._step(case.exact or case.eager, list(map(_widened, self.inputs)), widen=True))
         if library := LIBRARIES.get(name):
             inputs = library.inputs(*self.inputs)
-            return Contender(self._step(lambda *inputs: library.forward(*inputs, *case.arguments), inputs))
-        return Contender(self._step(getattr(case, name)))
+            return Provider(self._step(lambda *inputs: library.forward(*inputs, *case.arguments), inputs))
+        return Provider(self._step(getattr(case, name)))
 
     def _step(self, forward: Forward, inputs: Sequence[Any] = (), widen: bool = False) -> Step:
         inputs = inputs or self.inputs

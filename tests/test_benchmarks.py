@@ -1,6 +1,6 @@
 """The benchmark runs at toy size, fails on a wrong result, keeps the rows it did not measure, and matches its page."""
 
-import math
+import itertools
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from benchmarks.single import measure
 from benchmarks.sweep import sweep_cases
 from benchmarks.worker import Commands, Suite
 from benchmarks.workload import Workload, as_sequence, leaves
+from tritongrad._tools import timing as timing_loop
 
 CASES = {case.name: case for case in table_cases()}
 TOYS = {case.name: case for case in table_cases(toy=True)}
@@ -109,19 +110,19 @@ def test_a_model_is_timed_as_advised(in_process, out: Path, monkeypatch, capsys)
     pytest.importorskip("transformers")
     name, switched = "transformers Mamba 8x256", []
 
-    def seconds(step, count: int, device: str) -> float:
-        with tritongrad.record() as calls:
-            step()
+    def seconds(provider, devices, repeats) -> float:
+        with provider.scope(), tritongrad.record() as calls:
+            provider.step()
         switched.append(len(calls))
         return 1 / (1 + bool(calls))
 
     advice = SimpleNamespace(modules=("model.backbone.layers.0.mixer",), whole_step=False, advice="tritongrad.knn")
     monkeypatch.setattr(tritongrad, "compare", lambda model, loss: advice)
-    monkeypatch.setattr(timing, "_seconds_per_call", seconds)
+    monkeypatch.setattr(timing_loop, "seconds_per_step", seconds)
     assert main(["run", "--name", name, *QUICK, "--out", str(out)]) == 0
     (row,) = changed(out)
     assert [float(row[f"{column}_us"]) for column in ("eager", "ours", "advised")] == [1e6, 5e5, 5e5]
-    assert len(set(switched)) == 3 and switched.count(0) > len(switched) / 3  # the patch is taken off after each turn
+    assert len(set(switched)) == 3 and switched.count(0) == len(switched) / 3  # the patch is taken off after each turn
     assert (
         row["library"].startswith("transformers ") and "2.00 | patch MambaMixer; see knn |" in capsys.readouterr().out
     )
@@ -174,7 +175,7 @@ def test_changing_shapes_replace_their_rows(out: Path) -> None:
 
 
 def test_a_worker_is_replaced_after_a_time_out() -> None:
-    worker, case = Worker("main", Suite("cpu", toy=True, seconds=60)), "diagonal 128x128"
+    worker, case = Worker(Suite("cpu", toy=True, seconds=60)), "diagonal 128x128"
     try:
         with pytest.raises(Failed) as failed:
             worker.call("time", case, ["eager"], limit=0.2)
@@ -281,10 +282,39 @@ def test_the_lead_is_over_the_fastest_peer_that_finished() -> None:
     assert (report.lead(row), row["floor_us"], row["flaggems_us"]) == (2, "500.0", "timeout")
 
 
-def test_a_run_that_stopped_before_a_peer_gives_no_lead() -> None:
-    measured = {name: {"status": "ok", "wall_us": wall} for name, wall in (("ours", 700), ("eager", 2800))}
-    row = results.as_row(CASES[CUMPROD], measured | {"compile": {"status": "ok"}}, bandwidth=None)
-    assert row["compile_us"] == "unfinished" and math.isnan(report.lead(row))
+def test_a_host_that_changes_speed_does_not_move_the_lead(monkeypatch) -> None:
+    """The host gets three times faster in the middle of the middle turn, so the two medians differ threefold."""
+    samples = itertools.count()
+    monkeypatch.setattr(timing_loop, "seconds_per_step", lambda *_: 3e-4 if next(samples) < 9 else 1e-4)
+    monkeypatch.setattr(timing, "MIN_TURNS", 9)
+    walls = timing.wall_times(dict.fromkeys(("ours", "eager"), timing_loop.Provider(list)), "cpu", 0)
+    assert walls["ours"]["wall_us"] == walls["eager"]["wall_us"] == 300 and next(samples) == 18
+
+
+def test_the_providers_of_a_case_are_timed_together_and_a_hung_peer_spares_the_rest(monkeypatch) -> None:
+    timed = []
+
+    def call(worker: Worker, command: str, case: str, names, limit: float):
+        if command == "time":
+            timed.append(names)
+        elif names == ["compile"] and case == CUMPROD:
+            raise Failed({"status": "timeout", "message": "no result"})
+        return {name: {"status": "ok", "wall_us": 1} for name in names}
+
+    monkeypatch.setattr(Worker, "start", lambda worker: None)
+    monkeypatch.setattr(Worker, "call", call)
+    name = "(cumsum|cumprod) 8192x8192 last dim$"
+    assert main(["run", "--name", name, "--peer", "eager", "compile", "--wall-only", *QUICK]) == 0
+    assert timed == [["ours", "eager", "compile"], ["ours", "eager"]]
+
+
+def test_the_everyday_mean_is_given_with_and_without_the_generic_cases() -> None:
+    def row(case) -> results.Row:
+        walls = {"ours": 1, "eager": 128 if case.name.endswith("generic") else 2}
+        return results.as_row(case, {name: {"status": "ok", "wall_us": wall} for name, wall in walls.items()}, None)
+
+    text = report.summary([row(case) for case in CASES.values() if case.table == "everyday"], {}, kernels=False)
+    assert "30 everyday cases in all: 4.00" in text and "25 everyday cases from models: 2.00" in text
 
 
 def test_every_committed_row_is_a_case_that_can_be_measured_again() -> None:

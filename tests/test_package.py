@@ -56,7 +56,7 @@ LAYERS = [
     "_checkpoints _spellings",
     "_switch _selfcheck",
     "_patching",
-    "_demo _comparison",
+    "_demo _comparison _tools",
     "__init__",
     "__main__",
 ]

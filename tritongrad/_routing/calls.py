@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from tritongrad._routing.table import format_table
+
 
 class Call(NamedTuple):
     """One call of an op. `path` is "torch" for the stock op, else "triton" or the name of a view backend."""
@@ -25,16 +27,14 @@ class Calls(list[Call]):
     """Whether code from torch.compile ran too, with calls that the list cannot show."""
 
     def __repr__(self) -> str:
-        rows = [("op", "shapes", "calls", "path", "reason")]
         # Counted as text, since a symbolic size has no hash.
         counts = Counter(
             (op, ", ".join("x".join(map(format, shape)) or "scalar" for shape in shapes), path, reason)
             for op, shapes, path, reason in self
         )
-        rows += [(op, shapes, str(count), path, reason) for (op, shapes, path, reason), count in counts.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(lines + ["More calls ran inside compiled code, and are not listed."] * self.compiled)
+        rows = [(op, shapes, count, path, reason) for (op, shapes, path, reason), count in counts.items()]
+        table = format_table(("op", "shapes", "calls", "path", "reason"), rows)
+        return table + "\nMore calls ran inside compiled code, and are not listed." * self.compiled
 
 
 class Entry:

@@ -1,0 +1,1 @@
+"""Tools that measure the library: `compare`, the self-check and the demo."""
