@@ -1,12 +1,17 @@
-"""Makes model-VERSION.pt, with the release that is first on the path: `python save_model.py 0.1.0`."""
+"""Makes model-VERSION.pt and patched-VERSION.pt. From the root: `PYTHONPATH=.:tests python tests/data/save_model.py`.
 
-import sys
+Run it once for each release, and never for an earlier one: the files must stay as that release wrote them.
+"""
+
+import functools
 from pathlib import Path
 
 import torch
+from accelerate import hooks
+from saved_classes import Copies, Sums, Task, doubled, plus_one
 
 import tritongrad
-from tritongrad import distributed, nn, strided
+from tritongrad import distributed, nn, patch, strided, unpatch
 
 model = torch.nn.ModuleDict(
     {
@@ -29,6 +34,9 @@ model = torch.nn.ModuleDict(
         "dist": nn.Dist(2),
         "cdist": nn.CDist(2.0),
         "pdist": nn.PDist(2.0),
+        "linear_scan": nn.LinearScan(1),
+        "knn": nn.KNN(2),
+        "chamfer": nn.Chamfer(),
     }
 )
 model.named = {
@@ -37,11 +45,42 @@ model.named = {
     for name in module.__all__
     if callable(getattr(module, name))
 }
-model.applies = {name: getattr(tritongrad, name).apply for name in nn.__all__}
+model.applies = {name: getattr(tritongrad, name).apply for name in nn.__all__ if hasattr(tritongrad, name)}
 with tritongrad.routing("auto"), tritongrad.record() as model.calls:
     tritongrad.select(torch.ones(2, 3), 0, 0)
     with tritongrad.routing("never"):
         model.routing = tritongrad.routing("never")
 with model.routing:
     model.switch, model.rule = tritongrad.enabled(), distributed.split_rule(2, 1, 2)
-torch.save(model, Path(__file__).with_name(f"model-{sys.argv[1]}.pt"))
+model.layouts, model.backend = model.rule.infer_forward([0, 1]), Copies()
+model.neighbours = tritongrad.knn(torch.zeros(1, 1), torch.tensor([[3.0], [1.0]]), 1)
+sums = Sums()
+model.report = tritongrad.compare(sums, lambda: sums(torch.ones(2, 3)).sum())
+
+
+def with_own_forward(module):
+    module.forward = functools.partial(doubled, module)
+    return module
+
+
+def wrapped(module):
+    module.forward = functools.partial(plus_one, module.forward)
+    return module
+
+
+def hooked(module):
+    return hooks.add_hook_to_module(module, hooks.ModelHook())
+
+
+patched = {
+    "ordinary": patch(Sums()),
+    "nested": patch(torch.nn.Sequential(patch(Sums()), nn.Slice(1))),
+    "training_step": patch(Task()),
+    "own_forward": patch(with_own_forward(Sums())),
+    "wrapped": wrapped(patch(Sums())),
+    "hook_removed": hooks.remove_hook_from_module(hooked(patch(Sums()))),
+    "unpatched": unpatch(wrapped(patch(Sums()))),
+    "method": patch(Sums()).forward,
+}
+for name, saved in (("model", model), ("patched", patched)):
+    torch.save(saved, Path(__file__).with_name(f"{name}-{tritongrad.__version__}.pt"))
