@@ -53,7 +53,7 @@ LAYERS = [
     "_views _scans _distances",
     "_neighbours",
     "_ops distributed nn",
-    "_checkpoints _spellings",
+    "_checkpoints _fast_paths _spellings",
     "_switch _selfcheck",
     "_patching",
     "_demo _comparison _tools",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tritongrad import _checkpoints
+from tritongrad import _checkpoints, _fast_paths
 from tritongrad._routing import calls, modes, private, router
 from tritongrad._routing.checks import needs_grad
 from tritongrad._routing.function import Function
@@ -102,6 +102,7 @@ class enabled(router.Switch):
     def __enter__(self) -> "enabled":
         if is_dynamo_compiling():
             return private.undone_in_time(router.Switch.__enter__, self)
+        _fast_paths.install()
         this_time = copy.copy(self)  # one object may be entered in several places at once
         this_time._entered = _checkpoints.here() if private.can_route() else None
         router.Switch.__enter__(this_time)
