@@ -54,9 +54,10 @@ LAYERS = [
     "_neighbours",
     "_ops distributed nn",
     "_checkpoints _fast_paths _spellings",
-    "_switch _selfcheck",
+    "_switch",
     "_patching",
-    "_demo _comparison _tools",
+    "_tools",
+    "_old_paths",
     "__init__",
     "__main__",
 ]

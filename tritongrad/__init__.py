@@ -1,7 +1,7 @@
 """Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
 
+from tritongrad import _old_paths as _old_paths
 from tritongrad import distributed, nn, strided
-from tritongrad._comparison.comparing import compare
 from tritongrad._distances.norms import Dist, dist
 from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
 from tritongrad._neighbours.nearest import KNN, chamfer, knn
@@ -14,6 +14,7 @@ from tritongrad._scans.extrema import CumMax, CumMin, cummax, cummin
 from tritongrad._scans.linear import LinearScan, linear_scan
 from tritongrad._scans.scatter import cummaxmin_backward
 from tritongrad._switch import enabled
+from tritongrad._tools.compare.api import compare
 from tritongrad._views.diagonals import Diagonal, diagonal
 from tritongrad._views.gradients import diagonal_backward, select_backward, slice_backward
 from tritongrad._views.many import Views, views

@@ -162,6 +162,7 @@ def _disguises() -> int:
     return sum(_C.DispatchKeySet(key).raw_repr() for key in keys if key is not None)
 
 
+profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: False)
 any_function_mode: Callable[[], bool] = getattr(_C, "_is_torch_function_mode_enabled", lambda: True)
 
 

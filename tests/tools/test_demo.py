@@ -1,26 +1,30 @@
 """`python -m tritongrad` passes where it should, and fails on a wrong result or a wrong path."""
 
+import itertools
 import re
+from collections import Counter
 
 import pytest
 import torch
 from support import run_python
 
 import tritongrad
-from tritongrad import __main__ as demo
-from tritongrad import _demo, _ops
+from tritongrad import _ops
+from tritongrad.__main__ import main
+from tritongrad._tools import demo, selfcheck
+from tritongrad._tools.timing import take_turns
 
-CHECKED = [op.function.op_name for op in _ops.OPS]
+CHECKED = [op.public.__name__ for op in _ops.OPS]
 _RUN = "import runpy; runpy.run_module('tritongrad', run_name='__main__')"
 
 
 def paths(output):
-    return dict(re.findall(r"^\[.*\] (\w+) +(\w+) .* ok$", output, re.MULTILINE))
+    return dict(re.findall(r"^(\w+) +(\w+) .* ok$", output, re.MULTILINE))
 
 
 def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
     # Triton's interpreter is slow as it ships, so this takes one layout. The tests below take them all.
-    program = f"from tritongrad import _selfcheck as c; c.LAYOUTS = {{'strided': c.LAYOUTS['strided']}}; {_RUN}"
+    program = f"from tritongrad._tools import selfcheck as c; c.LAYOUTS = {{'strided': c.LAYOUTS['strided']}}; {_RUN}"
     output = run_python(
         "-W", "error", "-c", program, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=None, TRITONGRAD="never"
     )
@@ -74,7 +78,7 @@ def _wrong_if_incoming(condition, right=tritongrad.cumsum):
 
 
 @pytest.mark.parametrize(
-    "op, verdict",
+    "op, result",
     [
         (_with_gradient(lambda grad: grad * 1.001), "MISMATCH"),
         (_with_gradient(lambda grad: grad.masked_fill(grad == grad.max(), torch.nan)), "MISMATCH"),
@@ -102,28 +106,29 @@ def _wrong_if_incoming(condition, right=tritongrad.cumsum):
         "error",
     ],
 )
-def test_a_faulty_op_fails(op, verdict, monkeypatch, capsys):
+def test_a_faulty_op_fails(op, result, monkeypatch, capsys):
     def faulty(x, dim):
         return torch.cumsum(x, dim) if x.dtype == torch.float64 else op(x, dim)
 
-    monkeypatch.setattr(_ops, "OPS", [_ops.Op(faulty, tritongrad.CumSum, [(3, 6)], [(1,)])])
-    assert demo.main() == 1
-    assert verdict in capsys.readouterr().out
+    monkeypatch.setattr(selfcheck, "OPS", [_ops.Op(faulty, tritongrad.CumSum, [(3, 6)], [(1,)])])
+    assert main() == 1
+    assert result in capsys.readouterr().out
 
 
 def test_the_table_times_the_kernels_for_each_case(device, launches, monkeypatch, capsys):
     """At small sizes, so that no row may be skipped for want of memory."""
     if device.type == "cpu":
-        for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
-            monkeypatch.setattr(torch.cuda, name, lambda: 0)
-    monkeypatch.setattr(_demo, "routing", lambda mode: tritongrad.routing(mode.replace("auto", "always")))
+        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+        monkeypatch.setattr(torch.cuda, "memory_stats", Counter)
+    monkeypatch.setattr(demo, "take_turns", lambda *args: itertools.islice(take_turns(*args), 1))
+    monkeypatch.setattr(demo, "routing", lambda mode: tritongrad.routing(mode.replace("auto", "always")))
     sizes = {4099: 4099, 64: 64, 1: 1}  # the arguments depend on these
-    for op, note in _demo.TIMED:
+    for op, note in demo.TIMED:
         shapes = [tuple(sizes.get(size, 2) for size in shape) for shape in op.shapes]
-        monkeypatch.setattr(_demo, "TIMED", [(op._replace(shapes=shapes, calls=op.calls[:2]), note)])
+        monkeypatch.setattr(demo, "TIMED", [(op._replace(shapes=shapes, calls=op.calls[:2]), note)])
         launches.clear()
-        demo._compare_all(device)
-        row = rf"^\[1/1\] {op.function.op_name} .* +[\d.]+ +[\d.]+ +[\d.]+x +\d+ +\d+$"
+        demo.print_speeds(device)
+        row = rf"^{op.public.__name__} .* +[\d.]+ +[\d.]+ +[\d.]+x +\d+ +\d+$"
         assert launches and re.search(row, capsys.readouterr().out, re.MULTILINE)
 
 
@@ -131,6 +136,6 @@ def test_the_table_goes_on_when_memory_runs_out(device, monkeypatch, capsys):
     def exhausted(case, device):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_demo, "compare", exhausted)
-    demo._compare_all(device)
-    assert capsys.readouterr().out.count("skipped") == len(_demo.TIMED)
+    monkeypatch.setattr(demo, "_measure", exhausted)
+    demo.print_speeds(device)
+    assert capsys.readouterr().out.count("skipped") == len(demo.TIMED)

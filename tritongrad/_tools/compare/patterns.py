@@ -1,17 +1,22 @@
-"""Code that `knn` or `linear_scan` could replace, found by following tensors through torch's functions."""
+"""Code that `knn`, `linear_scan` or `torch.stack` could replace, found by following tensors through torch."""
 
+import inspect
 import itertools
+import os
+import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tritongrad._comparison.places import Line, callers, current_line, library
-
 LOOP = 8
-"""So many steps of a recurrence make a loop."""
+"""So many steps of a recurrence, or writes to one tensor, make a loop."""
+KNN = "tritongrad.knn could replace the search of a cdist"
+SCAN = "tritongrad.linear_scan could replace the loop"
+STACK = "torch.stack could replace the loop of writes"
 
 # torch's functions, by their names without underscores.
 _DISTANCES = {"cdist"}
@@ -20,6 +25,27 @@ _ORDERS = {"neg": -1, **dict.fromkeys(("pow", "square", "squeeze", "unsqueeze", 
 """The functions that keep or reverse the ranking of distances."""
 _SEARCHES = {"min": 1, "amin": 1, "argmin": 1, "max": -1, "amax": -1, "argmax": -1}
 _STEPS = {"getitem", "select", "narrow", "unbind", "split", "chunk"}
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames that led here from outside this package, innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals.get("__package__") != __package__:
+            yield frame
+        frame = frame.f_back
+
+
+def _library(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def current_line() -> str:
+    """The innermost line that is neither torch's nor ours, named from the nearest folder that Python imports from."""
+    frame = next(frame for frame in callers() if _library(frame) not in ("torch", "tritongrad"))
+    file = frame.f_code.co_filename
+    names = [file.removeprefix(os.path.abspath(folder) + os.sep) for folder in sys.path]
+    return f"{min([file, *names], key=len)}:{frame.f_lineno}"
 
 
 class _Run(NamedTuple):
@@ -40,6 +66,8 @@ class _Facts(NamedTuple):
     """The run whose `h` it is."""
     factors: tuple["_Facts", ...] = ()
     """Those of the two factors whose product it is."""
+    written: bool = False
+    """The other facts are those of the value that was last assigned to a part of it, which a loop may read back."""
 
 
 _UNKNOWN = _Facts()
@@ -61,22 +89,37 @@ def _direction(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
 
 
 class Patterns(TorchFunctionMode):
-    """Fills `found` with the first line at which each of the two ops would serve."""
+    """Fills `found` with each hint that applies, and the first line at which it does."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[str, Line] = {}
+        self.found: dict[str, str] = {}
         self._facts, self._clock = WeakIdKeyDictionary(), itertools.count()
+        self._writes = WeakIdKeyDictionary()
+        """For each tensor, a counter of the writes to its parts, which its views share."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        name, given = getattr(func, "__name__", "").strip("_"), [*args, *kwargs.values()]
+        if name == "setitem" and not any(index.ndim for index in _tensors(args[1:2])):
+            self._count_write(args[0], args[2])
+            self._facts[args[0]] = self._of(args[2])._replace(distances=0, factors=(), written=True)
+        elif name == "copy" and self._of(args[0]).sliced:
+            self._count_write(*given[:2])
         if results := list(_tensors([result])):
-            name, given = getattr(func, "__name__", "").strip("_"), [*args, *kwargs.values()]
             if given and self._of(given[0]).distances * _direction(name, args, kwargs) > 0:
-                self._note("knn")
+                self._note(KNN)
+            if name in _STEPS and isinstance(given[0], Tensor):
+                self._writes.update(dict.fromkeys(results, self._writes.setdefault(given[0], itertools.count(1))))
             self._facts.update(dict.fromkeys(results, self._follow(name, given)))
         return result
+
+    def _count_write(self, target: Tensor, value: object) -> None:
+        """Backward copies the gradient of the whole tensor once for each write, which is quadratic in a loop."""
+        if target.grad_fn and next(self._writes.setdefault(target, itertools.count(1))) == LOOP:
+            # The first element of a recurrence is often written as it is, with no step.
+            self._note(SCAN if self._of(value).state.steps >= LOOP - 1 else STACK)
 
     def _of(self, value: Any) -> _Facts:
         return self._facts.get(value, _UNKNOWN) if isinstance(value, Tensor) else _UNKNOWN
@@ -85,6 +128,8 @@ class Patterns(TorchFunctionMode):
         first, second, third = map(self._of, [*args, None, None, None][:3])
         if name in _COPIES:
             return first
+        if name in _STEPS and first.written:
+            return first._replace(sliced=True, written=False)
         sources = [self._of(x) for x in _tensors(args)]
         facts = _Facts(
             distances=1 if name in _DISTANCES else first.distances * _ORDERS.get(name, 0),
@@ -108,10 +153,10 @@ class Patterns(TorchFunctionMode):
                 if h.state.steps >= run.steps and (a.sliced or b.sliced) and max(a.latest, b.latest) < h.state.began:
                     run = h.state._replace(steps=h.state.steps + 1)
         if run.steps == LOOP:
-            self._note("linear_scan")
+            self._note(SCAN)
         return facts._replace(state=run, latest=max(facts.latest, run.began) if run.steps > 1 else facts.latest)
 
-    def _note(self, op: str) -> None:
+    def _note(self, hint: str) -> None:
         # Without a kernel, our own ops are written with these very patterns.
-        if library(next(frame for frame in callers() if library(frame) != "torch")) != "tritongrad":
-            self.found.setdefault(op, current_line())
+        if _library(next(frame for frame in callers() if _library(frame) != "torch")) != "tritongrad":
+            self.found.setdefault(hint, current_line())

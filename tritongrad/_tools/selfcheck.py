@@ -4,15 +4,17 @@ A compiler's fault may show only where a thread holds several elements, or where
 sizes fill real tiles, and each op runs in every one of `LAYOUTS`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritongrad._ops import VIEWS, Op
+from tritongrad._ops import OPS, VIEWS, Op
 from tritongrad._routing import calls
 from tritongrad._routing.modes import routing
+from tritongrad._routing.table import format_table
 
 TOLERANCE = 1e-5
 """For fp32 against float64, relative to the largest element."""
@@ -83,3 +85,35 @@ def check(op: Op, layout: Layout, device: torch.device) -> Check:
         found = gradients(outputs, inputs, incoming)
     paths = {call.path for call in log} | ({"torch"} if calls.listening.failures > failures else set())
     return Check(paths, _error(outputs, expected), _error(found, expected_gradients))
+
+
+def _cells(checks: Mapping[str, Future[Check]], path: str) -> list[str]:
+    """An op's paths, errors and result, from its check in each layout."""
+    try:
+        results = {layout: check.result() for layout, check in checks.items()}
+    except Exception as error:  # such as an illegal access, after which every later check fails too
+        return ["", "", "", f"ERROR {type(error).__name__}: " + str(error).strip().partition("\n")[0]]
+    paths, output_errors, gradient_errors = zip(*results.values(), strict=True)
+    taken = "+".join(sorted(set().union(*paths)))
+    wrong = ", ".join(layout for layout, (_, *errors) in results.items() if max(errors) > TOLERANCE)
+    result = f"MISMATCH ({wrong})" if wrong else "ok" if taken == path else f"WRONG PATH (expected {path})"
+    return [taken, f"{max(output_errors):.1e}", f"{max(gradient_errors):.1e}", result]
+
+
+def check_all(device: torch.device, has_kernels: bool) -> list[str]:
+    """Print a row for each op, and return the ops that failed."""
+    print(f"\nRelative error of fp32 against float64 (at most {TOLERANCE:.0e})")
+    print(f"The worst over these inputs and incoming gradients: {', '.join(LAYOUTS)}", flush=True)
+    rows = []
+    # Nearly all the time goes to compiling, much of which releases the GIL.
+    threads = ThreadPoolExecutor(8 if device.type == "cuda" else 1)
+    try:
+        started = [{name: threads.submit(check, op, layout, device) for name, layout in LAYOUTS.items()} for op in OPS]
+        for op, checks in zip(OPS, started, strict=True):
+            path = "triton" if has_kernels else "portable" if op in VIEWS else "torch"
+            rows.append([op.public.__name__, *_cells(checks, path)])
+            print(".", end="", flush=True)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    print("\n" + format_table(("op", "path", "output", "gradient", "result"), rows), flush=True)
+    return [row[0] for row in rows if row[-1] != "ok"]

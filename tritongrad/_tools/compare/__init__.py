@@ -1,0 +1,1 @@
+"""`compare`, which starts in api.py."""
