@@ -77,6 +77,38 @@ def chamfer_is_complete_on_every_rank(mesh):
     agree(mesh, lambda x, y: tg.chamfer(x, y, **placed), _whole(tg.chamfer, **lengths), operands, [[S0, S1]] * 2)
 
 
+@check(meshes=("2", "2x2"))
+def neighbours_at_their_edges(mesh):
+    whole, rows = everywhere(mesh, R), everywhere(mesh, S0)
+    for there in (whole, rows):
+        x, y = place(torch.zeros(1, 2), mesh, whole), place(torch.tensor([[0.0, 2], [9, 0]]), mesh, there)
+        found = tg.knn(x, y, 3, y_lengths=place(torch.tensor(5), mesh, whole))
+        assert [each.full_tensor().tolist() for each in found] == [[[2, 9, torch.inf]], [[0, 1, -1]]]
+        (grad,) = torch.autograd.grad(found.values.masked_fill_(found.values > 5, 0).sum(), x)
+        assert grad.full_tensor().tolist() == [[0, -1]]
+        assert tg.chamfer(y, place(torch.ones(0, 2), mesh, there)).item() == torch.inf
+        wide = place(torch.tensor([[300.0]] + [[0.0]] * 8).half(), mesh, there)
+        assert tg.chamfer(wide, place(torch.zeros(1, 1).half(), mesh, whole), squared=True).item() == 10000
+        if x.is_cpu:
+            with torch.autocast("cpu", torch.bfloat16):
+                assert_same(tg.knn(x.bfloat16(), y, 1).distances, torch.tensor([[2.0]]))
+
+
+@check(meshes=("2x2",))
+def distances_keep_their_range_without_kernels(mesh):
+    whole, rows = everywhere(mesh, R), everywhere(mesh, S0)
+    x = torch.full((105, 1), 10000.0)
+    assert tg.cdist(place(x, mesh, rows), place(x + 1, mesh, whole)).full_tensor().unique().tolist() == [1]
+    far, zero = place(torch.tensor([[3e19, 4e19]] * 4), mesh, rows), place(torch.zeros(2), mesh, whole)
+    assert_same(tg.dist(far, zero, dim=1), torch.full((4,), 5e19))
+    for total in (tg.dist, torch.compile(tg.dist, fullgraph=True, backend="aot_eager")):
+        result = total(far, zero)
+        assert result.item() == pytest.approx(1e20)
+        assert_same(torch.autograd.grad(result, far)[0], torch.tensor([[0.3, 0.4]] * 4))
+    pairs = torch.compile(tg.cdist, fullgraph=True, backend="aot_eager")(far, place(torch.zeros(3, 2), mesh, whole))
+    assert_same(pairs, torch.full((4, 3), 5e19))
+
+
 @check(meshes=("2",))
 def every_rank_refuses_a_bad_search(mesh):
     x = place(randn(1, 3), mesh, [S0])

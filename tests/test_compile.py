@@ -228,8 +228,8 @@ def test_inductor_fuses_dist_with_its_neighbours(device, launches):
     close(result, torch.dist(x.sin(), y * 2).exp())
     (kernel,) = re.findall(r"^(\w+) = async_compile\.", code, re.MULTILINE)
     assert {"sin", "mul", "sub", "norm", "exp"} <= set(kernel.split("_"))
-    # The result is the only allocation.
-    assert re.findall(r"= empty_strided_\w+\((\(.*?\))", code) == ["()"]
+    # Each allocation is a single number.
+    assert set(re.findall(r"= empty_strided_\w+\((\(.*?\))", code)) <= {"()", "(1, 1)"}
     assert not launches
 
 
@@ -247,11 +247,34 @@ def test_compiled_dist_of_no_rows(p, dim, device):
     assert result.shape == (0,) and torch.autograd.grad(result.sum(), x)[0].shape == (0, 3)
 
 
-@pytest.mark.xfail(strict=True, reason="compiled dist is torch's norm, which does not scale")
-def test_a_compiled_dist_that_is_not_used_may_overflow(device):
-    x, y = torch.ones(2, device=device, requires_grad=True), torch.tensor([[0, 0], [3e38, 3e38]], device=device)
-    result = compiled(lambda x, y: tritongrad.dist(x, y, 3, dim=1))(x, y).min()
-    assert torch.autograd.grad(result, x)[0].isfinite().all()
+@pytest.mark.parametrize("far", [3e38, torch.inf])
+@pytest.mark.parametrize("p", [2, 3])
+def test_a_compiled_dist_that_is_not_used_may_overflow(p, far, device):
+    x, y = torch.ones(2, device=device, requires_grad=True), torch.tensor([[0, 0], [far, far]], device=device)
+    result = compiled(lambda x, y: tritongrad.dist(x, y, p, dim=1))(x, y).min()
+    assert torch.autograd.grad(result, x)[0].tolist() == pytest.approx([2 ** (1 / p - 1)] * 2)
+
+
+@pytest.mark.parametrize(
+    "p, dtype, size, backend",
+    [
+        (2, torch.float32, 1e19, "inductor"),
+        (2, torch.float64, 1e200, "aot_eager"),
+        (2, torch.bfloat16, 2.0**64, "aot_eager"),
+        (2.5, torch.float32, 1e19, "aot_eager"),
+        (-3, torch.float32, 1e19, "aot_eager"),
+    ],
+    ids=str,
+)
+def test_compiled_dist_has_the_range_of_eager_code(p, dtype, size, backend, device, launches):
+    sizes = torch.tensor([size, size**-1.5, 0], dtype=torch.float64, device=device)
+    unit = torch.tensor([3, 4], dtype=torch.float64, device=device, requires_grad=True)
+    x, norm = (sizes[:, None] * unit.detach()).to(dtype).requires_grad_(), torch.linalg.vector_norm(unit, p)
+    result = compiled(lambda x: tritongrad.dist(x, x.new_zeros(2), p, dim=1), backend=backend)(x)
+    found = result, *torch.autograd.grad(result.sum(), x)
+    expected = sizes * norm, sizes.sign()[:, None] * torch.autograd.grad(norm, unit)[0]
+    torch.testing.assert_close(found, expected, rtol=8 * torch.finfo(dtype).eps, atol=0, check_dtype=False)
+    assert bool(launches) == (p != 2)
 
 
 _CACHED = """

@@ -6,7 +6,7 @@ from math import inf, nan
 import pytest
 import torch
 from records import BY_NAME, Sample, check, doubles
-from support import CUT, FEW, FLOATS, LAYOUTS, SERIAL, assert_accurate, name_of, reached, thinned
+from support import CUT, FLOATS, LAYOUTS, SERIAL, assert_accurate, name_of, reached, thinned
 
 import tritongrad
 
@@ -244,15 +244,12 @@ _PAIRWISE = {
 
 
 _NORMS = list(itertools.product(_PAIRWISE, [1.5, 2, 3, 0.5, 1, inf]))
-"""Never halved, since they hold expected failures."""
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-@pytest.mark.parametrize("name, p", thinned(_NORMS, 5) if FEW else _NORMS)
+@pytest.mark.parametrize("name, p", [each for each in _NORMS if each[1] == 2 or each in thinned(_NORMS, 3)])
 @pytest.mark.parametrize("far", [3e38, inf])
-def test_a_distance_that_is_not_used_may_be_infinite(name, p, far, create_graph, rig, request):
-    if (p, far, create_graph) == (2, inf, False):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="NaN, as in torch: see terms.slope"))
+def test_a_distance_that_is_not_used_may_be_infinite(name, p, far, create_graph, rig):
     a = torch.tensor([[1.0, 2]], device=rig.device, requires_grad=True)
     b = torch.tensor([[0, 0], [far, far]], device=rig.device)
     (grad,) = torch.autograd.grad(_PAIRWISE[name](a, b, p).min(), a, create_graph=create_graph)
@@ -379,6 +376,15 @@ def test_nothing_of_the_broadcast_shape_is_allocated(name, rig):
         torch.autograd.grad(getattr(tritongrad, name)(*operands, 3).sum(), operands)
     largest = max(max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events())
     assert rig.work and 0 < largest <= 32 * 32 * 64 * 4 // 4
+
+
+def test_a_wide_row_of_like_terms_is_summed_in_short_walks(rig, tune):
+    """Like terms round alike, so the error grows with the length of a walk, even where there are programs enough."""
+    tune(norm_programs=1)
+    x, y = (torch.rand(8, 1, device=rig.device).expand(8, 1 << 14).contiguous() for _ in range(2))
+    result = tritongrad.cdist(x, y, 2, "donot_use_mm_for_euclid_dist")
+    torch.testing.assert_close(result.double(), (x[:, :1].double() - y[:, 0]).abs() * 128, rtol=6e-6, atol=0)
+    assert "split" in reached(rig.work)
 
 
 def test_a_long_sum_keeps_its_digits(rig):

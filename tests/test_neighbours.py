@@ -9,8 +9,9 @@ from support import FLOATS, SEARCH, SPLIT, as_tuple, assert_accurate, assert_sam
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritongrad
+from tritongrad._distances import blocks
 from tritongrad._launch.launch import Launches
-from tritongrad._neighbours import formulas, tiling
+from tritongrad._neighbours import tiling
 from tritongrad._neighbours.plans import plan_search
 from tritongrad._neighbours.query import Query
 
@@ -201,6 +202,58 @@ def test_padding_is_never_read_into_a_result(create_graph, width, rig):
         assert not grad[(wanted == 0).to(rig.device)].any()
 
 
+@pytest.mark.parametrize("rows", [0, 2])
+@pytest.mark.parametrize("routing", ["always", "never"])
+def test_with_lengths_k_may_exceed_the_padded_rows(routing, rows, rig):
+    x, y = leaves(rig, torch.zeros(2, 1, 1), torch.tensor([[2.0], [-1.0]])[:rows].repeat(2, 1, 1))
+    with tritongrad.routing(routing):
+        distances, indices = tritongrad.knn(x, y, 3, y_lengths=torch.tensor([9, 1], device=rig.device))
+    grads = [each.flatten().tolist() for each in torch.autograd.grad(distances.sum(), [x, y])]
+    assert distances[:, 0].tolist() == ([[1, 2, inf], [2, inf, inf]] if rows else [[inf] * 3] * 2)
+    assert indices[:, 0].tolist() == ([[1, 0, -1], [0, -1, -1]] if rows else [[-1] * 3] * 2)
+    assert grads == ([[0, -1], [1, -1, 1, 0]] if rows else [[0, 0], []])
+    assert bool(rig.work) == (routing == "always" and rows > 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=name_of)
+@pytest.mark.parametrize("routing", ["always", "never"])
+def test_the_distances_may_be_masked_in_place(routing, dtype, rig):
+    x, y = leaves(rig, torch.zeros(1, 2, dtype=dtype), torch.tensor([[0, 2], [9, 0]], dtype=dtype))
+    with tritongrad.routing(routing):
+        found = tritongrad.knn(x, y, 2)
+    assert found.values is found.distances
+    found.values[found.values > 5] = 0
+    grads = torch.autograd.grad(found.values.mul_(3).sum(), [x, y])
+    assert [each.tolist() for each in grads] == [[[0, -3]], [[0, 3], [0, 0]]]
+    assert bool(rig.work) == (routing == "always")
+
+
+def _on_tensor_cores(products, group, bits):
+    """Their sum, where each `group` is aligned to its largest term and cut to `bits`, and each sum is cut to fp32."""
+
+    def cut(x, largest, bits):
+        unit = (largest.abs().clamp(min=1e-300).log2().floor() - bits).exp2()
+        return (x / unit).trunc() * unit
+
+    total = torch.zeros(1, dtype=torch.float64)
+    for some in products.split(group):
+        terms = torch.cat([total, some])
+        total = cut(terms, terms.abs().max(), bits).sum(0, keepdim=True)
+        total = cut(total, total, 23)
+    return total.item()
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (9, 0), None], ids=str)
+def test_the_error_bound_covers_each_cards_tensor_cores(capability):
+    """One large product comes first, and then many that each fall just short of its last bit."""
+    group, bits = (16, 25) if capability == (9, 0) else (8, 24)
+    products = torch.full((4096,), 0.999 * 2.0**-bits, dtype=torch.float64)
+    products[0] = 1
+    # A row meets itself, so 2 x.y is all of |x|^2 + |y|^2. The halves take three instructions for each 16 columns.
+    error = 3 * (1 - _on_tensor_cores(products, group, bits) / products.sum().item())
+    assert error < tiling.product_error(4096, capability) < 2 * error
+
+
 def test_shared_rows_may_have_a_length_in_each_batch(width, rig):
     x, y = leaves(rig, torch.randn(2, 2, width), torch.randn(140, width))
     distances, indices = tritongrad.knn(x, y, 2, y_lengths=torch.tensor([5, 0, 100], device=rig.device)[::2])
@@ -280,7 +333,7 @@ def test_the_reference_works_in_blocks(p, monkeypatch):
             return result
 
     x, y = (torch.randn(shape, requires_grad=True) for shape in [(2, 30, 8), (50, 8)])
-    monkeypatch.setattr(formulas, "BLOCK", 800)
+    monkeypatch.setattr(blocks, "BLOCK", 800)
     with Sizes() as sizes:
         found = tritongrad.knn(x, y, 10, p)
         grads = torch.autograd.grad(found.distances, [x, y], found.distances)
@@ -315,6 +368,26 @@ def test_chamfer(options, dtype, rig):
     tolerance = 4 * torch.finfo(dtype).eps
     ours, theirs = (torch.autograd.grad(result.sum(), each) for result, each in ((found, operands), (expected, twins)))
     torch.testing.assert_close(doubles([found, *ours]), [expected, *theirs], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("routing", ["always", "never"])
+def test_chamfer_of_fp16_fits_although_one_square_does_not(routing, rig):
+    x, y = leaves(rig, torch.tensor([[300.0]] + [[0.0]] * 99).half(), torch.zeros(1, 1).half())
+    with tritongrad.routing(routing):
+        found = tritongrad.chamfer(x, y, squared=True)
+    of_x, of_y = torch.autograd.grad(found, [x, y])
+    assert (found.item(), found.dtype, of_x[0].item(), of_y.item()) == (900, torch.float16, 6, -6)
+    assert bool(rig.work) == (routing == "always")
+
+
+def test_chamfer_against_no_rows(rig):
+    x, none = leaves(rig, torch.ones(2, 4, 3).half(), torch.ones(0, 3).half())
+    lengths = torch.tensor([0, 3], device=rig.device)
+    found = [tritongrad.chamfer(*sides) for sides in ((x, none), (none, x), (x[:, :0], none))]
+    found.append(tritongrad.chamfer(x, none, x_lengths=lengths, y_lengths=lengths))
+    assert [each.tolist() for each in found] == [[inf, inf], [inf, inf], [0, 0], [0, inf]]
+    of_x, of_none = torch.autograd.grad(sum(found).sum(), [x, none])
+    assert found[0].dtype == x.dtype and not of_x.any() and of_none.shape == (0, 3)
 
 
 def test_chamfer_of_padded_and_empty_clouds(rig):

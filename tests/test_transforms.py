@@ -38,6 +38,11 @@ TRANSFORMS = {
     "captured": lambda f, x, y: func.vmap(lambda scale: scale * f(x, y))(x.sum(0)),
     "dual": dual,
 }
+WITH_FORWARD_AD = {
+    "cdist": lambda x, y: (x[:, None] - y).norm(dim=-1),
+    "pdist": lambda x, y: torch.cat([(x[at] - x[at + 1 :]).norm(dim=-1) for at in range(len(x) - 1)]),
+}
+"""torch's own have none."""
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -46,15 +51,11 @@ def test_transforms_give_what_torch_gives(case, name, device, launches):
     x, y = operands(device)
 
     def outcome(form):
-        try:
-            return TRANSFORMS[name](lambda x, y: scalar(form(x, y)), x, y)
-        except NotImplementedError:
-            assert case.name in ("cdist", "pdist")  # torch has no forward AD for them
-            return None
+        return TRANSFORMS[name](lambda x, y: scalar(form(x, y)), x, y)
 
     with tritongrad.record() as calls:
         ours = [outcome(form) for form in (case.function, case.apply, tritongrad.enabled()(case.torch))]
-    close(ours, [outcome(case.torch)] * 3)
+    close(ours, [outcome(WITH_FORWARD_AD.get(case.name, case.torch))] * 3)
     assert {call.reason for call in calls} == {"forward-mode AD is on" if name == "dual" else "inside torch.func"}
     assert not launches
 
@@ -88,6 +89,8 @@ def test_autocast_gives_torchs_dtypes(case, device):
         results = [case.function(x, y), case.apply(x, y)]
         # On the CPU torch neither casts for pdist nor has a kernel for half types.
         expected = [x] if case.name == "pdist" and not x.is_cuda else tensors(case.torch(x, y))
+        if case.name == "knn":  # its dtypes are those of the ops that it replaces
+            expected = torch.cdist(x, y).topk(1)
     assert [call.path for call in calls] == ["triton" if x.is_cuda or case in VIEWS else "torch"] * 2
     for result in results:
         assert [each.dtype for each in tensors(result)] == [each.dtype for each in expected]

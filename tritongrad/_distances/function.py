@@ -10,15 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._distances import formulas, product_tiling
+from tritongrad._distances import blocks, product_tiling
 from tritongrad._distances.problem import Problem
+from tritongrad._routing import modes, private
 from tritongrad._routing.function import Function
-from tritongrad._routing.plan import Plan, Run
+from tritongrad._routing.plan import Plan, Run, TorchPlan
+from tritongrad._routing.router import obstacle_in
 
 
 def is_exponent(p: Any) -> bool:
     """Whether `p` is a number that stays itself in fp32."""
     return (type(p) in (int, float) or isinstance(p, Real)) and (p == 0 or 1e-30 < abs(p) < 1e30 or abs(p) == math.inf)
+
+
+def wants_stock() -> bool:
+    """Whether `routing("never")` asks for torch's own op. A checkpoint must save the same tensors under any routing."""
+    return not modes.hooked and modes.current.mode == "never"
+
+
+def are_strided(*operands: Any) -> bool:
+    return all(isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested for x in operands)
+
+
+def is_plain_call(*operands: Tensor) -> bool:
+    """Whether a node of ours can take these operands. Otherwise autograd must follow our torch ops."""
+    return not torch.compiler.is_compiling() and not obstacle_in(operands)
 
 
 class Norm(Function):
@@ -38,14 +54,19 @@ class Norm(Function):
 
     @classmethod
     def by_torch(cls, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
-        return formulas.measure(problem, a, b)
+        return blocks.measure(problem, a, b)
+
+    @classmethod
+    def without_kernels(cls, problem: Problem, *operands: Tensor) -> Tensor:
+        """The op in torch ops, under a node that saves what the kernels' does."""
+        return private.outside_transforms(cls.run, TorchPlan(cls, problem, any(problem.wanted)), *operands)
 
     @classmethod
     def plan_backward(cls, problem: Problem, grad: Tensor, *saved: Tensor) -> Run:
         from tritongrad._distances import plans, product_plans
 
         def by_torch(grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> list[Tensor]:
-            both = formulas.gradients(problem, grad, *problem.as_saved(first, second), *norms)
+            both = blocks.gradients(problem, grad, *problem.as_saved(first, second))
             return list(itertools.compress(both, problem.wanted))
 
         plans.check_saved(problem, grad, *saved)
@@ -82,7 +103,5 @@ class Norm(Function):
         if problem.p == 0:
             results = [torch.zeros_like(x) for x in saved[:2]]
         else:
-            results = plan.backward(ctx, grad, *saved) or formulas.gradients(
-                problem, grad, *problem.as_saved(*saved[:2])
-            )
+            results = plan.backward(ctx, grad, *saved) or blocks.gradients(problem, grad, *problem.as_saved(*saved[:2]))
         return results[0] if problem.wanted[0] else None, results[-1] if problem.wanted[1] else None, None

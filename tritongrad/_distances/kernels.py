@@ -377,11 +377,15 @@ def gradient_kernel(
         weight = convert(incoming, REAL)
         if TIES:
             weight /= tl.maximum(loaded[4], 1.0)
+        # A weight of zero gives zero, so one selection for each term also clears the padding.
+        for axis in tl.static_range(3):
+            if _is_summed(TILING, axis):
+                weight = tl.where(tile.inside[axis], weight, 0.0)
         gradient = terms.slope(convert(a, REAL) - convert(b, REAL), norm, weight, tl.full((), p, REAL), METHOD)
         if len(ptrs) == 7:
             offsets, mask = _locate(tile, space, ACCESS[B_TARGET])
             store(ptrs[6], offsets, -gradient, mask, ACCESS[B_TARGET].axis, ACCESS[B_TARGET].vector, ALIGNED)
-        totals += _only_terms(gradient, tile, 0.0, TILING)
+        totals += gradient
     places, inside = _locate(_tile(kept, split * 0, space, TILING), space, ACCESS[TARGET])
     base, sums = ptrs[2] + split * outputs, _sum_terms(totals, TILING)
     store(base, places, sums, inside, ACCESS[TARGET].axis, ACCESS[TARGET].vector, ALIGNED)

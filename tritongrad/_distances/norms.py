@@ -1,5 +1,6 @@
 """dist, and pairwise_distance for the switch."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritongrad._distances.function import Norm, is_exponent
+from tritongrad._distances import formulas
+from tritongrad._distances.function import Norm, are_strided, is_exponent, is_plain_call, wants_stock
 from tritongrad._distances.problem import Problem
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._launch.launch import DTYPES
@@ -15,6 +17,7 @@ from tritongrad._launch.layout import Ints, broadcast
 from tritongrad._routing import checks
 from tritongrad._routing.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._routing.checks import FLOATS
+from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, TorchPlan
 from tritongrad._routing.router import route
@@ -33,38 +36,26 @@ class Dist(Norm):
 
     @classmethod
     def reference(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
-        if dim is None and keepdim is False:
-            return torch.dist(a, b, p)
-        if not isinstance(a, Tensor) or not isinstance(b, Tensor):
-            return torch.linalg.vector_norm(torch.sub(a, b), p, dim, keepdim)
-        return cls.traced(a, b, p, dim, keepdim)
+        if wants_stock() or not are_strided(a, b) or _refusal(a, b, p, dim, keepdim):
+            return _stock(a, b, p, dim, keepdim)
+        problem = cls.settle(a, b, p, dim, keepdim)
+        if is_plain_call(a, b):
+            return cls.without_kernels(problem, a, b) if _have_terms(a, b) else _stock(a, b, p, dim, keepdim)
+        norm = formulas.differentiable_norm(formulas.difference(a, b, problem), problem)
+        return (norm if keepdim else norm.squeeze(problem.dims)).to(problem.dtype)
 
-    @staticmethod
-    def traced(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
-        """The norm of a difference, which Inductor fuses with its neighbours. Half types are widened first."""
-        # torch traces the norm of an empty tensor only if the dims are a sequence, and none is negative.
-        dim = dim if dim is None else _reduced(dim, max(a.ndim, b.ndim)) or dim
-        dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
-        if dtype not in FLOATS or torch.bool in (a.dtype, b.dtype):
-            return torch.linalg.vector_norm(a - b, p, dim, keepdim)
-        real = checks.precise(dtype)
-        return torch.linalg.vector_norm(a.to(real) - b.to(real), p, dim, keepdim).to(dtype)
+    @classmethod
+    def traced(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+        """Inductor fuses the norms that take one pass with their neighbours. The others are quicker on our kernels."""
+        fuses = not is_exponent(p) or p in (0, 1, 2, math.inf, -math.inf) or a.device != b.device
+        return cls.reference(a, b, p, dim, keepdim) if fuses else _OpaqueDist.traced(a, b, p, dim, keepdim)
 
     @classmethod
     def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> checks.Verdict:
-        main = b if _is_host_scalar(a, b) else a
-        if obstacle := kernel_obstacle(main):
-            return "torch", obstacle
-        if a.device != b.device and main is a and not _is_host_scalar(b, a):
-            return "torch", "the operands are on different devices"
-        for x in (a, b):
-            if x.dtype not in DTYPES or x.dtype == torch.bool or not (a.is_floating_point() or b.is_floating_point()):
-                return "torch", f"no kernel for {x.dtype}"
-        shape = broadcast(a.shape, b.shape)
-        if shape is None or 0 in shape:
+        if reason := kernel_obstacle(b if _is_host_scalar(a, b) else a) or _refusal(a, b, p, dim, keepdim):
+            return "torch", reason
+        if not _have_terms(a, b):
             return "torch", "the operands do not broadcast to any element"
-        if not is_exponent(p) or type(keepdim) is not bool or _reduced(dim, len(shape)) is None:
-            return "torch", "p, dim or keepdim is not plain"
         return checks.at_any_size(a, b)
 
     @classmethod
@@ -83,6 +74,11 @@ class Dist(Norm):
         return (cls.under_node(a, b, plan) if plan.differentiable else plan.forward(a, b))[0]
 
 
+@kept_in_graphs
+class _OpaqueDist(Dist):
+    """`Dist` as one op of a compiled graph."""
+
+
 class PairwiseDistance(Function):
     """The p-norm of `a - b + eps` along the last dim, as the `Dist` from `a - b` to `-eps`.
 
@@ -90,7 +86,7 @@ class PairwiseDistance(Function):
     torch, the operands are not saved, so they may be written in place before backward.
     """
 
-    op_name, reference, operands, saves = "pairwise_distance", torch.pairwise_distance, 2, True
+    op_name, operands, saves = "pairwise_distance", 2, True
     outline = Dist.outline
 
     class Settings(NamedTuple):
@@ -99,12 +95,22 @@ class PairwiseDistance(Function):
         twin: TorchPlan
 
     @classmethod
-    def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, eps: Any, keepdim: Any) -> checks.Verdict:
+    def reference(cls, a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool) -> Tensor:
+        if wants_stock() or not are_strided(a, b) or cls._refusal(a, b, eps) or _refusal(a, b, p, -1, keepdim):
+            return torch.pairwise_distance(a, b, p, eps, keepdim)
+        return Dist.reference(a - b, a.new_full((), -eps, dtype=checks.precise(a.dtype)), p, -1, keepdim)
+
+    @staticmethod
+    def _refusal(a: Tensor, b: Tensor, eps: Any) -> str | None:
         if a.dtype != b.dtype or a.device != b.device:
-            return "torch", "the operands differ in dtype or device"
-        if not (a.ndim and b.ndim and isinstance(eps, Real)):
-            return "torch", "the operands are not rows, or eps is not plain"
-        return Dist.choose(sized, a, b, p, -1, keepdim)
+            return "the operands differ in dtype or device"
+        if not (a.ndim and b.ndim and (type(eps) is float or isinstance(eps, Real))):
+            return "the operands are not rows, or eps is not plain"
+        return None
+
+    @classmethod
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, eps: Any, keepdim: Any) -> checks.Verdict:
+        return ("torch", reason) if (reason := cls._refusal(a, b, eps)) else Dist.choose(sized, a, b, p, -1, keepdim)
 
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool) -> Settings:
@@ -117,6 +123,36 @@ class PairwiseDistance(Function):
         eps, by_kernels, by_torch = plan.settings
         a, b = a - b, a.new_full((), -eps, dtype=checks.precise(a.dtype))
         return Dist.run(by_kernels if plan.kernels else by_torch, a, b)
+
+
+def _refusal(a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> str | None:
+    """Why this call is torch's own, whatever the device and the sizes."""
+    if a.device != b.device and not (_is_host_scalar(a, b) or _is_host_scalar(b, a)):
+        return "the operands are on different devices"
+    for x in (a, b):
+        if x.dtype not in DTYPES or x.dtype == torch.bool or not (a.is_floating_point() or b.is_floating_point()):
+            return f"no kernel for {x.dtype}"
+    if not is_exponent(p) or type(keepdim) is not bool or _reduced(dim, max(a.ndim, b.ndim)) is None:
+        return "p, dim or keepdim is not plain"
+    return None
+
+
+def _have_terms(a: Tensor, b: Tensor) -> bool:
+    shape = broadcast(a.shape, b.shape)
+    return shape is not None and 0 not in shape
+
+
+def _stock(a: Any, b: Any, p: Any, dim: Any, keepdim: Any) -> Tensor:
+    """torch's op. With `dim` or `keepdim`, that is the norm of a difference, for which half types are widened."""
+    if dim is None and keepdim is False:
+        return torch.dist(a, b, p)
+    if not are_strided(a, b) or _result_dtype(a, b) not in FLOATS or torch.bool in (a.dtype, b.dtype):
+        return torch.linalg.vector_norm(torch.sub(a, b), p, dim, keepdim)
+    # torch traces the norm of an empty tensor only if the dims are a sequence, and none is negative.
+    dim = dim if dim is None else _reduced(dim, max(a.ndim, b.ndim)) or dim
+    dtype = checks.autocast_result(a if a.is_cuda else b, _result_dtype(a, b))
+    real = checks.precise(dtype)
+    return torch.linalg.vector_norm(a.to(real) - b.to(real), p, dim, keepdim).to(dtype)
 
 
 def _result_dtype(a: Tensor, b: Tensor) -> torch.dtype:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._distances import formulas
-from tritongrad._distances.function import Norm, is_exponent
-from tritongrad._distances.problem import Problem
+from tritongrad._distances import formulas, traceable
+from tritongrad._distances.function import Norm, are_strided, is_exponent, is_plain_call, wants_stock
+from tritongrad._distances.problem import Problem, cdist_dtype
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._launch.layout import broadcast
 from tritongrad._routing import checks
@@ -38,35 +38,44 @@ class CDist(Norm):
 
     @classmethod
     def reference(cls, a: Tensor, b: Tensor, p: float, mode: str, squared: bool) -> Tensor:
+        if wants_stock() or not are_strided(a, b) or cls._refusal(a, b, p, mode, squared):
+            return cls._stock(a, b, p, mode, squared)
+        problem = cls.settle(a, b, p, mode, squared)
+        return cls.without_kernels(problem, a, b) if is_plain_call(a, b) else traceable.distances(problem, a, b)
+
+    @classmethod
+    def _stock(cls, a: Tensor, b: Tensor, p: float, mode: str, squared: bool) -> Tensor:
         if squared:
             _check_squared("cdist", p)
             if mode == _ALWAYS:
                 return torch.cdist(a, b, p, mode).square()
-            dtype = cls.reference(_no_rows(a), _no_rows(b), p, mode, False).dtype
-            return formulas.squares(a, b, False).to(dtype)
+            dtype = cls._stock(_no_rows(a), _no_rows(b), p, mode, False).dtype
+            return traceable.squares(a, b).to(dtype)
         # Only torch's matrix product takes half types.
         if _is_half(a) and _is_half(b) and a.dtype == b.dtype and not _torch_multiplies(a, b, p, mode):
             result = torch.cdist(a.float(), b.float(), p, mode)
             return result if torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu") else result.to(a.dtype)
         return torch.cdist(a, b, p, mode)
 
+    @staticmethod
+    def _refusal(a: Tensor, b: Tensor, p: Any, mode: Any, squared: bool) -> str | None:
+        """Why this call is torch's own, whatever the device."""
+        if a.dtype not in FLOATS or b.dtype not in FLOATS:
+            return f"no kernel for {b.dtype if a.dtype in FLOATS else a.dtype}"
+        if a.device != b.device or cdist_dtype(a) != cdist_dtype(b):
+            return "the operands differ in dtype or device"
+        if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or a.numel() == 0 or b.numel() == 0:
+            return "the operands are not rows of one length"
+        if broadcast(a.shape[:-2], b.shape[:-2]) is None:
+            return "the batches do not broadcast"
+        if not (_is_valid(p, squared) and mode in (_IF_NECESSARY, _ALWAYS, _NEVER)):
+            return "p or compute_mode is not valid"
+        return "torch's matrix product is asked for" if p == 2 and mode == _ALWAYS else None
+
     @classmethod
     def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, mode: Any, squared: bool) -> checks.Verdict:
-        if obstacle := kernel_obstacle(a):
-            return "torch", obstacle
-        if a.dtype not in FLOATS or b.dtype not in FLOATS:
-            return "torch", f"no kernel for {b.dtype if a.dtype in FLOATS else a.dtype}"
-        if a.device != b.device or checks.autocast_result(a, a.dtype) != checks.autocast_result(b, b.dtype):
-            return "torch", "the operands differ in dtype or device"
-        if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1] or b.numel() == 0:
-            return "torch", "the operands are not rows of one length"
-        if broadcast(a.shape[:-2], b.shape[:-2]) is None:
-            return "torch", "the batches do not broadcast"
-        if not (_is_valid(p, squared) and mode in (_IF_NECESSARY, _ALWAYS, _NEVER)):
-            return "torch", "p or compute_mode is not valid"
-        if p == 2 and mode == _ALWAYS:
-            return "torch", "torch's matrix product is asked for"
-        return checks.at_any_size(a, b)
+        reason = kernel_obstacle(a) or cls._refusal(a, b, p, mode, squared)
+        return ("torch", reason) if reason else checks.at_any_size(a, b)
 
     @classmethod
     def outline(cls, a: Tensor, b: Tensor, *unused: Any) -> tuple[Any, ...]:
@@ -74,7 +83,7 @@ class CDist(Norm):
 
     @classmethod
     def settle(cls, a: Tensor, b: Tensor, p: float, mode: str, squared: bool) -> Problem:
-        dtype, wanted = checks.autocast_result(a, a.dtype), checks.wanted(a, b)
+        dtype, wanted = cdist_dtype(a), checks.wanted(a, b)
         return Problem(float(p), dtype, wanted, pairs=True, squared=squared, products=mode != _NEVER)
 
 
@@ -90,26 +99,36 @@ class PDist(Norm):
 
     @classmethod
     def reference(cls, x: Tensor, p: float, squared: bool) -> Tensor:
+        if wants_stock() or not are_strided(x) or cls._refusal(x, p, squared):
+            return cls._stock(x, p, squared)
+        problem = cls.settle(x, p, squared)
+        return cls.without_kernels(problem, x) if is_plain_call(x) else traceable.distances(problem, x, x)
+
+    @classmethod
+    def _stock(cls, x: Tensor, p: float, squared: bool) -> Tensor:
         if squared:
             _check_squared("pdist", p)
-            dtype = cls.reference(_no_rows(x), p, False).dtype
-            return formulas.squares(x, x, True).to(dtype)
+            dtype = cls._stock(_no_rows(x), p, False).dtype
+            return formulas.triangle_of(traceable.squares(x, x)).to(dtype)
         if _is_half(x):
-            return cls.reference(x.float(), p, False).to(checks.autocast_result(x, x.dtype))
+            return cls._stock(x.float(), p, False).to(checks.autocast_result(x, x.dtype))
         if isinstance(x, Tensor) and x.ndim == 2 and x.size(0) == 0:
             # One row has no pairs either, and torch's backward crashes on none.
             x = torch.cat([x, x.new_zeros(1, x.size(1))])
         return torch.pdist(x, p)
 
+    @staticmethod
+    def _refusal(x: Tensor, p: Any, squared: bool) -> str | None:
+        if x.dtype not in FLOATS:
+            return f"no kernel for {x.dtype}"
+        if x.ndim != 2 or x.shape[0] < 2 or x.shape[1] == 0:
+            return "the input is not two rows or more"
+        return None if _is_valid(p, squared) else "p is not valid"
+
     @classmethod
     def choose(cls, sized: bool, x: Tensor, p: Any, squared: bool) -> checks.Verdict:
-        if obstacle := kernel_obstacle(x):
-            return "torch", obstacle
-        if x.dtype not in FLOATS:
-            return "torch", f"no kernel for {x.dtype}"
-        if x.ndim != 2 or x.shape[0] < 2:
-            return "torch", "the input is not two rows or more"
-        return checks.at_any_size(x) if _is_valid(p, squared) else ("torch", "p is not valid")
+        reason = kernel_obstacle(x) or cls._refusal(x, p, squared)
+        return ("torch", reason) if reason else checks.at_any_size(x)
 
     @classmethod
     def outline(cls, x: Tensor, *unused: Any) -> tuple[bool, bool]:

@@ -96,8 +96,8 @@ class _Reduction:
         tiles = list(map(cdiv, sizes, schedule.extents))
         steps = math.prod(compress(tiles, schedule.tiling.reduced))
         programs = math.prod(tiles) // steps
-        # A long walk also lets rounding errors pile up, so even a busy GPU splits one.
-        wanted = max(tiling.PROGRAMS // programs if programs * 3 <= tiling.PROGRAMS else 1, cdiv(steps, 1024))
+        wanted = tiling.PROGRAMS // programs if programs * 3 <= tiling.PROGRAMS else 1
+        wanted = max(wanted, cdiv(steps, tiling.LONGEST_WALK))
         share = max(cdiv(steps, wanted), min(steps, tiling.SERIAL_TILES))
         splits = cdiv(steps, share)
 

@@ -13,6 +13,13 @@ from tritongrad._routing.checks import precise
 _Any = TypeVar("_Any")
 
 
+def cdist_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of cdist's result for an operand like `x`. Autocast runs it in fp32, on the CPU too."""
+    device = x.device.type
+    autocast = device in ("cpu", "cuda", "mps", "xpu") and torch.is_autocast_enabled(device)
+    return torch.promote_types(x.dtype, torch.float32) if autocast else x.dtype
+
+
 class Problem(NamedTuple):
     p: float
     dtype: torch.dtype

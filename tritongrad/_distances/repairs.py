@@ -90,7 +90,7 @@ def close_slopes_kernel(
                 distances = ptrs[5] + locate(strides[1], sides, batch, rows[:, None], left + place, ACCESS[1])[0]
                 grad, distance = convert(tl.load(grads, found, other=0), tl.float32), tl.load(distances, found, other=0)
                 other = load_columns(ptrs, sides, chosen(sides, batch, left + place, found, 1), chunk, 1, FORM, ALIGNED)
-                total += tl.where(grad == 0, 0.0, terms.slope(own - other, distance, grad, grad, FORM.method))
+                total += terms.slope(own - other, distance, grad, grad, FORM.method)
         columns = (chunk * FORM.columns + tl.arange(0, FORM.columns))[None, :]
         targets, mask = ptrs[7] + places[:, None] * sides.width + columns, inside[:, None] & (columns < sides.width)
         tl.store(targets, tl.load(targets, mask, other=0) + total, mask)

@@ -160,8 +160,7 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, METHOD: tl.constexpr)
 def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
     """weight times the derivative of the norm by one difference. Zero where there is none, or the norm is not used."""
     if METHOD == "square":
-        # As in torch, an infinite difference gives NaN even at a weight of zero. A test would slow cdist by a tenth.
-        gradient = d / tl.where(norm == 0, 1.0, norm) * tl.where(norm == 0, 0.0, weight)
+        gradient = tl.where((norm == 0) | (weight == 0), 0.0, d / norm * weight)
     elif METHOD == "squared":
         gradient = tl.where(weight == 0, 0.0, 2 * weight * d)
     elif is_scaled(METHOD):

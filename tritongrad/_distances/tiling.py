@@ -17,6 +17,8 @@ PROGRAMS = 2048
 """A reduction with few outputs is split until it has about this many programs ..."""
 SERIAL_TILES = 8
 """... but each keeps at least this many tiles."""
+LONGEST_WALK = 512
+"""Even a busy GPU splits a sum of more tiles. Like terms round alike, which over this many moves a root by 6e-6."""
 CACHED = 1 << 21
 """An operand with fewer elements stays in L2 however it is walked."""
 

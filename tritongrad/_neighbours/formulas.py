@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tritongrad._distances import formulas
-from tritongrad._neighbours.query import Query, batch_of
-
-BLOCK = 1 << 22
-"""How many numbers a block holds, unless one query in each batch, or y itself, has more."""
+from tritongrad._distances.blocks import row_blocks
+from tritongrad._neighbours.query import Query
 
 
 def _within(count: int, lengths: Tensor) -> Tensor:
@@ -32,29 +31,28 @@ def as_scores(distances: Tensor) -> Tensor:
     return distances.nan_to_num(most, most * (1 - torch.finfo(distances.dtype).eps))
 
 
-def _queries_at_once(x: Tensor, y: Tensor, each: int) -> int:
-    """Where a query takes so many numbers in `each` batch."""
-    return max(max(BLOCK, y.numel()) // max(math.prod(batch_of(x, y)) * each, 1), 1)
-
-
 def _search(query: Query, x: Tensor, y: Tensor, y_lengths: Tensor | None) -> Tensor:
-    x, y = (each.detach().to(torch.float32 if x.is_mps else torch.float64) for each in (x, y))
-    there = None if y_lengths is None else _within(y.shape[-2], y_lengths)[..., None, :]
-    # At other p, torch's cdist overflows, or passes over a NaN.
-    by_cdist, problem, found = query.p in (0, 1, 2), query.problem._replace(dtype=x.dtype), []
-    for block in x.split(_queries_at_once(x, y, y.shape[-2] * (1 if by_cdist else y.shape[-1])), -2):
-        if by_cdist:
-            scores = as_scores(torch.cdist(block, y, query.p, "donot_use_mm_for_euclid_dist"))
+    """Where a batch has fewer than k rows, the last indices are past its length."""
+    wide = formulas.widest(x)
+    # Elsewhere torch's cdist may overflow, pass over a NaN, or hold all the differences.
+    by_cdist = wide == torch.float64 and (query.p in (0, 1) or (query.p == 2 and formulas.fits_float64(query.problem)))
+    x, y, problem, found = x.detach().to(wide), y.detach().to(wide), query.problem._replace(dtype=wide), []
+    for rows in row_blocks(x, y, y.shape[-2] * (1 if by_cdist else y.shape[-1]) + query.k * query.y_padded):
+        if by_cdist or not y.shape[-1]:
+            scores = as_scores(torch.cdist(x.narrow(-2, *rows), y, query.p, "donot_use_mm_for_euclid_dist"))
         else:
-            scores = as_scores(formulas.norm(formulas.difference(block, y, problem), problem)[..., 0])
-        found.append(first_of(scores if there is None else scores.masked_fill(~there, math.inf), query.k))
+            scores = as_scores(formulas.norm(formulas.difference(x.narrow(-2, *rows), y, problem), problem)[..., 0])
+        if y_lengths is not None:
+            scores = scores.masked_fill(~_within(y.shape[-2], y_lengths)[..., None, :], math.inf)
+            scores = pad(scores, (0, query.k), value=math.inf)
+        found.append(first_of(scores, query.k))
     return torch.cat(found, -2)
 
 
-def _blocks(query: Query, x: Tensor, y: Tensor, *results: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _blocks(query: Query, x: Tensor, y: Tensor, *results: Tensor) -> Iterator[list[Tensor]]:
     """Of the queries, and of tensors shaped like their results."""
-    count = _queries_at_once(x, y, query.k * y.shape[-1])
-    return zip(*[each.split(count, -2) for each in (x, *results)], strict=True)
+    for rows in row_blocks(x, y, query.k * y.shape[-1]):
+        yield [each.narrow(-2, *rows) for each in (x, *results)]
 
 
 def _places(y: Tensor, indices: Tensor) -> Tensor:
@@ -71,24 +69,11 @@ def _differences(query: Query, x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
     return d.masked_fill(indices[..., None] < 0, 0)
 
 
-def _norms(query: Query, d: Tensor) -> Tensor:
-    """With the derivatives of the kernels: zero between equal rows, and all of it for each tie at p = inf."""
-    if query.squared:
-        return d.square().sum(-1)
-    if query.p == 0:
-        return ((d != 0).to(d.dtype) + d.masked_fill(d.isinf(), 0) * 0).sum(-1)
-    if query.p == math.inf and d.shape[-1]:
-        size = d.abs()
-        peak = size.detach().amax(-1, keepdim=True)
-        return peak[..., 0] + torch.where((size == peak) & size.isfinite(), size - size.detach(), 0).sum(-1)
-    equal = (d == 0).all(-1, keepdim=True)
-    if not d.shape[-1]:
-        return d.sum(-1)
-    return formulas.norm(d.masked_fill(equal, 1), query.problem).masked_fill(equal, 0)[..., 0]
-
-
-def _distances(query: Query, x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
-    parts = [_norms(query, _differences(query, own, y, chosen)) for own, chosen in _blocks(query, x, y, indices)]
+def _distances(query: Query, x: Tensor, y: Tensor, indices: Tensor, differentiable: bool) -> Tensor:
+    norm, parts = formulas.differentiable_norm if differentiable else formulas.norm, []
+    for own, chosen in _blocks(query, x, y, indices):
+        d = _differences(query, own, y, chosen)
+        parts.append(norm(d, query.problem).squeeze(-1) if d.shape[-1] else d.sum(-1))
     return torch.cat(parts, -2)
 
 
@@ -96,30 +81,19 @@ def nearest(query: Query, x: Tensor, y: Tensor, *lengths: Tensor, differentiable
     """The distances, the indices, and the distances unrounded. A graph holds the differences of the chosen pairs."""
     indices = _search(query, x, y, lengths[-1] if query.y_padded else None)
     if query.y_padded:
-        indices = indices.masked_fill(indices >= lengths[-1][..., None, None], -1)
+        indices = indices.masked_fill(indices >= lengths[-1].long().clamp(max=y.shape[-2])[..., None, None], -1)
     if query.x_padded:
         indices = indices.masked_fill(~_within(x.shape[-2], lengths[0])[..., None], -1)
-    distances = _distances(query, x.detach(), y.detach(), indices)
-    if differentiable:
-        distances = formulas.with_slopes(distances, _distances(query, formulas.finite(x), formulas.finite(y), indices))
-    distances = distances.masked_fill(indices < 0, math.inf)
-    return [distances.to(query.dtype), indices, distances]
-
-
-def _slopes(query: Query, grad: Tensor, x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
-    d = _differences(query, x, y, indices)
-    weights, norms = torch.where(indices < 0, 0, grad.to(d.dtype)).unsqueeze(-1), _norms(query, d).unsqueeze(-1)
-    unused = (weights == 0) & ~norms.isfinite()
-    d, norms = torch.where(unused, 0, d), torch.where(unused, 0, norms)
-    weights = weights if query.squared else torch.where(norms == 0, 0, weights)
-    return formulas.slope(d, norms, None, weights, query.problem)
+    distances = _distances(query, x, y, indices, differentiable).masked_fill(indices < 0, math.inf)
+    return [distances.to(query.dtype, copy=True), indices, distances]
 
 
 def gradients(query: Query, grad: Tensor, x: Tensor, y: Tensor, indices: Tensor) -> list[Tensor]:
     """Of `x` and `y`."""
     sums, parts = y.new_zeros(math.prod(y.shape[:-1]), y.shape[-1], dtype=query.problem.real), []
     for own, weights, chosen in _blocks(query, x, y, grad, indices):
-        slopes, places = _slopes(query, weights, own, y, chosen), _places(y, chosen)
+        d, places = _differences(query, own, y, chosen), _places(y, chosen)
+        slopes = formulas.slopes(query.problem, weights.masked_fill(chosen < 0, 0), d) if d.shape[-1] else d
         pulls = -slopes.reshape(places.shape[0], y.shape[-1])
         sums = sums.index_add(0, places, pulls) if y.is_cpu else sums.index_put((places,), pulls, accumulate=True)
         parts.append(slopes.sum(-2))

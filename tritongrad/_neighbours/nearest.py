@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from tritongrad._distances.function import is_exponent
+from tritongrad._distances.function import is_exponent, is_plain_call
+from tritongrad._distances.problem import cdist_dtype
 from tritongrad._launch.compiler import KernelFailure, kernel_obstacle
 from tritongrad._neighbours import formulas
 from tritongrad._neighbours.query import Neighbours, Query, batch_of, fault_in
@@ -17,7 +19,7 @@ from tritongrad._routing import checks, private
 from tritongrad._routing.compiled import kept_in_graphs
 from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run, TorchPlan
-from tritongrad._routing.router import any_dtensor, obstacle_in, route
+from tritongrad._routing.router import any_dtensor, route
 
 MOST = 64
 """The largest k that the kernels serve. What a query keeps must fit in registers."""
@@ -29,7 +31,7 @@ _ROWS = 1 << 30
 class KNN(Function):
     """The k rows of one tensor that are nearest each row of another, with no matrix of distances.
 
-    Forward saves the operands and its own results, the distances unrounded.
+    Forward saves the operands, the indices and an unrounded copy of the distances.
     """
 
     op_name, operands, optional, saves, Settings = "knn", 4, 2, True, Query
@@ -50,8 +52,11 @@ class KNN(Function):
     def reference(cls, *args: Any) -> Neighbours:
         if fault := fault_in("knn", *args):
             raise fault
+        x, y, x_lengths, y_lengths, *options = args
+        if y.shape[-2] == 0:  # a row of padding gives the gathers something to read
+            args = x, pad(y, (0, 0, 0, 1)), x_lengths, torch.zeros_like(y_lengths), *options
         query, operands = cls.settle(*args), cls.given(args)
-        if torch.compiler.is_compiling() or obstacle_in(operands):
+        if not is_plain_call(*operands):
             return Neighbours(*formulas.nearest(query, *operands, differentiable=True)[:2])
         # Our own node saves only the operands and the results.
         return private.outside_transforms(cls.run, TorchPlan(cls, query, any(query.wanted)), *args[: cls.operands])
@@ -69,7 +74,7 @@ class KNN(Function):
     @classmethod
     def settle(cls, x: Tensor, y: Tensor, x_lengths: Any, y_lengths: Any, k: int, p: float, squared: bool) -> Query:
         padded = x_lengths is not None, y_lengths is not None
-        return Query(int(k), float(p), squared, checks.autocast_result(x, x.dtype), *padded, checks.wanted(x, y))
+        return Query(int(k), float(p), squared, cdist_dtype(x), *padded, checks.wanted(x, y))
 
     @classmethod
     def outline(cls, x: Tensor, y: Tensor, *args: Any) -> tuple[bool, ...]:
@@ -127,8 +132,8 @@ class KNN(Function):
     @staticmethod
     def forward(ctx: Any, *operands_and_plan: Any) -> Sequence[Tensor]:
         x, y, *lengths, plan = operands_and_plan
-        distances, indices, *unrounded = plan.forward(x, y, *lengths)
-        plan.keep(ctx, x, y, *unrounded or [distances], indices)
+        distances, indices, unrounded = plan.forward(x, y, *lengths)
+        plan.keep(ctx, x, y, unrounded, indices)
         return distances, indices
 
     @staticmethod
@@ -167,7 +172,7 @@ def knn(
     """The distances and indices of the `k` rows of `y` nearest each row of `x`, nearest first. Batch dims broadcast.
 
     The lower index wins a tie, and NaN comes last. The lengths say how many rows of each batch are real. Where there is
-    no neighbour, the distance is inf and the index -1.
+    no neighbour, the distance is inf and the index -1. Without `y_lengths`, `k` may not exceed the rows of `y`.
     """
     return route(KNN, (x, y, x_lengths, y_lengths, k, p, bool(squared)))
 
@@ -175,6 +180,11 @@ def knn(
 def _mean_nearest(
     x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, p: float, squared: bool
 ) -> Tensor:
+    if x.shape[-2] == 0 or y.shape[-2] == 0:
+        zeros = (x[..., :0, :].sum((-2, -1)) + y[..., :0, :].sum((-2, -1))).to(checks.precise(x.dtype))
+        if x.shape[-2] == 0:
+            return zeros
+        return zeros + math.inf if x_lengths is None else zeros.masked_fill(x_lengths > 0, math.inf)
     distances, indices = knn(x, y, 1, p, squared=squared, x_lengths=x_lengths, y_lengths=y_lengths)
     real = checks.precise(distances.dtype)
     if x_lengths is None:
@@ -197,12 +207,14 @@ def chamfer(
 
     The keywords are those of `knn`. Two clouds of length 0 are 0 apart, and one is inf from any other.
     """
-    directions = (x, y, x_lengths, y_lengths), (y, x, y_lengths, x_lengths)
-    for sides in directions:
-        if fault := fault_in("chamfer", *sides, 1, p, squared):
-            raise fault
-    there, back = (_mean_nearest(*sides, p, squared) for sides in directions)
+    if fault := fault_in("chamfer", x, y, x_lengths, y_lengths, 1, p, squared):
+        raise fault
+    dtype = cdist_dtype(x)
+    if dtype == torch.float16:  # too narrow for a distance whose mean fits, and for its share of the gradient
+        x, y = x.float(), y.float()
+    there = _mean_nearest(x, y, x_lengths, y_lengths, p, squared)
+    back = _mean_nearest(y, x, y_lengths, x_lengths, p, squared)
     total = there + back
     if any_dtensor((total,)):
         total = total.clamp(min=0)  # only to finish a sum that is pending between the ranks, as `.item()` would not
-    return total.to(checks.autocast_result(x, x.dtype))
+    return total.to(dtype)

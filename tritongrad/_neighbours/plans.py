@@ -18,6 +18,11 @@ from tritongrad._neighbours.search import Blocks
 from tritongrad._neighbours.tiling import FEW_COLUMNS, Tile
 
 
+def _capability(x: Tensor) -> tuple[int, int] | None:
+    """That of the NVIDIA card which holds `x`, if one does."""
+    return torch.cuda.get_device_capability(x.device) if x.is_cuda and torch.version.hip is None else None
+
+
 class _Planner:
     def __init__(self, query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> None:
         self.query, self.x, self.y, self.problem = query, x, y, query.problem
@@ -88,8 +93,7 @@ class _Planner:
         others = Wanted(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
         made = plan_halves(self.steps, tile.columns, queries, others, groups=tile.groups)
         bounds = self.steps.buffer((self.queries, sizes.splits), torch.float32)
-        # Each instruction of a tensor core sums 16 products and truncates. The halves and the squares add a little.
-        scalars = tuple(sizes), padded, (3 * cdiv(self.width, 16) + 6) * 2.0**-21
+        scalars = tuple(sizes), padded, tiling.product_error(self.width, _capability(self.x))
         shape = {"TILE": tile, "SLOTS": tiling.slots(kept), "ONE_CHUNK": self.width <= tile.columns}
         self.launch(search.products_kernel, programs, (*made, groups, bounds), *scalars, warps=tile.warps, **shape)
         self.rank_groups(ranking.BOUNDED, [groups, bounds], tile, sizes)

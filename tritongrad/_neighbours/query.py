@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritongrad._distances.problem import Problem
+from tritongrad._distances.problem import Problem, cdist_dtype
 from tritongrad._launch.layout import Ints, broadcast
 from tritongrad._routing.arguments import is_int
-from tritongrad._routing.checks import FLOATS, autocast_result, precise
+from tritongrad._routing.checks import FLOATS, precise
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -19,6 +19,11 @@ class Neighbours(NamedTuple):
 
     distances: Tensor
     indices: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        """The distances, under the name that `topk` gives them."""
+        return self.distances
 
 
 class Query(NamedTuple):
@@ -37,9 +42,8 @@ class Query(NamedTuple):
         return Problem(self.p, self.dtype, self.wanted[:2], pairs=True, squared=self.squared)
 
     def dtypes(self) -> list[torch.dtype]:
-        """The distances, the indices and, if backward needs them, the distances unrounded."""
-        real = precise(self.dtype)
-        return [self.dtype, torch.int64, *[real] * (real != self.dtype and any(self.wanted))]
+        """The distances, the indices and, for backward, an unrounded copy of the distances that no caller can write."""
+        return [self.dtype, torch.int64, *[precise(self.dtype)] * any(self.wanted)]
 
 
 def batch_of(x: Tensor, y: Tensor) -> Ints:
@@ -56,7 +60,7 @@ def _fault_in_points(op: str, x: Any, y: Any) -> Exception | None:
             return RuntimeError(f"{op}(): {name} must have at least 2 dims, for rows and columns, but has {each.ndim}")
     if x.device != y.device:
         return RuntimeError(f"{op}(): x is on {x.device} and y on {y.device}, not on the same device")
-    if autocast_result(x, x.dtype) != autocast_result(y, y.dtype):
+    if cdist_dtype(x) != cdist_dtype(y):
         return RuntimeError(f"{op}(): x is {x.dtype} and y is {y.dtype}, but they must have the same dtype")
     if x.shape[-1] != y.shape[-1]:
         return RuntimeError(f"{op}(): x has {x.shape[-1]} columns and y has {y.shape[-1]}, but they must have as many")
@@ -93,9 +97,12 @@ def fault_in(
         return fault
     if not is_int(k) and not isinstance(k, torch.SymInt):
         return TypeError(f"{op}(): k must be an int, not {type(k).__name__}")
-    if y.shape[-2] == 0:
+    if y_lengths is not None or op == "chamfer":  # these have an answer for too few rows
+        if k < 1:
+            return RuntimeError(f"{op}(): k must be at least 1, but is {k}")
+    elif y.shape[-2] == 0:
         return RuntimeError(f"{op}(): there are no rows among which to search")
-    if not 1 <= k <= y.shape[-2]:
+    elif not 1 <= k <= y.shape[-2]:
         return RuntimeError(f"{op}(): k must be from 1 to the {y.shape[-2]} rows among which it searches, but is {k}")
     if type(p) not in (int, float) and not isinstance(p, Real):
         return TypeError(f"{op}(): p must be a number, not {type(p).__name__}")

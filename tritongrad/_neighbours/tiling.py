@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from tritongrad._launch.layout import power_of_two
+from tritongrad._launch.layout import cdiv, power_of_two
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,16 @@ CHUNK = 64
 def searches(batches: int, queries: int, rows: int, width: int, k: int) -> bool:
     terms = batches * queries * rows * max(width, RANKED_COLUMNS)
     return queries >= LEAST_QUERIES and terms >= LEAST_TERMS and rows >= 8 * k
+
+
+def product_error(width: int, capability: tuple[int, int] | None) -> float:
+    """A bound on the error of a squared distance from tensor cores, as a share of |x|^2 + |y|^2.
+
+    Each instruction sums 16 products and truncates them, and the halves and the squares add a little. Before sm_90 an
+    instruction keeps one bit less and truncates its sum twice. Other makes of card get that larger bound too.
+    """
+    error = (3 * cdiv(width, 16) + 6) * 2.0**-21
+    return error if capability is not None and capability >= (9, 0) else 3 * error
 
 
 def slots(count: int) -> int:

@@ -62,6 +62,12 @@ def transform() -> str | None:
     return None
 
 
+def only_grad_and_vmap() -> bool:
+    """Whether torch.func is active, with no transform that needs more of a Function than its backward and vmap."""
+    names = {each.key().name for each in _C._functorch.get_interpreter_stack() or ()}
+    return bool(names) and names <= {"Grad", "Vmap"} and forward_ad._current_level < 0
+
+
 def has_tangent(x: Tensor) -> bool:
     with _C._DisableTorchDispatch():  # a selective checkpoint would count the look as an op
         return forward_ad.unpack_dual(x).tangent is not None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from tritongrad._distances import formulas
+from tritongrad._distances import blocks, formulas
 from tritongrad._distances.function import Norm
 from tritongrad._distances.norms import Dist
 from tritongrad._distances.problem import Problem
@@ -34,7 +34,7 @@ class _Part(Norm):
     def reference(cls, a: Tensor, b: Tensor, problem: Problem) -> tuple[Sequence[Tensor], bool]:
         shape = broadcast(a.shape, b.shape) or ()
         if 0 not in shape:
-            return formulas.measure(problem, a, b), False
+            return blocks.measure(problem, a, b), False
         norm = a.new_full(problem.result_shape(shape), math.inf if problem.p < 0 else 0, dtype=problem.real)
         return [norm, torch.zeros_like(norm)][: 1 + problem.shares_ties], False
 

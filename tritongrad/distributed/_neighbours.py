@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate
-from torch.nn.functional import pad
 
+from tritongrad._distances.problem import cdist_dtype
 from tritongrad._neighbours.formulas import as_scores, first_of
 from tritongrad._neighbours.query import Neighbours, fault_in
-from tritongrad._routing.checks import autocast_result, precise
+from tritongrad._routing.checks import precise
 from tritongrad.distributed import _layouts
-from tritongrad.distributed._boundary import outline_of
 from tritongrad.distributed._local import by_rule
 from tritongrad.distributed._parts import Part, part_of
 from tritongrad.distributed._rule import Rule
@@ -26,8 +25,7 @@ def _within(part: Part, lengths: Tensor | None) -> Tensor | None:
 def _merged(part: Part, found: Neighbours, k: int) -> Neighbours:
     """The ranks come in the order of their rows, so the lower index still wins a tie."""
     indices = torch.where(found.indices < 0, -1, found.indices + part.start)
-    missing = 0, k - indices.shape[-1]
-    own = torch.stack([pad(found.distances.double(), missing, value=math.inf), pad(indices, missing, value=-1)], -1)
+    own = torch.stack([found.distances.double(), indices], -1)
     distances, indices = part.exchanged(own.unsqueeze(-3), own.ndim - 2, Replicate()).flatten(-3, -2).unbind(-1)
     best = first_of(as_scores(distances.detach()).masked_fill(indices < 0, math.inf), k)
     return Neighbours(distances.gather(-1, best), indices.gather(-1, best).long())
@@ -35,8 +33,7 @@ def _merged(part: Part, found: Neighbours, k: int) -> Neighbours:
 
 def searching(function: Any, run: Callable[..., Neighbours], rule_of: Callable[..., Rule], *args: Any) -> Neighbours:
     operands, (k, *options), given = args[:4], args[4:], function.given(args)
-    outlines: Any = [each if each is None else outline_of(each) for each in operands]
-    if fault := fault_in("knn", *(*outlines, *args[4:])):  # on every rank, and before any collective
+    if fault := fault_in("knn", *args):  # on every rank, and before any collective
         raise fault
     rule = rule_of(*args)
     sides = zip(given[:2], _layouts.forward(rule, given)[0], strict=False)
@@ -49,9 +46,9 @@ def searching(function: Any, run: Callable[..., Neighbours], rule_of: Callable[.
             return run(x, y, x_lengths, y_lengths, k, *options)
         if y_lengths is None:  # an empty shard has a made-up row
             y_lengths = torch.full(y.shape[:-2], rows.length, device=y.device)
-        dtype = autocast_result(x, x.dtype)
+        dtype = cdist_dtype(x)
         unrounded = x.to(precise(dtype)), y.to(precise(dtype))
-        distances, indices = _merged(rows, run(*unrounded, x_lengths, y_lengths, min(k, y.shape[-2]), *options), k)
+        distances, indices = _merged(rows, run(*unrounded, x_lengths, y_lengths, k, *options), k)
         return Neighbours(distances.to(dtype), indices)
 
     return by_rule(local, rule, given, ())
