@@ -44,11 +44,11 @@ class Dist(Norm):
         norm = formulas.differentiable_norm(formulas.difference(a, b, problem), problem)
         return (norm if keepdim else norm.squeeze(problem.dims)).to(problem.dtype)
 
-    @classmethod
-    def traced(cls, a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+    @staticmethod
+    def traced(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
         """Inductor fuses the norms that take one pass with their neighbours. The others are quicker on our kernels."""
         fuses = not is_exponent(p) or p in (0, 1, 2, math.inf, -math.inf) or a.device != b.device
-        return cls.reference(a, b, p, dim, keepdim) if fuses else _OpaqueDist.traced(a, b, p, dim, keepdim)
+        return Dist.reference(a, b, p, dim, keepdim) if fuses else _OpaqueDist.traced(a, b, p, dim, keepdim)
 
     @classmethod
     def choose(cls, sized: bool, a: Tensor, b: Tensor, p: Any, dim: Any, keepdim: Any) -> checks.Verdict:
