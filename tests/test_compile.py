@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import tritongrad
 
 OPAQUE = [case for case in SAVING if case.name != "dist"]
-"""The ops that keep our kernels in a compiled graph."""
+"""The ops that keep our kernels in a compiled graph, with or without a gradient."""
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_every_form_compiles_to_one_graph(case, dynamic, device, launches):
         forward = len(launches)
         close(step(lambda *_, result=result: result, x, y), step(model.stock, x, y))
         assert list(map(type, result[0])) == [type(case.torch(x, y))] * 3
-    assert 0 < forward < len(launches) if case in OPAQUE else not launches
+    assert 0 < forward < len(launches) if case in SAVING else not launches
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
@@ -217,7 +217,7 @@ def test_reduce_overhead_replays_on_new_data(case, device, launches):
         x, y = operands(device)
         close(step(fast, x, y), step(lambda x, y: tensors(case.torch(x, y))[0] * 2, x, y))
     assert not counters["inductor"]["cudagraph_skips"]
-    assert bool(launches) == (case in OPAQUE)
+    assert bool(launches) == (case in SAVING)
     assert len(launches) == before  # a replay runs no Python
 
 
@@ -231,6 +231,14 @@ def test_inductor_fuses_dist_with_its_neighbours(device, launches):
     # Each allocation is a single number.
     assert set(re.findall(r"= empty_strided_\w+\((\(.*?\))", code)) <= {"()", "(1, 1)"}
     assert not launches
+
+
+def test_inductor_saves_nothing_of_the_broadcast_shape_for_dist(device):
+    x, y = (torch.randn(shape, device=device, requires_grad=True) for shape in [(5, 1, 4), (7, 4)])
+    fast, sizes = compiled(lambda x, y: tritongrad.dist(x, y), backend="inductor"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        close(fast(x, y), torch.dist(x, y))
+    assert max(sizes) == y.numel()
 
 
 def test_compiled_dist_widens_half_types(device):
@@ -270,11 +278,13 @@ def test_compiled_dist_has_the_range_of_eager_code(p, dtype, size, backend, devi
     sizes = torch.tensor([size, size**-1.5, 0], dtype=torch.float64, device=device)
     unit = torch.tensor([3, 4], dtype=torch.float64, device=device, requires_grad=True)
     x, norm = (sizes[:, None] * unit.detach()).to(dtype).requires_grad_(), torch.linalg.vector_norm(unit, p)
-    result = compiled(lambda x: tritongrad.dist(x, x.new_zeros(2), p, dim=1), backend=backend)(x)
-    found = result, *torch.autograd.grad(result.sum(), x)
-    expected = sizes * norm, sizes.sign()[:, None] * torch.autograd.grad(norm, unit)[0]
-    torch.testing.assert_close(found, expected, rtol=8 * torch.finfo(dtype).eps, atol=0, check_dtype=False)
+    fast = compiled(lambda x: tritongrad.dist(x, x.new_zeros(2), p, dim=1), backend=backend)
+    found = [fast(x.detach())]
     assert bool(launches) == (p != 2)
+    found += [result := fast(x), *torch.autograd.grad(result.sum(), x)]
+    expected = sizes * norm, sizes * norm, sizes.sign()[:, None] * torch.autograd.grad(norm, unit)[0]
+    torch.testing.assert_close(found, expected, rtol=8 * torch.finfo(dtype).eps, atol=0, check_dtype=False)
+    assert launches
 
 
 _CACHED = """

@@ -248,6 +248,19 @@ def test_a_device_with_no_float64_works_in_blocks(name, p, way, monkeypatch):
         torch.testing.assert_close(each.double(), wanted, rtol=1e-4, atol=1e-4 * found[1].abs().max().item())
 
 
+@pytest.mark.parametrize("name", ["cdist", "pdist"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_graph_holds_no_differences(name, dynamic):
+    (ours, theirs), x, y = BOUNDED[name], torch.randn(20, 16), torch.randn(30, 16)
+    incoming, sizes = torch.randn_like(theirs(x, y, 2)), []
+    torch._dynamo.reset()
+    fast = torch.compile(lambda x, y: ours(x, y, 2), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        found = eagerly(fast, x, y, incoming)
+    assert max(sizes) <= y.numel()
+    torch.testing.assert_close(found, eagerly(lambda x, y: theirs(x, y, 2), x, y, incoming))
+
+
 def test_only_devices_that_are_sure_to_have_float64_are_given_it():
     on = [type("Stub", (), {"device": torch.device(name)}) for name in ("cpu", "cuda", "mps", "xpu")]
     assert list(map(formulas.widest, on)) == [torch.float64] * 2 + [torch.float32] * 2

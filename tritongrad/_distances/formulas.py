@@ -85,12 +85,15 @@ def differentiable_norm(d: Tensor, problem: Problem) -> Tensor:
     # Backward passes through products of the incoming gradient and a power of the norm, which need the wider range.
     d = d.to(widest(d))
     exact = norm(d.detach(), problem)
-    if p == 2 and d.dtype != dtype:  # one pass over the operands, with no division for each term in backward
-        total = d.nan_to_num(1, 1, 1).square().sum(dims, keepdim=True)
+    if p == 2 and d.dtype != dtype:
+        # This takes one pass, and no division for each term in backward.
+        total = torch.where(d.abs() < math.inf, d, 0).square().sum(dims, keepdim=True)
         smooth = total.masked_fill(total == 0, 1).sqrt()
     else:
-        smooth = norm(torch.where((exact != 0) & exact.isfinite(), d, finite(d - d.detach()) + 1), problem)
-    return with_slopes(exact, smooth.masked_fill(exact == 0, 0)).to(dtype)
+        smooth = norm(torch.where((exact != 0) & exact.isfinite(), d, 1), problem)
+    # Through the plain sum, a norm that is not finite spoils the gradient of all its terms if it is used.
+    smooth = torch.where(exact.isfinite(), smooth.masked_fill(exact == 0, 0), d.sum(dims, keepdim=True))
+    return with_slopes(exact, smooth).to(dtype)
 
 
 def triangle_of(matrix: Tensor) -> Tensor:

@@ -42,12 +42,18 @@ class Dist(Norm):
         if is_plain_call(a, b):
             return cls.without_kernels(problem, a, b) if _have_terms(a, b) else _stock(a, b, p, dim, keepdim)
         norm = formulas.differentiable_norm(formulas.difference(a, b, problem), problem)
-        return (norm if keepdim else norm.squeeze(problem.dims)).to(problem.dtype)
+        for each in () if keepdim else reversed(problem.dims):  # DTensor in torch 2.11 squeezes only one at a time
+            norm = norm.squeeze(each)
+        return norm.to(problem.dtype)
 
     @staticmethod
     def traced(a: Tensor, b: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
-        """Inductor fuses the norms that take one pass with their neighbours. The others are quicker on our kernels."""
-        fuses = not is_exponent(p) or p in (0, 1, 2, math.inf, -math.inf) or a.device != b.device
+        """Inductor fuses a norm with its neighbours where that takes one pass. The others keep our kernels.
+
+        So does p = 2 with a gradient, for which Inductor would save a mask of the broadcast shape.
+        """
+        fuses = not is_exponent(p) or a.device != b.device or p in (0, 1, math.inf, -math.inf)
+        fuses = fuses or (p == 2 and not checks.needs_grad(a, b))
         return Dist.reference(a, b, p, dim, keepdim) if fuses else _OpaqueDist.traced(a, b, p, dim, keepdim)
 
     @classmethod

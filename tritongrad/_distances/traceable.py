@@ -55,6 +55,42 @@ class _Gradients(_Batched):
         return None, *torch.func.vjp(functools.partial(blocks.gradients, ctx.problem), *ctx.saved_tensors)[1]([*grads])
 
 
+def _problem(x: Tensor, p: float, squared: bool, products: bool) -> Problem:
+    return Problem(p, x.dtype, (True, True), pairs=True, squared=squared, products=products)
+
+
+@torch.library.custom_op("tritongrad::cdist_in_blocks", mutates_args=())
+def _opaque_distances(a: Tensor, b: Tensor, p: float, squared: bool, products: bool) -> Tensor:
+    """One op of a compiled graph. Inductor would unroll the blocks, or else store the broadcast difference."""
+    return blocks.distances(_problem(a, p, squared, products), a, b).contiguous()
+
+
+@torch.library.custom_op("tritongrad::cdist_in_blocks_backward", mutates_args=())
+def _opaque_gradients(grad: Tensor, a: Tensor, b: Tensor, p: float, squared: bool, products: bool) -> list[Tensor]:
+    return [each.contiguous() for each in blocks.gradients(_problem(a, p, squared, products), grad, a, b)]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        return *blocks.gradients(_problem(grad, *ctx.options), grad, *ctx.saved_tensors), None, None, None
+    return *_opaque_gradients(grad, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+_opaque_distances.register_autograd(_backward, setup_context=_keep)
+_opaque_distances.register_fake(lambda a, b, *options: a.new_empty((*a.shape[:-1], b.shape[-2])))
+_opaque_gradients.register_fake(lambda grad, a, b, *options: [a.new_empty(a.shape), b.new_empty(b.shape)])
+
+
+def _with_one_batch(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return [x.to(problem.real).expand(*batch, -1, -1) for x in (a, b)]
+
+
 def squares(a: Tensor, b: Tensor) -> Tensor:
     """cdist squared, with no broadcast difference. The derivatives, of any order, are a matrix product's."""
     a, b = a.to(formulas.widest(a)), b.to(formulas.widest(a))
@@ -72,7 +108,7 @@ def _by_differences(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _exported(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
-    """Nothing fuses the ops of an exported program, so it has torch's direct differences wherever they are in range."""
+    """An exported program cannot loop over blocks, so it has torch's direct differences where those are in range."""
     if formulas.widest(a) != torch.float64 or not (problem.p == 1 or formulas.fits_float64(problem)):
         return _by_differences(problem, a, b)
     a, b = a.double(), b.double()
@@ -84,15 +120,18 @@ def _exported(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
 
 def distances(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
     """In `problem.dtype`, for operands that are valid and not empty."""
-    whole = problem._replace(triangle=False)
-    if not torch.compiler.is_compiling() and private.only_grad_and_vmap():
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        matrix = _Distances.apply(whole, *[x.to(problem.real).expand(*batch, -1, -1) for x in (a, b)])
+    whole, compiling = problem._replace(triangle=False), torch.compiler.is_compiling()
+    exporting = (compiling and private.exporting()) or torch.jit.is_tracing()
+    plain = type(a) in private.PLAIN_TYPES and type(b) in private.PLAIN_TYPES
+    if not compiling and private.only_grad_and_vmap():
+        matrix = _Distances.apply(whole, *_with_one_batch(problem, a, b))
+    elif compiling and plain and not exporting and not private.transform():
+        matrix = _opaque_distances(*_with_one_batch(problem, a, b), problem.p, problem.squared, problem.products)
     elif problem.squared:
         matrix = squares(a, b)
-    elif private.exporting() or torch.jit.is_tracing():
+    elif exporting:
         matrix = _exported(whole, a, b)
-    elif torch.compiler.is_compiling():  # Inductor fuses the difference into the sum
+    elif compiling:
         matrix = _by_differences(whole, a, b)
     else:
         matrix = blocks.pairs(_by_differences, whole, a, b, b.shape[-2] * b.shape[-1])
