@@ -137,7 +137,7 @@ def compile_all(target):
     ]
     combines = {x for name, x in (vars(operators) | vars(affine)).items() if name.startswith("_combine")}
     assert {each.kernel.function.__name__ for each in launches} == kernels, kernels
-    assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 4 and len(seen("INDEX")) == 2
+    assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 5 and len(seen("INDEX")) == 2
     assert seen("METHOD") == {problem.method for problem in problems} | {"squared"}
     variants = dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches))
     for variant in variants:

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from records import loop
-from sharded_checks import NAN, S0, S1, S2, R, agree, assert_same, check, each_of, everywhere, place, randn
+from sharded_checks import INF, NAN, S0, S1, S2, R, agree, assert_same, check, each_of, everywhere, place, randn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -84,6 +84,63 @@ def a_nan_crosses_no_reset_between_shards(mesh):
     agree(mesh, ours, whole, [a, b], [placements] * 2)
     b[3] = NAN
     assert tg.cumsum(place(b, mesh, placements), 0, resets=mask, keep_shards=True).full_tensor()[5:].isfinite().all()
+
+
+@check(False, True)
+def a_recurrence_hands_on_its_last_state(reverse, mesh):
+    for length, placements in [*_layouts(mesh), (3, everywhere(mesh, S0))]:
+
+        def whole(a, b, first):
+            h = loop(a, b, 1, initial=first, reverse=reverse)
+            return h, h[:, 0 if reverse else -1]
+
+        def sharded(a, b, first):
+            return tg.linear_scan(a, b, 1, initial=first, reverse=reverse, return_last_state=True)
+
+        operands = [randn(2, length), randn(2, length), randn(2)]
+        agree(mesh, sharded, whole, operands, [placements, placements, everywhere(mesh, R)])
+    b, first = (
+        place(torch.ones(4).bfloat16(), mesh, everywhere(mesh, S0)),
+        place(torch.tensor(400.0), mesh, everywhere(mesh, R)),
+    )
+    h, last = tg.linear_scan(0.999, b, 0, initial=first, reverse=reverse, return_last_state=True)
+    assert h.dtype == torch.bfloat16 and last.full_tensor().item() == pytest.approx(402.396, rel=1e-5)
+
+
+@check(meshes=("2x2",))
+def a_recurrence_has_the_loops_range_across_shards(mesh):
+    zeros = torch.zeros(24)
+    for gate, b in [
+        (1e10, zeros.index_fill(0, torch.tensor(18), 1e-30)),
+        (1e-30, zeros.index_fill(0, torch.tensor(1), -INF)),
+        (1e30, torch.randn(24)),
+    ]:
+        assert_same(tg.linear_scan(gate, place(b, mesh, [S0, S0]), 0), loop(gate, b, 0))
+
+
+@check()
+def a_product_has_the_range_of_one_device(mesh):
+    for line, exclusive in [
+        ([2, 3, 0.5, 4, 2, 3, 1, NAN], True),
+        ([2, 0, 3, 0] + [1e300] * 4, False),
+        ([1e-300, 1e300, 1, 1e-300, 1e300, 1e300, 1e-300, 2], False),
+    ]:
+
+        def whole(x, exclusive=exclusive):
+            return tg.CumProd.apply(x, 0, exclusive=exclusive)
+
+        sharded = functools.partial(tg.cumprod, dim=0, exclusive=exclusive, keep_shards=True)
+        ours = agree(mesh, sharded, whole, [torch.tensor(line, dtype=torch.float64)], [everywhere(mesh, S0)])
+        assert not any(x.full_tensor().isnan().any() for x in ours)
+
+
+@check("cumsum", "cumprod", "logcumsumexp", meshes=("2x2",))
+def a_scan_keeps_its_order_across_shards(name, mesh):
+    weights = torch.rand(50, 40, dtype=torch.float64) ** 40 * (torch.rand(50, 40) < 0.5)
+    x = weights if name == "cumsum" else 1 + weights if name == "cumprod" else weights.log()
+    result = getattr(tg, name)(place(x, mesh, [S1, S1]), 1, keep_shards=True).full_tensor()
+    assert (result[:, 1:] == result[:, :-1])[weights[:, 1:] == 0].all()
+    assert name == "cumprod" or (result[:, 1:] >= result[:, :-1]).all()
 
 
 class Traffic(TorchDispatchMode):

@@ -192,7 +192,7 @@ def reached(launches):
         names |= {name, "wide" if constants["INDEX"].primitive_bitwidth == 64 else "narrow"}
         if name == "scan":
             whole = "rows" if constants["READS"][0].axis == scans.STEP else "columns"
-            names.add((whole, "chunks", "chunks", "look_back")[constants["PHASE"]])
+            names.add((whole, "chunks", "chunks", "look_back", "redo")[constants["PHASE"]])
         elif name == "merge" or (name == "ranking" and constants["SOURCE"] == 1):
             names.add("split")
         elif name == "norm":

@@ -167,6 +167,139 @@ def test_a_nan_reaches_what_it_does_in_the_loop(path, rig):
     assert_accurate(linear_scan(a, b, 1), loop(a.cpu().double(), b.cpu().double(), 1))
 
 
+def _line(length, fill, **at):
+    line = torch.full((length,), float(fill))
+    for place, value in at.items():
+        line[int(place[1:])] = value
+    return line
+
+
+_RANGES = {
+    "a small state grows": lambda: (_line(48, 1e3), _line(48, 0, _26=1e-30)),
+    "an infinite term decays": lambda: (_line(48, 1e-4), _line(48, 1, _1=-inf)),
+    "an overflow keeps its sign": lambda: (_line(48, 1e4), torch.randn(48)),
+    "an infinite gate": lambda: (_line(48, 0.5, _21=inf), torch.randn(48)),
+    "a state returns": lambda: (_line(48, 1, _14=1e-30, _15=1e-30, _16=1e30, _33=1e30), _line(48, 0, _0=1e30)),
+    "a fixed point": lambda: (_line(48, 33), _line(48, -32, _0=1)),
+}
+"""Gates and terms for which a tree of products leaves the range, or cancels, where the loop does not."""
+
+
+def assert_as_the_loop(a, b, dim, device, **options):
+    """The incoming gradient is the terms turned round, so that backward meets what forward does."""
+    found = []
+    for scan, where in ((linear_scan, device), (loop, "cpu")):
+        operands = [x.to(where, copy=True).requires_grad_() for x in (a, b)]
+        h = scan(*operands, dim, **{name: x.to(where) if torch.is_tensor(x) else x for name, x in options.items()})
+        found.append([x.cpu() for x in (h, *torch.autograd.grad(h, operands, b.flip(dim).to(where)))])
+    for actual, expected in zip(*found, strict=True):
+        known = ~expected.isnan()
+        torch.testing.assert_close(actual[known], expected[known], rtol=2e-4, atol=1e-37)
+
+
+@pytest.mark.parametrize(
+    "path, case",
+    [*zip(itertools.cycle(TILES), _RANGES), ("chunks", "a fixed point"), *itertools.product(["torch"], _RANGES)],
+    indirect=["path"],
+)
+def test_the_range_is_the_loops(path, case, rig):
+    assert_as_the_loop(*_RANGES[case](), 0, rig.device)
+
+
+@pytest.mark.parametrize("path, dim", [("serial", 0), ("chunks", 0), ("look_back", 1)], indirect=["path"])
+def test_only_the_doubtful_stretches_take_the_loops_way(path, dim, rig):
+    a, b, resets = torch.rand(40, 3) / 2 + 0.5, torch.rand(40, 3), torch.zeros(40, 3, dtype=torch.bool)
+    resets[[9, 28], 1] = resets[20, 2] = True
+    a[10:28, 1], b[10:, 1], b[27, 1] = 1e-6, 1, -inf
+    a, b, resets = (x.movedim(0, dim).contiguous() for x in (a, b, resets))
+    assert_as_the_loop(a, b, dim, rig.device, resets=resets, reverse=True, initial=torch.ones(3))
+
+
+@pytest.mark.parametrize("mode", ["auto", "never", "vmap"])
+def test_long_lines_that_grow_or_hold_an_infinity(mode, device):
+    def scan(gate, b):
+        if mode == "vmap":
+            return torch.func.vmap(lambda b: linear_scan(gate, b, 0))(b[None].to(device))[0].cpu()
+        # The interpreter would take a minute over so many single steps.
+        with tritongrad.routing(mode if device.type == "cuda" else "never"):
+            return linear_scan(gate, b.to(device), 0).cpu()
+
+    assert scan(1.1, _line(2000, 0, _1000=1e-10))[-1].item() == pytest.approx(2.245e31, rel=1e-3)
+    assert scan(0.5, _line(3000, 0, _1=-inf))[1:].tolist() == [-inf] * 2999
+
+
+@pytest.mark.parametrize(
+    "path, shape, dim, dtype, reverse",
+    [
+        ("general", (2, 9, 3), 1, torch.bfloat16, False),
+        ("general", (5,), 0, torch.float64, True),
+        ("serial", (2, 21), 1, torch.float16, True),
+        ("chunks", (19, 4), 0, torch.bfloat16, False),
+        ("look_back", (2, 40), 1, torch.float32, False),
+        ("torch", (2, 9, 3), -2, torch.bfloat16, True),
+    ],
+    indirect=["path"],
+    ids=str,
+)
+def test_the_last_state_and_its_gradient(path, shape, dim, dtype, reverse, rig):
+    real, end = torch.promote_types(dtype, torch.float32), 0 if reverse else -1
+    a, b = leaves(rig, dtype, shape, shape)
+    initial = torch.randn_like(b.select(dim, 0), dtype=real, requires_grad=True)
+    h, last = linear_scan(a, b, dim, initial=initial, reverse=reverse, return_last_state=True)
+    assert (h.dtype, last.dtype, last.shape) == (dtype, real, initial.shape)
+    exact = doubles((a, b, initial))
+    expected = loop(*exact[:2], dim, initial=exact[2], reverse=reverse)
+    assert_accurate(h, expected)
+    assert_accurate(last, expected.select(dim, end))
+    grads = torch.randn_like(h), torch.randn_like(last)
+    for used in (slice(0, 2), slice(1, 2)):
+        outputs, incoming = (expected, expected.select(dim, end))[used], [x.cpu().double() for x in grads[used]]
+        ours = torch.autograd.grad((h, last)[used], (a, b, initial), grads[used], retain_graph=True)
+        wanted = torch.autograd.grad(outputs, exact, incoming, retain_graph=True)
+        for actual, each, slack in zip(ours, wanted, (4096 if h.itemsize == 2 else 1, 1, 1), strict=True):
+            assert_accurate(actual, each, slack=slack)
+
+
+@on(["general", "torch"])
+def test_half_precision_in_pieces_equals_one_call(path, rig):
+    """bf16 cannot hold 400 + 0.6, so a state that was rounded between the calls would stall."""
+    steps = 1000 if rig.device.type == "cuda" else 8
+    first = torch.full((2,), 400.0 * (steps < 1000), device=rig.device, requires_grad=True)
+    b, module = (
+        torch.ones(2, steps, dtype=torch.bfloat16, device=rig.device),
+        tritongrad.nn.LinearScan(1, return_last_state=True),
+    )
+    state, pieces = first, []
+    for piece in b.split(1, 1):
+        h, state = module(0.999, piece, state)
+        pieces.append(h)
+    whole, last = tritongrad.LinearScan.apply(0.999, b, 1, first, return_last_state=True)
+    torch.testing.assert_close(torch.cat(pieces, 1), whole)
+    torch.testing.assert_close(*[(x, *torch.autograd.grad(x.sum(), first)) for x in (state, last)], rtol=1e-4, atol=0)
+    assert last[0].item() == pytest.approx(632.3 if steps == 1000 else 404.78, rel=1e-4)
+
+
+def test_the_last_state_of_no_steps_is_the_initial_one(device):
+    b, initial = torch.ones(3, 0, dtype=torch.float16, device=device), torch.randn(3, device=device)
+    assert torch.equal(linear_scan(0.5, b, 1, initial=initial, return_last_state=True)[1], initial)
+    assert linear_scan(0.5, b, 1, return_last_state=True)[1].tolist() == [0] * 3
+
+
+def test_the_last_state_under_compile_and_in_second_derivatives(rig):
+    def scan(a, b, initial):
+        return linear_scan(a, b, 1, initial=initial, return_last_state=True)
+
+    def step(scan):
+        h, last = scan(*operands)
+        return h, last, *torch.autograd.grad(h.sum() + last.square().sum(), operands)
+
+    operands = leaves(rig, torch.float64, (3,), (2, 4, 3), (2, 3))
+    compiled = step(torch.compile(scan, fullgraph=True, backend="aot_eager"))
+    assert rig.work
+    torch.testing.assert_close(compiled, step(scan))
+    assert torch.autograd.gradgradcheck(scan, operands, fast_mode=True)
+
+
 @pytest.mark.parametrize("gate", thinned([(2, 4), (4,)], 1), ids=str)
 def test_second_derivatives_run_the_kernels(gate, rig):
     operands = leaves(rig, torch.float64, gate, (2, 4), (2,))

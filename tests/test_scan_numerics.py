@@ -1,15 +1,21 @@
 """The order of running sums, and the range of products and log-sums, by the kernels and by the formulas."""
 
+import contextlib
 import itertools
 from fractions import Fraction
-from math import inf
+from math import inf, nan
 
 import pytest
 import torch
-from support import BACK, CUT, FEW, SERIAL, TUNED, assert_accurate, name_of, reached, thinned
+from records import loop
+from support import BACK, CUT, FEW, SERIAL, TUNED, assert_accurate, forget_plans, name_of, reached, thinned
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad
+from tritongrad._launch import compiler
+from tritongrad._scans import trees
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _SHORT_CHUNKS = {"max_tile": 64, "scan_serial_tiles": 1, "scan_programs": 12, "looks_back": False}
@@ -39,7 +45,8 @@ def _steps(name, x, dim, reverse=False):
     """How the result moves at each element but the first, and those elements."""
     result = getattr(tritongrad, name)(x, dim, reverse=reverse)
     result, x = (each.double().flip(dim) if reverse else each.double() for each in (result, x))
-    return result.diff(dim=dim), x.narrow(dim, 1, x.size(dim) - 1)
+    before, after, x = (each.narrow(dim, at, x.size(dim) - 1) for each, at in ((result, 0), (result, 1), (x, 1)))
+    return (after - before).masked_fill(after == before, 0), x
 
 
 @pytest.mark.parametrize("dtype, reverse", [(f32, False), (f64, True)], ids=name_of)
@@ -54,12 +61,43 @@ def test_cumsum_never_falls_and_stays_level_at_zeros(shape, dim, tiles, schedule
     assert schedule in reached(rig.work)
 
 
-@pytest.mark.xfail(strict=True, reason="only a plain sum is cheap enough to join in order")
 @pytest.mark.parametrize("name, neutral", [("logcumsumexp", -inf), ("cumprod", 1)])
 def test_other_scans_stay_level_at_neutral_elements(name, neutral, rig):
     x = torch.rand(16, 512, dtype=f64).add(0.5).masked_fill(torch.rand(16, 512) < 0.5, neutral)
     steps, terms = _steps(name, x.to(rig.device), 1)
     assert not steps[terms == neutral].any()
+    assert rig.work
+
+
+@pytest.mark.parametrize(
+    "shape, dim, tiles, schedule",
+    [
+        ((4, 2000), 1, {}, "rows"),
+        ((150, 3), 0, {**SERIAL, "max_tile": 64}, "columns"),
+        ((1, 300), 1, _SHORT_CHUNKS, "chunks"),
+        ((1, 300), 1, _SHORT_WINDOWS, "look_back"),
+        ((4, 2000), 1, {}, "torch"),
+        *_ORDERED[8:],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name, dtype, neutral", [("logcumsumexp", f32, -inf), ("cumprod", f64, 1)], ids=name_of)
+def test_other_scans_keep_their_order_on_each_schedule(name, dtype, neutral, shape, dim, tiles, schedule, rig, tune):
+    """Many terms are too small to move a log-sum, and some stretches are neutral from end to end."""
+    tune(**tiles)
+    weights = _weights(shape, f32).double()
+    x = weights.log() if name == "logcumsumexp" else 1 + weights * torch.randn(shape) / 100
+    x, resets = x.to(rig.device, dtype), torch.rand(shape, device=rig.device) < 2 / shape[dim]
+    for exclusive, options in [(False, {}), (True, {"resets": resets})][schedule == "torch" :]:
+        with tritongrad.routing("never" if schedule == "torch" else "always"):
+            result = getattr(tritongrad, name)(x, dim, exclusive=exclusive, **options)
+        before, after, terms = (
+            each.narrow(dim, at, shape[dim] - 1) for each, at in ((result, 0), (result, 1), (x, 1 - exclusive))
+        )
+        within = ~resets.narrow(dim, 1, shape[dim] - 1) | (not exclusive)
+        assert (after == before)[within & (terms == neutral)].all()
+        assert name == "cumprod" or (after >= before)[within].all()
+    assert schedule in reached(rig.work) or (schedule == "torch" and not rig.work)
 
 
 @pytest.mark.parametrize("wild", [inf, -inf, torch.nan])
@@ -117,10 +155,10 @@ def test_logcumsumexp_gives_an_infinite_element_the_whole_gradient(derive):
     assert grad.tolist() == [1, 3, 0, 0]
 
 
-@pytest.mark.xfail(strict=True, reason="a share underflows before the incoming gradient scales it")
-def test_logcumsumexp_scales_a_tiny_share_by_a_huge_gradient(rig):
-    x = torch.tensor([0.0, 110], device=rig.device, requires_grad=True)
-    (grad,) = torch.autograd.grad(tritongrad.logcumsumexp(x, 0), x, x.new_tensor([0, 1e30]))
+@pytest.mark.parametrize("line", [[0.0, 110], [110.0, 0], [0.0, 30, 60, 90, 120]], ids=str)
+def test_logcumsumexp_scales_a_tiny_share_by_a_huge_gradient(line, derive):
+    x = torch.tensor(line)
+    _, grad = derive("logcumsumexp", x, (torch.arange(len(x)) == len(x) - 1) * 1e30)
     assert_accurate(grad, x.double().softmax(0) * 1e30, scale=0, slack=8)
 
 
@@ -157,17 +195,13 @@ def test_two_zeros_absorb_an_inf_or_nan(line, incoming, gradient, derive):
     assert grad[:4].tolist() == gradient[:4]
 
 
-_NARROW_RESULT = pytest.mark.xfail(strict=True, reason="backward reads the result: a wider one is a third more traffic")
-_NARROW_STATE = pytest.mark.xfail(strict=True, reason="only fp64 input pays for a separate exponent")
-
-
 @pytest.mark.parametrize(
     "line",
     [
-        pytest.param([1e-30, 1e-30, 1e30, 1e30, 1e30], id="underflow", marks=_NARROW_RESULT),
-        pytest.param([1e30, 1e30, 1e-30, 1e-30, 1e-30], id="overflow", marks=_NARROW_RESULT),
+        pytest.param([1e-30, 1e-30, 1e30, 1e30, 1e30], id="underflow"),
+        pytest.param([1e30, 1e30, 1e-30, 1e-30, 1e-30], id="overflow"),
         # Long enough to leave fp64 however a scan groups the factors. With a dozen of each, some groupings stay inside.
-        pytest.param([0] + [1e-30] * 200 + [1e30] * 200, id="behind a zero", marks=_NARROW_STATE),
+        pytest.param([0] + [1e-30] * 200 + [1e30] * 200, id="behind a zero"),
     ],
 )
 def test_the_gradient_of_cumprod_where_a_product_left_the_range(line, rig):
@@ -207,3 +241,153 @@ def test_the_second_derivative_of_cumprod_at_zeros(line, rig):
     ):
         torch.testing.assert_close(derivative(lambda x: tritongrad.cumprod(x, 0)), derivative(by_definition))
     assert rig.work
+
+
+_HALVES = [2.0**-16] * 10 + [2.0**16] * 10
+"""Its product passes below fp32's range and comes back."""
+
+
+@pytest.mark.parametrize("line", [_HALVES, _HALVES[::-1], [0, *_HALVES], [3, *_HALVES, 0, 5]], ids=list("abcd"))
+def test_the_gradient_of_cumprod_where_a_prefix_left_fp32(line, derive):
+    last = [0] * (len(line) - 1) + [1]
+    for found, expected in zip(
+        derive("cumprod", torch.tensor(line), torch.tensor(last)), _exactly(line, last), strict=True
+    ):
+        assert_accurate(found, expected, scale=0)
+
+
+@pytest.mark.parametrize(
+    "tiles, dim, dtype", [(SERIAL, 0, bf16), (CUT, 0, f64), (BACK, 1, f32)], ids=["tiles", "chunks", "look back"]
+)
+def test_the_range_of_a_packed_exclusive_cumprod(tiles, dim, dtype, rig, tune):
+    """Each of two lines has one stretch that leaves the range, and NaN where no result takes an element."""
+    tune(**tiles)
+    factor = 2.0 ** (-600 if dtype == f64 else -100)
+    wild, tame = [factor, factor, 1 / factor, 1 / factor, 3], [2, 0.5, 0, 4] * 3
+    x, resets, incoming, expected = [], [], [], []
+    for stretch in (wild, tame, tame, wild):
+        last = [0] * (len(stretch) - 1) + [1]
+        x, resets, incoming = [*x, *stretch, nan], [*resets, True, *[False] * len(stretch)], [*incoming, 0, *last]
+        expected += [*_exactly(stretch, last)[1].tolist(), 0]
+    x, resets, incoming, expected = (
+        torch.tensor(each, dtype=kind, device=rig.device).view(2, -1).flip(1).movedim(1, dim).contiguous()
+        for each, kind in [(x, dtype), (resets, torch.bool), (incoming, dtype), (expected, f64)]
+    )
+    result = tritongrad.cumprod(x.requires_grad_(), dim, exclusive=True, resets=resets, reverse=True)
+    assert_accurate(torch.autograd.grad(result, x, incoming)[0], expected, scale=0)
+    assert rig.work
+
+
+class _WithoutFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **kwargs or {})
+        assert not any(torch.is_tensor(x) and x.dtype in (f64, torch.complex128) for x in tree_leaves(results)), func
+        return results
+
+
+@pytest.fixture(params=["eager", "vjp", "no float64"])
+def by_torch(request, monkeypatch):
+    """`by_torch(scan, x, incoming)` gives the values and the gradient, on a CPU that has no kernels."""
+    monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
+    monkeypatch.setattr(trees, "has_float64", lambda x: request.param != "no float64")
+    forget_plans()
+
+    def run(scan, x, incoming):
+        incoming = incoming.to(x)
+        with _WithoutFloat64() if request.param == "no float64" else contextlib.nullcontext():
+            if request.param != "eager":
+                result, pull = torch.func.vjp(scan, x)
+                return result, pull(incoming)[0]
+            result = scan(x.requires_grad_())
+            return result, torch.autograd.grad(result, x, incoming)[0]
+
+    yield run
+    forget_plans()
+
+
+@pytest.mark.parametrize("resets", [None, torch.tensor(False)], ids=["plain", "packed"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        [0.5] * 160 + [2.0] * 160,
+        [2.0] * 160 + [0.5] * 160,
+        [0] + [2.0**-100] * 20 + [2.0**100] * 20,
+        [2, 0, 0] + [20.0] * 400,
+        [0.5, 3, 0, 0.25] + [2.0**-100] * 20,
+    ],
+    ids=["down", "up", "behind a zero", "behind two zeros", "underflow"],
+)
+def test_the_range_of_cumprod_in_torch_ops(line, resets, by_torch):
+    last = [0] * (len(line) - 1) + [1]
+    found = by_torch(lambda x: tritongrad.cumprod(x, 0, resets=resets), torch.tensor(line), torch.tensor(last))
+    for each, expected in zip(found, _exactly(line, last), strict=True):
+        assert_accurate(each, expected, scale=0, slack=8)
+
+
+@pytest.mark.parametrize("by_torch", ["eager"], indirect=True)
+@pytest.mark.parametrize(
+    "factor, dtype", [(2.0**-100, f32), (2.0**100, f32), (2.0**-600, f64), (2.0**600, f64)], ids=str
+)
+def test_the_gradient_of_a_product_that_is_out_of_range(factor, dtype, by_torch):
+    x = torch.full((2,), factor, dtype=dtype)
+    assert by_torch(lambda x: tritongrad.cumprod(x, 0), x, torch.tensor([0, 1]))[1].tolist() == [factor] * 2
+
+
+def test_logcumsumexp_in_torch_ops(by_torch):
+    def scan(x):
+        return tritongrad.logcumsumexp(x, 0, resets=torch.tensor(False))
+
+    assert by_torch(scan, torch.tensor([0, 1, nan, 2]), torch.ones(4))[1].isnan().all()
+    assert by_torch(scan, torch.tensor([0, inf, 2, 3]), torch.ones(4))[1].tolist() == [1, 3, 0, 0]
+    assert_accurate(by_torch(scan, torch.full((4,), 1e8), torch.arange(4) == 3)[1], torch.full((4,), 0.25, dtype=f64))
+    x = torch.tensor([0.0, 110])
+    assert_accurate(
+        by_torch(scan, x, torch.tensor([0, 1e30]))[1], x.double().softmax(0).detach() * 1e30, scale=0, slack=8
+    )
+
+
+def test_the_range_of_linear_scan_in_torch_ops(by_torch):
+    b, last = torch.zeros(2000).index_fill(0, torch.tensor(1000), 1e-10), (torch.arange(2000) == 1999) * 1e-10
+    found = by_torch(lambda b: tritongrad.linear_scan(1.1, b, 0), b, last)
+    gate = torch.tensor(1.1).item()
+    for each, expected in zip(
+        found, (loop(gate, b.double(), 0), loop(gate, last.double(), 0, reverse=True)), strict=True
+    ):
+        assert_accurate(each, expected, scale=0, slack=16)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp", "cummax"])
+def test_packed_scans_and_their_second_derivatives_need_no_float64(name, rig, monkeypatch):
+    """The formulas, which serve `create_graph`, are what a checkpoint runs on such a device too."""
+    x, resets = torch.rand(2, 9, device=rig.device).requires_grad_(), torch.rand(9, device=rig.device) < 0.3
+
+    def derivatives(mode):
+        with tritongrad.routing(mode):
+            result = getattr(tritongrad, name)(x, 1, resets=resets)[0]
+        with _WithoutFloat64() if narrow else contextlib.nullcontext():
+            (grad,) = torch.autograd.grad(result.square().sum(), x, create_graph=True)
+            return result, grad, torch.autograd.grad(grad.square().sum(), x)[0]
+
+    narrow = False
+    expected = derivatives("never")
+    narrow = True
+    monkeypatch.setattr(trees, "has_float64", lambda x: False)
+    for mode in ("always", "never"):
+        torch.testing.assert_close(derivatives(mode), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_where_torchs_own_is_wrong(device):
+    x, along = torch.tensor([[0.0, 0, 900], [1, 3, 5]], device=device)
+    assert torch.func.jvp(lambda x: tritongrad.logcumsumexp(x, 0), (x,), (along,))[1].tolist() == [1, 2, 5]
+    with torch.autograd.forward_ad.dual_level():
+        dual = tritongrad.logcumsumexp(torch.autograd.forward_ad.make_dual(x, along), 0)
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent.tolist() == [1, 2, 5]
+
+    for line in ([2.0, 0, 3, 4], [0.0, 2, 0, 1], [1.0, 1, 2, 1]):
+        x = torch.tensor(line, device=device)
+        expected = torch.func.jacrev(
+            torch.func.jacrev(lambda x: torch.stack(list(itertools.accumulate(x, torch.mul))))
+        )(x)
+        for outer, inner in itertools.product([torch.func.jacfwd, torch.func.jacrev], repeat=2):
+            torch.testing.assert_close(outer(inner(lambda x: tritongrad.cumprod(x, 0)))(x), expected)

@@ -110,7 +110,7 @@ def test_a_new_length_is_not_judged_or_tiled_again(op, planned, device, monkeypa
 def test_calls_with_one_outline_get_one_verdict(op, device):
     rng, function, seen = random.Random(0), op.function, {}
     rest = {"dist": (2, None, False), "cdist": (2, "use_mm_for_euclid_dist_if_necessary", False), "pdist": (2, False)}
-    rest |= {"linear_scan": (None, None, -1, False), "knn": (None, None, 2, 2.0, False)}
+    rest |= {"linear_scan": (None, None, -1, False, False), "knn": (None, None, 2, 2.0, False)}
     scan = (None, -1, False, True, False) if hasattr(function, "largest") else (None, -1, None, False, False, False)
     rest = rest.get(function.op_name, scan)
     one = torch.ones((), device=device)

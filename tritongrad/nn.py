@@ -247,12 +247,12 @@ class LogCumSumExp(_Stateless):
 class LinearScan(_Stateless):
     """`tritongrad.linear_scan` with fixed arguments."""
 
-    def __init__(self, dim: int, *, reverse: bool = False) -> None:
-        super().__init__(dim=dim, reverse=reverse)
+    def __init__(self, dim: int, *, reverse: bool = False, return_last_state: bool = False) -> None:
+        super().__init__(dim=dim, reverse=reverse, return_last_state=return_last_state)
 
     def forward(
         self, a: Tensor | complex, b: Tensor, initial: Tensor | complex | None = None, resets: Tensor | None = None
-    ) -> Tensor:
+    ) -> Any:
         return linear.linear_scan(a, b, initial=initial, resets=resets, **self._keywords())
 
 

@@ -210,18 +210,3 @@ def log1p(x: tl.tensor) -> tl.tensor:
     rounded = 1 + x
     # What the sum rounded away is so small that its slope needs few digits, which saves a division in fp64.
     return tl.log(rounded) + (x - (rounded - 1)) * (1 / rounded.to(tl.float32)).to(x.dtype)
-
-
-@triton.jit
-def small_expm1(x: tl.tensor) -> tl.tensor:
-    """exp(x) - 1 for |x| <= 1/4, by its series."""
-    TERMS: tl.constexpr = 12 if x.dtype == tl.float64 else 6
-    series = tl.full(x.shape, _inverse_factorial(TERMS), x.dtype)
-    for term in tl.static_range(TERMS - 1, 0, -1):
-        series = series * x + tl.full(x.shape, _inverse_factorial(term), x.dtype)
-    return series * x
-
-
-@triton.constexpr_function
-def _inverse_factorial(n: int) -> float:
-    return 1 / (1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800, 479001600)[n]

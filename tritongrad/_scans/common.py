@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritongrad._launch.compiler import kernel_obstacle
 from tritongrad._launch.layout import broadcasts
-from tritongrad._routing import checks
+from tritongrad._routing import checks, private
 from tritongrad._routing.arguments import is_dim
 from tritongrad._scans.trees import Axis
 
@@ -49,6 +49,30 @@ def checked_axis(
     if fault := fault_in_resets(torch_op.__name__, resets, x.shape, x.device):
         raise fault
     return Axis(wrap_dim(dim, x), reverse, None if resets is None else resets.expand(x.shape)), sample
+
+
+def is_transformed(x: Tensor) -> bool:
+    """Whether torch.func or forward-mode AD follows `x`."""
+    if not (private.can_route() and private.transform()):
+        return False
+    return torch.compiler.is_dynamo_compiling() or not private.is_plain(x) or private.has_tangent(x)
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether `x` has values, and nothing is tracing what is done with them.
+
+    Under saved-tensor hooks a dispatch mode does not count, since a checkpoint's other pass may run without it.
+    """
+    if torch.compiler.is_compiling() or not private.can_route() or private.jit_tracing():
+        return False
+    memory = torch.func.debug_unwrap(x)
+    plain = type(memory) in private.PLAIN_TYPES and private.is_plain(memory) and not x.is_meta
+    return plain and x.numel() > 0 and (not private.in_dispatch_mode() or bool(private.saved_tensor_hooks()))
+
+
+def anywhere(mask: Tensor) -> bool:
+    """Whether any of an eager CPU tensor is set. Under vmap, that is in any sample."""
+    return bool(torch.func.debug_unwrap(mask).any())
 
 
 def result_of(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """cumsum, cumprod and logcumsumexp. Their plans import the kernels, and so Triton, on first use."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._launch.layout import PLANS, broadcasts
-from tritongrad._routing import calls, checks
+from tritongrad._routing import calls, checks, modes, private
 from tritongrad._routing.arguments import numpy_keywords
 from tritongrad._routing.checks import FLOATS, precise
 from tritongrad._routing.compiled import kept_in_graphs
@@ -16,7 +17,16 @@ from tritongrad._routing.function import Function
 from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
 from tritongrad._scans import formulas, trees
-from tritongrad._scans.common import checked_axis, choose_scan, dtypes_of, result_of, widest, wrap_dim
+from tritongrad._scans.common import (
+    checked_axis,
+    choose_scan,
+    dtypes_of,
+    is_eager,
+    is_transformed,
+    result_of,
+    widest,
+    wrap_dim,
+)
 from tritongrad._scans.trees import Axis
 
 if TYPE_CHECKING:
@@ -31,7 +41,7 @@ class Cumulative(Function):
 
     operands, optional, saves, one_shape = 2, 1, True, True
     torch_op: ClassVar[Callable[..., Tensor]]
-    monoid: ClassVar[trees.Monoid]
+    identity: ClassVar[float]
     by_tree: ClassVar[Callable[..., Tensor]]
     """(x, axis): the inclusive scan in differentiable torch ops, in 64 bits."""
     operators: ClassVar[Callable[[], tuple[Any, Any]]]
@@ -65,18 +75,24 @@ class Cumulative(Function):
     def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
         return resets
 
+    @staticmethod
+    def mistrusts_torch(x: Tensor) -> bool:
+        """Whether torch's own op may give wrong derivatives of `x`."""
+        return False
+
     @classmethod
     def reference(
         cls, x: Tensor, resets: Any, dim: int, dtype: Any, reverse: bool, exclusive: bool, shard: bool
     ) -> Tensor:
         options = {} if dtype is None else {"dtype": dtype}
-        if resets is not None or exclusive or shard:
+        doubtful = isinstance(x, Tensor) and cls.mistrusts_torch(x)
+        if resets is not None or exclusive or shard or doubtful:
             axis, sample = checked_axis(cls.torch_op, x, resets, dim, reverse, **options)
             x = x.to(sample.dtype)
             # An exclusive scan is the inclusive one of the elements one step before.
-            x = axis.earlier(x, *cls.monoid.identity) if exclusive else x
+            x = axis.earlier(x, cls.identity) if exclusive else x
             # torch's logcumsumexp has derivatives of NaN behind a leading -inf, and at the zeros of an empty shard.
-            if resets is not None or cls is LogCumSumExp:
+            if resets is not None or doubtful or cls is LogCumSumExp:
                 return result_of(cls.by_tree(x, axis), sample.dtype)
         if reverse:
             return cls.torch_op(x.flip(dim), dim, **options).flip(dim).contiguous()
@@ -183,7 +199,7 @@ def _as_inclusive(settings: Cumulative.Settings, axis: Axis, grad: Tensor, *read
 class CumSum(Cumulative):
     """The running sum along a dim, in the order of a serial sum. It is its own gradient, and saves only any resets."""
 
-    op_name, torch_op, monoid = "cumsum", torch.cumsum, trees.SUM
+    op_name, torch_op, identity = "cumsum", torch.cumsum, 0
 
     @staticmethod
     def apply(
@@ -229,7 +245,7 @@ class CumSum(Cumulative):
 class CumProd(Cumulative):
     """The running product along a dim. It saves the input and the unrounded result, and never divides by either."""
 
-    op_name, torch_op, monoid, by_tree = "cumprod", torch.cumprod, trees.PRODUCT, staticmethod(formulas.products)
+    op_name, torch_op, identity = "cumprod", torch.cumprod, 1
 
     @staticmethod
     def apply(
@@ -242,6 +258,21 @@ class CumProd(Cumulative):
         keep_shards: bool = False,
     ) -> Tensor:
         return route(CumProd, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)), True)
+
+    @staticmethod
+    def mistrusts_torch(x: Tensor) -> bool:
+        if is_transformed(x):
+            return x.is_floating_point() or x.is_complex()
+        # A checkpoint must save the same tensors in both passes, under whichever routing they run.
+        eager = x.is_floating_point() and checks.needs_grad(x) and is_eager(x)
+        return eager and (modes.current.mode != "never" or bool(private.saved_tensor_hooks()))
+
+    @staticmethod
+    def by_tree(x: Tensor, axis: Axis) -> Tensor:
+        if not (x.is_floating_point() and is_eager(x)) or is_transformed(x):
+            return formulas.products(x, axis)
+        result = formulas.quick_products(x, axis) if x.is_cpu else None
+        return formulas.Products.apply(x, axis.resets, axis.dim, axis.reverse) if result is None else result
 
     @staticmethod
     def operators() -> tuple[Any, Any]:
@@ -275,11 +306,11 @@ class CumProd(Cumulative):
 class LogCumSumExp(Cumulative):
     """The log of the running sum of exponentials along a dim.
 
-    It saves the log of each element's share of the sum so far, and the input, which only a second derivative needs.
+    It saves each element's log-odds against those before it, and the input, which only a second derivative needs.
     """
 
     op_name, torch_op, autocasts, backward_reads = "logcumsumexp", torch.logcumsumexp, False, -1
-    monoid, by_tree = trees.LOG_SUM, staticmethod(formulas.log_sums)
+    identity, by_tree, mistrusts_torch = -math.inf, staticmethod(formulas.log_sums), staticmethod(is_transformed)
 
     @staticmethod
     def apply(
@@ -310,13 +341,13 @@ class LogCumSumExp(Cumulative):
     def by_torch(cls, settings: Cumulative.Settings, x: Tensor, resets: Tensor | None = None) -> tuple[Tensor, ...]:
         x, axis = x.to(precise(settings.dtype)), Axis(settings.dim, settings.reverse, resets)
         result = cls.reference(x, resets, settings.dim, None, settings.reverse, settings.exclusive, False)
-        return result.to(settings.dtype), formulas.log_shares(x, axis).to(x.dtype)
+        return result.to(settings.dtype), formulas.log_odds(x, axis).to(x.dtype)
 
     @staticmethod
-    def gradient(settings: Cumulative.Settings, grad: Tensor, log_shares: Tensor, *others: Tensor) -> Tensor:
+    def gradient(settings: Cumulative.Settings, grad: Tensor, log_odds: Tensor, *others: Tensor) -> Tensor:
         axis, inputs = settings.axis(*others[: settings.packed]), others[settings.packed :]
-        grad, read = _as_inclusive(settings, axis, grad, inputs[0] if inputs else log_shares)
-        return (formulas.log_sum_gradient if inputs else formulas.gradient_from_log_shares)(grad, read, axis)
+        grad, read = _as_inclusive(settings, axis, grad, inputs[0] if inputs else log_odds)
+        return formulas.gradient_from_log_odds(grad, formulas.log_odds(read, axis) if inputs else read, axis)
 
 
 def _into(out: Tensor, function: type[Cumulative], x: Tensor, dim: int, dtype: Any, *ours: Any) -> Tensor:

@@ -1,156 +1,152 @@
-"""The gradients of cumsum, cumprod and logcumsumexp in differentiable torch ops, and what their kernels save.
+"""cumsum, cumprod and logcumsumexp in differentiable torch ops: their results, gradients and what their kernels save.
 
-They serve double backward and incoming gradients that a kernel cannot read. torch's own formulas would not do: they
-read zeros on the host, and give NaN behind a masked prefix. Gradients come in fp32 or better. The
-private functions serve lines without resets, take the scan's dim last, and run first to last.
+They serve torch.func, double backward and incoming gradients that a kernel cannot read. torch's own formulas would not
+do: they read zeros on the host, divide by a product that has underflowed, and give NaN behind a masked prefix. All
+here works in 64 bits where the device has them.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import logsigmoid
 
 from tritongrad._routing.checks import precise
 from tritongrad._scans import trees
-from tritongrad._scans.trees import Axis
+from tritongrad._scans.exponents import largest_exponent, rise, scaled, split
+from tritongrad._scans.trees import Axis, Monoid, Words, widened
 
 
-def _reaches(x: Tensor) -> Iterator[int]:
-    """The distances by which a scan of `x` doubles its stretches."""
-    reach = 1
-    while reach < x.shape[-1]:
-        yield reach
-        reach *= 2
-
-
-def _earlier(x: Tensor, reach: int, first: float = 0) -> Tensor:
-    return pad(x[..., :-reach], (reach, 0), value=first)
-
-
-def _scaled(x: Tensor, exponent: Tensor) -> Tensor:
-    """x * 2**exponent in fp64, by factors that are finite."""
-    exponent = exponent.clamp(-2046, 2046)
-    half = (exponent / 2).floor()
-    return x * half.exp2() * (exponent - half).exp2()
-
-
-def _times(a: Tensor, b: Tensor) -> Tensor:
+def times(a: Tensor, b: Tensor) -> Tensor:
     """a * b, where a zero absorbs an inf or NaN, as in the kernel."""
     return torch.where((b == 0) & ~a.isfinite(), 0, a) * torch.where((a == 0) & ~b.isfinite(), 0, b)
 
 
-def _levels(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The exponent of each product of the nonzero elements so far, and each element's step in it. Both are constants.
-
-    Stretches of a product overflow where its prefixes do not, and behind a zero. Without their steps, they stay near 1.
-    """
-    levels = x.detach().abs().log2().nan_to_num(0, 0, 0).cumsum(-1).round()
-    return levels, pad(levels, (1, 0)).diff()
-
-
-def _products(x: Tensor) -> Tensor:
-    levels, steps = _levels(x)
-    return _scaled(_scaled(x, -steps).cumprod(-1), levels)
-
-
-def _cumprod(grad: Tensor, x: Tensor) -> Tensor:
-    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
-    levels, steps = _levels(x)
-    gain = _scaled(x, -steps)
-    prefix, gain, total, level = _earlier(gain, 1, first=1), gain[..., 1:], grad, levels
-    for reach in _reaches(x):
-        prefix = _times(prefix, _earlier(prefix, reach, first=1))
-        later, later_level = pad(_times(gain, total[..., reach:]), (0, reach)), pad(level[..., reach:], (0, reach))
-        # A zero must not set the level, but it keeps its own: the second derivative needs its factor.
-        top = torch.where(later == 0, level, torch.where(total == 0, later_level, torch.maximum(level, later_level)))
-        total = total * (level - top).clamp(max=1000).exp2() + later * (later_level - top).clamp(max=1000).exp2()
-        gain, level = _times(gain[..., :-reach], gain[..., reach:]), top
-    return _scaled(_times(prefix, total), level - steps)
-
-
-def _discount(low: Tensor, high: Tensor) -> Tensor:
-    return (low - high).masked_fill(low == high, 0).exp()  # equal infinities have no difference
-
-
-def _discounted_sums(term: Tensor, level: Tensor) -> Tensor:
-    """The sum over j <= i of term[j] * exp(level[j] - level[i]), for constant levels that never fall."""
-    for reach in _reaches(term):
-        term = term + pad(term[..., :-reach] * _discount(level[..., :-reach], level[..., reach:]), (reach, 0))
-    return term
-
-
-def _exponentials(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The running peak, each exp(x - peak), and the running sum on the same scale. Nothing is rounded at x's size."""
-    peak = x.detach().cummax(-1).values
-    own = (x - peak.masked_fill(peak == -math.inf, 0)).masked_fill(x == math.inf, 0).exp()
-    return peak, own, _discounted_sums(own, peak)
-
-
-def _logcumsumexp(grad: Tensor, x: Tensor) -> Tensor:
-    peak, own, total = _exponentials(x)
-    return own * _discounted_sums((grad / total.masked_fill(total == 0, 1)).flip(-1), -peak.flip(-1)).flip(-1)
-
-
-def _log_shares(x: Tensor) -> Tensor:
-    peak, _, total = _exponentials(x)
-    # For a new peak the total is 1 plus the earlier terms, and the sum would round those away.
-    earlier = _earlier(total, 1) * _discount(_earlier(peak, 1, first=-math.inf), peak)
-    return torch.where(x == peak, -earlier.log1p(), x - peak - total.log()).masked_fill(x == -math.inf, -math.inf)
-
-
-def _along(formula: Callable[..., Tensor], dtype: torch.dtype, axis: Axis, *tensors: Tensor) -> Tensor:
-    dim, reverse = axis.dim, axis.reverse
-    lines = [torch.atleast_1d(each).to(dtype).transpose(dim, -1) for each in tensors]
-    result = formula(*(line.flip(-1) for line in lines)).flip(-1) if reverse else formula(*lines)
-    return result.transpose(dim, -1).reshape(tensors[-1].shape).contiguous()
+def with_values(result: Tensor, values: Tensor) -> Tensor:
+    """`values`, which are a rounding away from `result`, with its derivatives."""
+    return torch.where(result.isfinite(), values + (result - result.detach()), result)
 
 
 def sum_gradient(grad: Tensor, axis: Axis) -> Tensor:
     if axis.resets is not None:
-        return axis.backwards().scan(trees.SUM, trees.widened(grad))[0]
+        return axis.backwards().scan(trees.SUM, widened(grad))[0]
     grad = grad.to(precise(grad.dtype))
     return grad.cumsum(axis.dim) if axis.reverse else grad.flip(axis.dim).cumsum(axis.dim).flip(axis.dim)
 
 
-def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
-    if axis.resets is None:
-        return _along(_cumprod, torch.float64, axis, grad, x)
-    x, back = x.double(), axis.backwards()
-    (before,) = axis.scan(trees.PRODUCT, axis.earlier(x, 1))
-    return _times(before, back.scan(trees.AFFINE, back.earlier(x, 0), grad.double())[1])
-
-
-def log_sum_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
-    if axis.resets is None:
-        return _along(_logcumsumexp, precise(grad.dtype), axis, grad, x)
-    return gradient_from_log_shares(grad, log_shares(x, axis), axis)
-
-
 def products(x: Tensor, axis: Axis) -> Tensor:
-    """cumprod in fp64, with the range of the kernel. torch's own gives NaN where a stretch overflows behind a zero."""
-    if axis.resets is None and x.is_floating_point():
-        return _along(_products, torch.float64, axis, x)
-    (result,) = axis.scan(trees.PRODUCT, trees.widened(x))
-    # A zero absorbs an overflow, but not an inf that was given.
-    return result.masked_fill((result == 0) & axis.any_so_far(x.isinf()), math.nan) if x.is_floating_point() else result
+    """cumprod. A product may leave the range and return, and its derivatives of any order do so with it."""
+    x = widened(x)
+    if not (x.is_floating_point() or x.is_complex()):
+        return axis.scan(trees.PRODUCT, x)[0]
+    zero = x == 0
+    others = scaled(*axis.scan(trees.SCALED_PRODUCT, *split(x.masked_fill(zero, 1), axis.dim)))
+    zeros, count = axis.scan(trees.SCALED_PRODUCT, x.masked_fill(~zero, 1), zero.long())
+    # A zero absorbs an overflow, but not an inf that was given. Behind two zeros even the sum of the gradients has to
+    # stay finite, since it is multiplied by one of them.
+    top = 2.0 ** largest_exponent(x)
+    limit = torch.where(count > 1, torch.full_like(x.real, top / 2**32), top)
+    capped = torch.where((others.abs() > limit) & ~axis.any_so_far(x.isinf()), others.detach().sgn() * limit, others)
+    return _level_at_ones(torch.where(count > 0, capped * zeros, others), x, axis)
+
+
+def _level_at_ones(result: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    return with_values(result, axis.scan(trees.LATEST, result.detach().masked_fill(x == 1, 1), x != 1)[0])
+
+
+def _torch_products(x: Tensor, axis: Axis) -> Tensor:
+    return x.flip(axis.dim).cumprod(axis.dim).flip(axis.dim) if axis.reverse else x.cumprod(axis.dim)
+
+
+def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
+    """cumprod of a CPU tensor with no exponents, which is many times quicker, or None if its gradient needs them.
+
+    torch's gradient sums the results and divides by the factors, so the results have to keep their digits.
+    """
+    if axis.resets is None:
+        result = _torch_products(x, axis)
+        least, most = result.detach().abs().aminmax()
+        if 2.0 ** -(bound := largest_exponent(x) // 4) <= least.item() and most.item() <= 2.0**bound:
+            return result
+    # What underflows in fp64 does not matter, unless growth or the division by a tiny factor makes up for it.
+    wide, sizes = widened(x), x.detach().abs()
+    regained = rise(x, axis.dim, axis.reverse) - sizes.masked_fill(sizes == 0, 1).amin().log2()
+    if not (regained < (600 if wide.itemsize > x.itemsize else 100) and wide.dtype == torch.float64):
+        return None
+    if axis.resets is None:
+        return _torch_products(wide, axis)
+    return _level_at_ones(axis.scan(trees.PRODUCT, wide)[0], x, axis)
+
+
+def _add_scaled(earlier: Words, later: Words) -> Words:
+    """`trees.AFFINE` for gains near 1, where each value has an exponent of its own."""
+    (gain, total, level), (later_gain, own, own_level) = earlier, later
+    total, most = times(later_gain, total), largest_exponent(own) - 24
+    # A zero must not set the level, but it keeps its own: the second derivative needs its factor.
+    top = torch.where(total == 0, own_level, torch.where(own == 0, level, torch.maximum(level, own_level)))
+    both = scaled(total, (level - top).clamp(max=most)) + scaled(own, (own_level - top).clamp(max=most))
+    return times(gain, later_gain), both, top
+
+
+def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
+    (factors, steps), back = split(widened(x), axis.dim), axis.backwards()
+    absorbing = Monoid(lambda earlier, later: (times(earlier[0], later[0]), earlier[1] + later[1]), (1, 0))
+    prefix, levels = axis.scan(absorbing, factors, steps)
+    _, total, level = back.scan(Monoid(_add_scaled, (1, 0, 0)), back.earlier(factors, 0), widened(grad), levels)
+    return scaled(times(axis.earlier(prefix, 1), total), level - steps)
+
+
+class Products(torch.autograd.Function):
+    """`products` with `product_gradient`, which is right even for a result that is out of range."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, resets: Tensor | None, dim: int, reverse: bool) -> Tensor:
+        return products(x, Axis(dim, reverse, resets))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.direction = inputs[2:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (x, resets), (dim, reverse) = ctx.saved_tensors, ctx.direction
+        return product_gradient(grad, x, Axis(dim, reverse, resets)), None, None, None
+
+
+def _peaks(x: Tensor, axis: Axis) -> Words:
+    """The running peak, and how far the log-sum is above it. Nothing is rounded at the size of x."""
+    peak, rest = axis.scan(trees.LOG_SUM, x.masked_fill(x == -math.inf, -math.inf), torch.zeros_like(x))
+    return peak, rest.log1p()
 
 
 def log_sums(x: Tensor, axis: Axis) -> Tensor:
-    """logcumsumexp in fp64."""
-    x = trees.widened(x)
-    return axis.scan(trees.LOG_SUM, x.masked_fill(x == -math.inf, -math.inf))[0]  # which gets no gradient
+    """logcumsumexp."""
+    x = widened(x)
+    peak, above = _peaks(x, axis)
+    if x.is_complex():
+        return peak.real + (above + 1j * peak.imag).exp().log()  # on the principal branch
+    result = peak + above
+    return with_values(result, axis.scan(trees.MAX, result.detach().masked_fill(x == -math.inf, -math.inf))[0])
 
 
-def log_shares(x: Tensor, axis: Axis) -> Tensor:
-    """What logcumsumexp keeps for backward: each element minus the unrounded result at its position."""
-    if axis.resets is None:
-        return _along(_log_shares, precise(x.dtype), axis, x)
-    return (x - log_sums(x, axis)).masked_fill(x == math.inf, 0).masked_fill(x == -math.inf, -math.inf)
+def log_odds(x: Tensor, axis: Axis) -> Tensor:
+    """What logcumsumexp keeps for backward: each element minus the unrounded log-sum before it."""
+    x = widened(x)
+    peak, above = _peaks(axis.earlier(x, -math.inf), axis)
+    return (trees.difference(x, peak) - above).masked_fill(x == -math.inf, -math.inf)
 
 
-def gradient_from_log_shares(grad: Tensor, log_shares: Tensor, axis: Axis) -> Tensor:
-    """In fp64, since it multiplies very many numbers near 1."""
-    log_shares, back = log_shares.double(), axis.backwards()
-    return log_shares.exp() * back.scan(trees.AFFINE, back.earlier(-log_shares.expm1(), 0), grad.double())[1]
+def gradient_from_log_odds(grad: Tensor, log_odds: Tensor, axis: Axis) -> Tensor:
+    """share[i] * s[i], where s[i] = grad[i] + (1 - share[i + 1]) * s[i + 1], and a share is a sigmoid of log-odds."""
+
+    def combine(earlier: Words, later: Words) -> Words:
+        return earlier[0] + later[0], later[1] + trees.discounted(later[0], earlier[1])
+
+    finite, back = widened(log_odds).clamp(-1e4, 1e4), axis.backwards()
+    _, total = back.scan(Monoid(combine, (0, 0)), back.earlier(logsigmoid(-finite), 0), widened(grad))
+    return trees.discounted(logsigmoid(finite), total).masked_fill(log_odds == -math.inf, 0)

@@ -87,7 +87,7 @@ def plan_gate_sums(
     tiles, walk = cdiv(gates, across), cdiv(terms, tile // across)
     share = max(cdiv(walk, cdiv(PROGRAMS, tiles)), min(walk, 4))
     splits, back = cdiv(walk, share), inputs[1][dim] * (1 if settings.reverse else -1)
-    dtypes = [settings.dtype, *[x.dtype for x in saved]]
+    dtypes = [settings.unrounded_terms, *[x.dtype for x in saved]]
     steps = Steps(dtypes, [((splits, *gate), real)], layout.needs_wide(dims))
     scalars = flattened(kept), flattened(summed), share, (shape[dim] - 1) * settings.reverse, back
     shaping = {"KEPT": across, "SUMMED": tile // across, "FASTEST": fastest}

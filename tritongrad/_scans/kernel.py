@@ -10,6 +10,8 @@ and `states` for resets.
 
 An op may add `advance(state, values)`, which is one step of a serial loop. Each run is then walked twice, once for its
 total and once from the state before it, and no thread holds a state for each step.
+
+An op that can leave its range also checks its results, and `serial` redoes those that it doubts.
 """
 
 # Triton grows tuples in unrolled loops, which mypy cannot type.
@@ -18,8 +20,8 @@ total and once from the state before it, and no thread holds a state for each st
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import below, divide, loop, offsets_along
-from tritongrad._scans import lookback, ordered
+from tritongrad._launch.tiles import below, divide, loop, offsets_along, only_if, widen
+from tritongrad._scans import lookback, ordered, serial
 from tritongrad._scans.runs import Place, from_group, in_order, read_all, write
 from tritongrad._scans.states import across_groups, choose, extended, join, results_of, values_at
 
@@ -31,6 +33,8 @@ RESUME = tl.constexpr(2)
 """Each program scans its chunk, starting from the scanned totals of the chunks before it."""
 LOOK_BACK = tl.constexpr(3)
 """Each program scans one tile of one line, and learns the state before it from the programs of the earlier tiles."""
+REDO = tl.constexpr(4)
+"""Each program redoes what the programs that shared its lines have doubted, which is nearly always nothing."""
 
 
 @triton.jit
@@ -56,6 +60,26 @@ def _along(shape: tl.tuple, strides: tl.tuple, DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _filled(like: tl.tensor, START: tl.constexpr, STATE: tl.constexpr) -> tl.tuple:
+    state = ()
+    for word in tl.static_range(len(STATE)):
+        state += (tl.full(like.shape, START[word], STATE[word]),)
+    return state
+
+
+@triton.jit
+def _highest_in_run(states: tl.tuple, steps: tl.tuple, lowest: tl.tuple, OP: tl.constexpr) -> tl.tuple:
+    """The running maximum of the first result, before each step of a run and after the last. It skips a -inf."""
+    HIGHEST: tl.constexpr = OP.highest
+    highest = (lowest,)
+    for at in tl.static_range(len(steps)):
+        values, reset = steps[at]
+        result = tl.where(widen(values[0]) == lowest[0], lowest[0], OP.leave(states[at + 1], values, 0)[0])
+        highest += (join(highest[at], (result,) + reset, HIGHEST),)
+    return highest
+
+
+@triton.jit
 def scan_kernel(
     ptrs: tl.tuple,
     space: tl.tuple,
@@ -77,6 +101,10 @@ def scan_kernel(
     AHEAD: tl.constexpr,
     RESETS: tl.constexpr,
     EXCLUSIVE: tl.constexpr,
+    CAREFUL_START: tl.constexpr,
+    CAREFUL_STATE: tl.constexpr,
+    CAREFUL_READS: tl.constexpr,
+    CAREFUL_WRITES: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -92,13 +120,19 @@ def scan_kernel(
     With AHEAD each turn of the loop loads the next tile. Triton's STAGES do not reach 2-byte loads, and left alone the
     compiler puts each of those just before its use.
 
-    The last RESETS of the READS are flags, as `values_at` says. The first EXCLUSIVE results leave their own step out.
+    The last RESETS of the READS are flags, as `values_at` says. `results_of` explains EXCLUSIVE.
 
-    A state of one word is a plain sum, whose runs are joined as `ordered` does. To RESUME, that also needs the chunks'
-    totals as they were before their scan, in the pointers before the scanned ones.
+    An op with an order joins its runs as `ordered` does. To RESUME, that also needs the chunks' totals as they were
+    before their scan, in the pointers before the scanned ones.
+
+    The CAREFUL constants are those of OP.careful, if any. Where programs share a line, the pointer after the
+    outputs then begins with two marks for each line: how far its doubts reach from the end, and from the start.
     """
     WORDS: tl.constexpr = len(STATE)
-    ORDERED: tl.constexpr = OP.words == 1
+    ORDERED: tl.constexpr = OP.order != "any"
+    CHECKED: tl.constexpr = OP.careful is not None
+    CAREFUL: tl.constexpr = OP.careful
+    HIGHEST: tl.constexpr = OP.highest
     if DIM is None:
         outer, inner, length, step_strides, inner_tiles, chunks, chunk_tiles = space
     else:
@@ -106,7 +140,8 @@ def scan_kernel(
         inner_tiles, chunks, chunk_tiles = (1,), (1,), length
     program = tl.program_id(0).to(INDEX)
     if PHASE == LOOK_BACK:
-        program = lookback.take_ticket(ptrs[len(ptrs) - 1]).to(INDEX)
+        board = ptrs[len(ptrs) - 1] + 2 * CHECKED * outer[0]
+        program = lookback.take_ticket(board).to(INDEX)
     if PHASE == TOTALS:
         # Going through the chunks backwards leaves the first ones in L2 for the next pass.
         program = tl.num_programs(0) - 1 - program
@@ -126,22 +161,29 @@ def scan_kernel(
     group = tl.arange(0, GROUPS)[None, :, None]
     everywhere = tl.zeros((OUTERS, GROUPS, INNERS), tl.int32)
     slots = (chunk * outer[0] + outers[:, None, None]) * inner[0] + inners[None, None, :] + everywhere
-    start, earlier, own, after = (), (), (), ()
+    start, earlier, own, after = _filled(slots, START, STATE), (), (), ()
     for word in tl.static_range(WORDS):
-        start += (tl.full(slots.shape, START[word], STATE[word]),)
         if PHASE == RESUME:
             scanned = ptrs[len(ptrs) - WORDS + word] + slots
             earlier += (tl.load(scanned - outer[0] * inner[0], lines & (chunk > everywhere), other=START[word]),)
             if ORDERED:
                 own += (tl.load(ptrs[len(ptrs) - 2 * WORDS + word] + slots, lines),)
-                after += (tl.load(scanned, lines),)
+            after += (tl.load(scanned, lines, other=START[word]),)
     carry, bounds = earlier if PHASE == RESUME and not ORDERED else start, (own, earlier, after)
+    if OP.highest is not None:
+        lowest = start[:1] + start[OP.words :]
+        highest_carry = lowest
+    if CHECKED:
+        from_end, from_start = tl.zeros_like(slots), tl.zeros_like(slots)
+        if PHASE != WHOLE:
+            line = outers[:, None, None] * inner[0] + inners[None, None, :]
+            marks = ptrs[WRITES[len(WRITES) - 1].pointer + 1] + 2 * line
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
     if AHEAD:
         upcoming = read_all(place, first + group * RUN, RUN, READS, REVERSE, ALIGNED)
     tiles = tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN))
-    for tile in loop(1 if PHASE == LOOK_BACK else tiles, num_stages=STAGES):
+    for tile in loop(0 if PHASE == REDO else 1 if PHASE == LOOK_BACK else tiles, num_stages=STAGES):
         step = first + (tile * GROUPS + group) * RUN
         low = length - RUN - step if REVERSE else step
         if AHEAD:
@@ -157,28 +199,29 @@ def scan_kernel(
             state = extended(() if at == 0 and OP.advance is None else states[at], steps[at], positions[at], OP, STATE)
             states += (state,)
 
-        if ORDERED and PHASE != RESUME and PHASE != LOOK_BACK and WORDS == 1:
-            states, total = ordered.join_groups(states, state, 1, OP)
+        if OP.order == "sum" and PHASE != RESUME and PHASE != LOOK_BACK and WORDS == 1:
+            states, total = ordered.join_groups(states, state, start, 1, OP)
             states, carry = [join(carry, each, OP) for each in states], join(carry, total, OP)
         elif ORDERED:
             # Only the run's two ends go the whole way. Its sums then fit between them.
-            ends, total = ordered.join_groups((start, state), state, 1, OP)
+            ends, total = ordered.join_groups((start, state), state, start, 1, OP)
             if PHASE == LOOK_BACK:
-                around = lookback.around(ptrs[len(ptrs) - 1], program, chunk, total, START, OP)
-                ends = [ordered.between(each, total, *around) for each in ends]
+                around = lookback.around(board, program, chunk, total, start, OP)
+                ends = [ordered.between(each, total, around[0], around[1], OP) for each in ends]
             else:
                 ends, carry = [join(carry, each, OP) for each in ends], join(carry, total, OP)
                 if PHASE == RESUME:
-                    ends = [ordered.between(each, *bounds) for each in ends]
-            states = [ordered.between(each, state, *ends) for each in states]
+                    ends = [ordered.between(each, bounds[0], bounds[1], bounds[2], OP) for each in ends]
+            states = [ordered.between(each, state, ends[0], ends[1], OP) for each in states]
         else:
             if GROUPS == 1:
                 before, carry = carry, join(carry, state, OP)
+                through = carry
             else:
                 through = across_groups(state, OP)
                 if PHASE == LOOK_BACK:
                     totals = [from_group(each, everywhere - 1) for each in through]
-                    carry, _ = lookback.around(ptrs[len(ptrs) - 1], program, chunk, totals, START, OP)
+                    carry, next_carry = lookback.around(board, program, chunk, totals, start, OP)
                 through = join(carry, through, OP)
                 before = choose(group == 0, carry, [from_group(each, group - 1) for each in through])
                 carry = [from_group(each, everywhere - 1) for each in through]
@@ -189,10 +232,37 @@ def scan_kernel(
                 else:
                     states += (extended(states[at], steps[at], positions[at], OP, STATE),)
 
-        if PHASE != TOTALS:
+        if PHASE != TOTALS and PHASE != REDO:
             results = ()
             for at in tl.static_range(RUN):
                 results += (results_of((start, states[at], states[at + 1]), steps[at], positions[at], OP, EXCLUSIVE),)
+
+            if OP.highest is not None:
+                # A maximum is exact in any order, so a second scan takes every fall out of the first one's results.
+                highest = _highest_in_run(states, steps, lowest, OP)
+                ahead, top = ordered.join_groups((lowest,), highest[RUN], lowest, 1, HIGHEST)
+                if PHASE == LOOK_BACK:
+                    second = lookback.next_board(board, start)
+                    highest_carry = lookback.around(second, program, chunk, top, lowest, HIGHEST)[0]
+                floor, highest_carry = join(highest_carry, ahead[0], HIGHEST), join(highest_carry, top, HIGHEST)
+                highest, rough, results = [join(floor, each, HIGHEST) for each in highest], results, ()
+                for at in tl.static_range(RUN):
+                    held = results_of((lowest, highest[at], highest[at + 1]), steps[at], 0, HIGHEST, EXCLUSIVE & 1)
+                    results += (held[:1] + rough[at][1:],)
+
+            if CHECKED:
+                if OP.doubt is None:
+                    doubted, reach = results[0][len(results[0]) - 1], step
+                    for at in tl.static_range(1, RUN):
+                        doubted |= results[at][len(results[at]) - 1]
+                else:
+                    if PHASE != WHOLE:
+                        ends_chunk = (group + tile * GROUPS) == (1 if PHASE == LOOK_BACK else tiles) * GROUPS - 1
+                        through = choose(ends_chunk, next_carry if PHASE == LOOK_BACK else after, through)
+                    doubted, reach = OP.doubt(states, steps, through) & (step + RUN < length), step + RUN - 1
+                from_end = tl.maximum(from_end, tl.where(doubted, length - reach, 0))
+                from_start = tl.where(doubted, step + RUN, from_start)
+
             for output in tl.static_range(len(WRITES)):
                 if WRITES[output].pointer >= 0:
                     written = [result[output] for result in results]
@@ -201,6 +271,33 @@ def scan_kernel(
     if PHASE == TOTALS:
         for word in tl.static_range(WORDS):
             tl.store(ptrs[len(ptrs) - WORDS + word] + slots, carry[word], lines & (group == 0))
+    if CHECKED:
+        if PHASE == TOTALS:
+            for mark in tl.static_range(2):
+                tl.store(marks + mark, 0, only_if(lines, chunk == 0))
+        else:
+            if PHASE == REDO:
+                from_end, from_start = tl.load(marks, lines, 0).to(INDEX), tl.load(marks + 1, lines, 0).to(INDEX)
+            if serial.any_of(from_end > 0):
+                far, near = tl.max(from_end, 1, keep_dims=True), tl.max(from_start, 1, keep_dims=True)
+                if PHASE != WHOLE and PHASE != REDO:
+                    tl.atomic_max(marks, far.to(tl.int64), lines, sem="relaxed")
+                    tl.atomic_max(marks + 1, near.to(tl.int64), lines, sem="relaxed")
+                else:
+                    tl.debug_barrier()  # other threads wrote what is about to be replaced
+                    serial.redo(
+                        place,
+                        length - far,
+                        near - 1,
+                        _filled(far, CAREFUL_START, CAREFUL_STATE),
+                        CAREFUL,
+                        CAREFUL_STATE,
+                        CAREFUL_READS,
+                        CAREFUL_WRITES,
+                        REVERSE,
+                        RESETS,
+                        EXCLUSIVE,
+                    )
 
 
 @triton.jit

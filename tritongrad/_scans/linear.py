@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from tritongrad._routing.plan import Plan, Run
 from tritongrad._routing.router import route
 from tritongrad._scans import recurrence
 from tritongrad._scans.common import check_devices
-from tritongrad._scans.recurrence import Recurrence, fault_in, result_dtype, with_dim
+from tritongrad._scans.recurrence import Recurrence, fault_in, result_dtype, state_dtype, with_dim
 
 if TYPE_CHECKING:
     from tritongrad._scans.plans import Scan
@@ -42,20 +42,22 @@ class LinearScan(Function):
         initial: Tensor | complex | None = None,
         reverse: bool = False,
         resets: Tensor | None = None,
-    ) -> Tensor:
-        return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets), True)
+        return_last_state: bool = False,
+    ) -> Any:
+        return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets, return_last_state), True)
 
     @classmethod
     def reference(
-        cls, a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, reverse: bool
-    ) -> Tensor:
+        cls, a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, reverse: bool, last: bool
+    ) -> Any:
         if fault := fault_in(a, b, initial, resets, dim):
             raise fault
-        settings = cls.settle(a, b, initial, resets, dim, reverse)
-        return cls.by_torch(settings, *_in_order(settings, a, b, initial, resets))[0]
+        settings = cls.settle(a, b, initial, resets, dim, reverse, last)
+        results = cls.by_torch(settings, *_in_order(settings, a, b, initial, resets))
+        return results if last else results[0]
 
     @classmethod
-    def choose(cls, sized: bool, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, _: bool) -> checks.Verdict:
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, *_: bool) -> checks.Verdict:
         numbers = [x for x in (a, b, initial) if x is not None]
         if obstacle := kernel_obstacle(b) or kernel_obstacle(a):
             return "torch", obstacle
@@ -67,20 +69,20 @@ class LinearScan(Function):
         return checks.at_any_size(*numbers)
 
     @classmethod
-    def settle(cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: int, reverse: bool) -> Recurrence:
+    def settle(cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: int, reverse: bool, last: bool) -> Recurrence:
         given = [x for x in (b, a, initial, resets) if x is not None]
         optional = initial is not None, resets is not None
-        dim, dtype = int(dim) % max(a.ndim, b.ndim), result_dtype(a, b, initial)
-        return Recurrence(dim, reverse, dtype, b.dtype, *optional, checks.wanted(*given))
+        dim, dtype = int(dim) % max(a.ndim, b.ndim), result_dtype(a, b, initial, last)
+        return Recurrence(dim, reverse, dtype, b.dtype, *optional, last, checks.wanted(*given))
 
     @classmethod
-    def outline(cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, _: bool) -> tuple[bool, ...]:
+    def outline(cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, *_: bool) -> tuple[bool, ...]:
         fits = (a.shape == b.shape and initial is None and resets is None) or not fault_in(a, b, initial, resets, dim)
         return a.numel() == 0, b.numel() == 0, fits
 
     @classmethod
-    def by_torch(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor]:
-        return (recurrence.result(settings, b, a, *others),)
+    def by_torch(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        return recurrence.results(settings, b, a, *others)
 
     @classmethod
     def plan_forward(cls, settings: Recurrence, *operands: Tensor) -> Run:
@@ -113,7 +115,9 @@ class LinearScan(Function):
 
     @classmethod
     def empty_results(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
-        return [b.new_empty(torch.broadcast_shapes(a.shape, b.shape), dtype=settings.dtype)]
+        shape, dim = torch.broadcast_shapes(a.shape, b.shape), settings.dim
+        last = [b.new_empty(shape[:dim] + shape[dim + 1 :], dtype=state_dtype(settings.dtype))]
+        return [b.new_empty(shape, dtype=settings.dtype), *last * settings.last_state]
 
     @classmethod
     def empty_gradients(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
@@ -122,20 +126,25 @@ class LinearScan(Function):
         return [terms, *[a.new_empty(a.shape)] * settings.wanted[1], *initial]
 
     @classmethod
-    def run(cls, plan: Plan, *operands: Any) -> Tensor:
+    def run(cls, plan: Plan, *operands: Any) -> Any:
         operands = _in_order(plan.settings, *operands)
-        return (cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands))[0]
+        results = cls.under_node(*operands, plan) if plan.differentiable else plan.forward(*operands)
+        return tuple(results) if plan.settings.last_state else results[0]
 
     @staticmethod
     def forward(ctx: Any, *operands_and_plan: Any) -> Sequence[Tensor]:
         b, a, *others, plan = operands_and_plan
         settings, results = plan.settings, plan.forward(b, a, *others)
-        plan.keep(ctx, a, *((*results, *others) if settings.wanted[1] else others[settings.initial :]))
+        plan.keep(ctx, a, *((results[0], *others) if settings.wanted[1] else others[settings.initial :]))
+        if settings.last_state:
+            ctx.shape = results[0].shape
         return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, last: Tensor | None = None) -> tuple[Tensor | None, ...]:
         plan, settings, saved = ctx.plan, ctx.plan.settings, ctx.saved_tensors
+        if last is not None:
+            grad = recurrence.with_last_gradient(settings, ctx.shape, grad, last)
         if grad is None:
             return (None,) * (len(settings.wanted) + 1)
         # Autograd sums the gradient of a broadcast `b` or initial state.
@@ -159,10 +168,10 @@ def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
     return b.new_full((), x if isinstance(x, complex) else float(x), dtype=dtypes[double])
 
 
-def _arguments(a: Any, b: Any, dim: Any, initial: Any, reverse: Any, resets: Any) -> tuple[Any, ...]:
+def _arguments(a: Any, b: Any, dim: Any, initial: Any, reverse: Any, resets: Any, last: Any) -> tuple[Any, ...]:
     if isinstance(b, Tensor):
         a, initial = _as_tensor(a, b, initial), initial if initial is None else _as_tensor(initial, b, a)
-    return a, b, initial, resets, dim, bool(reverse)
+    return a, b, initial, resets, dim, bool(reverse), bool(last)
 
 
 def _in_order(settings: Recurrence, a: Tensor, b: Tensor, initial: Any, resets: Any) -> tuple[Tensor, ...]:
@@ -175,7 +184,7 @@ def _in_order(settings: Recurrence, a: Tensor, b: Tensor, initial: Any, resets: 
 def _gradient_dtypes(settings: Recurrence, grad: Tensor, a: Tensor) -> tuple[torch.dtype, ...]:
     """What backward's scan writes. The terms' gradient is not rounded to their dtype if others come from it."""
     summed = settings.wanted[1] and a.shape != grad.shape
-    terms = settings.dtype if summed or settings.wants_initial else settings.terms
+    terms = settings.unrounded_terms if summed or settings.wants_initial else settings.terms
     return (terms, a.dtype) if settings.wanted[1] and not summed else (terms,)
 
 
@@ -186,7 +195,8 @@ def _forward_scan(settings: Recurrence, *dtypes: torch.dtype) -> "Scan":
     operator = affine.recurrence(settings.dtype, settings.initial)
     operator = operator.with_resets(len(dtypes) - 1, False) if settings.packed else operator
     by_torch = functools.partial(LinearScan.by_torch, settings)
-    return plans.Scan(operator, settings.dim, settings.reverse, dtypes, [settings.dtype], by_torch)
+    outputs = [settings.dtype, *[state_dtype(settings.dtype)] * settings.last_state]
+    return plans.Scan(operator, settings.dim, settings.reverse, dtypes, outputs, by_torch, settings.last_state)
 
 
 @functools.lru_cache(PLANS)
@@ -204,6 +214,7 @@ def _as_routed(*args: Any) -> Tensor:
     return route(LinearScan, args, True)
 
 
+@overload
 def linear_scan(
     a: Tensor | complex,
     b: Tensor,
@@ -212,10 +223,46 @@ def linear_scan(
     initial: Tensor | complex | None = None,
     reverse: bool = False,
     resets: Tensor | None = None,
-) -> Tensor:
+    return_last_state: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Every `h[t] = a[t] * h[t - 1] + b[t]` along `dim`, from the end if `reverse`. `a` and `b` broadcast.
 
     The state before the first step is `initial`, shaped like one step, or zero. Where the bool mask `resets` is set,
     `h[t] = b[t]`, and nothing earlier counts.
+
+    With `return_last_state`, a second result is the last state without `dim`, in fp32 if the first is of a half type.
+    Pass it as the next call's `initial`, which then does not promote the result.
     """
-    return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets))
+    return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets, return_last_state))

@@ -20,7 +20,7 @@ import triton.language as tl
 from tritongrad._launch.tiles import only_if
 from tritongrad._scans import ordered
 from tritongrad._scans.runs import from_group
-from tritongrad._scans.states import across_groups
+from tritongrad._scans.states import across_groups, choose
 
 POSTED = tl.constexpr(1 << 32)
 
@@ -59,6 +59,12 @@ def _as_state(notes: tl.tuple, like: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def next_board(board: tl.tensor, state: tl.tuple) -> tl.tensor:
+    """Where a second scan may post, behind the notes of one whose states are like `state`."""
+    return board + len(_as_notes(state)) * tl.num_programs(0)
+
+
+@triton.jit
 def _post(places: tl.tensor, state: tl.tuple, mask: tl.tensor) -> None:
     notes = _as_notes(state)
     for row in tl.static_range(len(notes)):
@@ -83,9 +89,9 @@ def _read_missing(places: tl.tensor, notes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def around(
-    board: tl.tensor, ticket: tl.tensor, tile: tl.tensor, total: tl.tuple, START: tl.constexpr, OP: tl.constexpr
+    board: tl.tensor, ticket: tl.tensor, tile: tl.tensor, total: tl.tuple, start: tl.tuple, OP: tl.constexpr
 ) -> tl.tuple:
-    """The state of a line before and after its `tile`, whose own is `total`. A lone word is an `ordered` sum.
+    """The state of a line before and after its `tile`, whose own is `total`. `start` is the identity.
 
     Each group, which is one thread, reads one note. So a window has one tile fewer than a tile has groups.
     """
@@ -95,16 +101,17 @@ def around(
     places = board + 1 + (ticket - own + group)
     _post(places, total, only_if(group == own, own < GROUPS - 1))
 
-    known = ()
-    for word in tl.static_range(len(total)):
-        known += (tl.where(group == own, total[word], tl.full(group.shape, START[word], total[word].dtype)),)
+    known = choose(group == own, total, start)
     awaited = (group < own) & (tile - own + group >= 0)
     notes = _read_missing(places, [tl.where(awaited, 0, each) for each in _as_notes(known)])
     while _any_missing(notes):
         notes = _read_missing(places, notes)
 
     window = _as_state(notes, total)
-    through = ordered.join_groups((window,), window, 1, OP)[0][0] if OP.words == 1 else across_groups(window, OP)
+    if OP.order == "any":
+        through = across_groups(window, OP)
+    else:
+        through = ordered.join_groups((window,), window, start, 1, OP)[0][0]
     _post(places, through, only_if(group == own, own == GROUPS - 1))
     lane = own + tl.zeros_like(group)
     return [from_group(each, lane - 1) for each in through], [from_group(each, lane) for each in through]

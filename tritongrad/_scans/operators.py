@@ -4,13 +4,13 @@ Each public function makes an operator for the widest dtype among a scan's float
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import convert, log1p, small_expm1, upper_half
+from tritongrad._launch.tiles import convert, log1p, upper_half
 from tritongrad._routing.checks import precise
 from tritongrad._scans import unbounded
 from tritongrad._scans.tiling import Kind
@@ -36,16 +36,27 @@ class Operator(NamedTuple):
     kind: Kind = "light"
     advance: Any = None
     exclusive: int = 0
-    """How many of the leading results leave their own step out."""
+    """A bit for each result that leaves its own step out."""
     resets: int = 0
     """How many of the last reads are flags of resets. If any, the last word is the engine's."""
+    order: Literal["any", "level", "sum"] = "any"
+    """What `ordered` keeps of a serial scan: that it stays level at the identity, or all of a sum's order."""
+    rises: bool = False
+    """Whether the first result never falls, and stays level at a value of -inf."""
+    careful: "Operator | None" = None
+    """The same scan for `serial`. Without a `doubt`, the last of `leave`'s results says where it is needed."""
+    doubt: Any = None
+    """(states, steps, next): whether a run, walked by `advance`, ended far from where the next one starts."""
+    looks_ahead: bool = False
+    """Whether, in `serial`, `leave` needs the last state of the stretch."""
 
     def with_resets(self, input: int, backward: bool) -> "Operator":
         """Starting afresh where that input is set. A gradient runs the other way, so it does so one step later."""
         own, following = Read(input, -backward), Read(input, 1 - backward)
         flags = (following, own) if any(read.ahead == 1 for read in self.reads) else (own,)
         start, state = (*self.start, 0), (*self.state, torch.int32)
-        return self._replace(start=start, state=state, reads=self.reads + flags, resets=len(flags))
+        careful = self.careful and self.careful.with_resets(input, backward)
+        return self._replace(start=start, state=state, reads=self.reads + flags, resets=len(flags), careful=careful)
 
 
 # cummax and cummin: the state is the best value and its position.
@@ -134,29 +145,40 @@ def _leave_sum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tup
 
 
 def running_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
-    return Operator(_enter_sum, _add, _leave_sum, (0,), (precise(dtype),), kind="ordered", exclusive=exclusive)
+    state = (precise(dtype),)
+    return Operator(_enter_sum, _add, _leave_sum, (0,), state, kind="ordered", exclusive=exclusive, order="sum")
+
+
+# The running maximum alone, for an operator that `rises`.
+
+
+@triton.jit
+def _higher(best: tl.tensor, later: tl.tensor) -> tl.tensor:
+    return tl.maximum(best, later, propagate_nan=tl.PropagateNan.ALL)
+
+
+def running_max(dtype: torch.dtype) -> Operator:
+    return Operator(_enter_sum, _higher, _leave_sum, (-math.inf,), (precise(dtype),), kind="ordered", order="level")
 
 
 # cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So
-# narrower types work in fp64, where a NaN without an inf or NaN in the input, which the second word notes, is zero
-# times an overflow. fp64 itself works in `unbounded`.
+# narrower types work in fp64, and doubt a result that is not finite. fp64 itself works in `unbounded`.
 
 
 @triton.jit
-def _enter_product(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    x = convert(values[0], tl.float64)
-    return x, 1 - (tl.abs(x) < float("inf")).to(tl.int32)
+def _is_wild(x: tl.tensor) -> tl.tensor:
+    return ~(tl.abs(x) < float("inf"))
 
 
 @triton.jit
-def _combine_products(product: tl.tensor, wild: tl.tensor, later: tl.tensor, later_wild: tl.tensor) -> tl.tuple:
-    return product * later, wild | later_wild
+def _multiply(product: tl.tensor, later: tl.tensor) -> tl.tensor:
+    return product * later
 
 
 @triton.jit
 def _leave_product(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    product = tl.where((state[0] != state[0]) & (state[1] == 0), 0.0, state[0])
-    return product, product
+    product = state[0].to(tl.float32)
+    return product, product, _is_wild(product)
 
 
 @triton.jit
@@ -173,20 +195,26 @@ def _combine_unbounded(
 
 @triton.jit
 def _leave_unbounded(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (unbounded.rounded(*state[:2]),)
+    product = unbounded.rounded(*state[:2])
+    return product, product
 
 
 def product(dtype: torch.dtype, exclusive: bool) -> Operator:
+    functions, state = (_enter_unbounded, _combine_unbounded, _leave_unbounded), (torch.float64, torch.int32)
+    exact = Operator(*functions, (1, 0), state, kind="costly", exclusive=-exclusive, order="level")
     if dtype == torch.float64:
-        functions = _enter_unbounded, _combine_unbounded, _leave_unbounded
-    else:
-        functions = _enter_product, _combine_products, _leave_product
-    return Operator(*functions, (1, 0), (torch.float64, torch.int32), kind="costly", exclusive=2 * exclusive)
+        return exact
+    return exact._replace(
+        enter=_enter_sum, combine=_multiply, leave=_leave_product, start=(1,), state=state[:1], careful=exact
+    )
 
 
 # Its gradient, from (gradient, x, result), is result[i - 1] * s[i], where s[i] = gradient[i] + x[i + 1] * s[i + 1].
 # Nothing is divided by x, so zeros need no special case. An exclusive product's is result[i] * t[i + 1], where
 # t[i] = gradient[i] + x[i] * t[i + 1].
+#
+# A saved result that underflowed is doubted if s is large enough to bring it back into range. So is one beside an s
+# that is about to underflow itself, since the factors before it may undo that.
 
 
 @triton.jit
@@ -202,12 +230,14 @@ def _enter_recurrence(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr
 
 @triton.jit
 def _combine_recurrences(gain: tl.tensor, total: tl.tensor, later_gain: tl.tensor, later: tl.tensor) -> tl.tuple:
-    return _times(gain, later_gain), later + _times(later_gain, total)
+    return gain * later_gain, later + later_gain * total
 
 
 @triton.jit
 def _leave_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return (_times(convert(values[2], tl.float64), state[1]),)
+    gradient, size = (convert(values[2], tl.float64) * state[1]).to(tl.float32), tl.abs(state[1])
+    extreme = (size > 2.0**24) | ((size < tl.full((), 2.0**-700, tl.float64)) & (size > 0))
+    return gradient, _is_wild(gradient) | ((tl.abs(values[2]) < 2.0**-126) & extreme)
 
 
 @triton.jit
@@ -235,23 +265,66 @@ def _combine_unbounded_recurrences(
 @triton.jit
 def _leave_unbounded_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
     before, exponent = unbounded.of(convert(values[2], tl.float64))
-    return (unbounded.rounded(_times(before, state[2]), exponent + state[3]),)
+    lost = (exponent < -1022) & (state[3] > 53)
+    return unbounded.rounded(_times(before, state[2]), exponent + state[3]), lost | _is_wild(before)
+
+
+# The careful form does without the saved result, unless a zero, inf or NaN made it. Beside s, its state has the product
+# of the other factors from the far end, and a count of those three. A prefix is the whole product over that one.
+
+
+@triton.jit
+def _with_factor(product: tl.tensor, exponent: tl.tensor, singular: tl.tensor, value: tl.tensor) -> tl.tuple:
+    x = convert(value, tl.float64)
+    skipped = (x == 0) | _is_wild(x)
+    factor, more = unbounded.of(tl.where(skipped, 1.0, x))
+    product, exponent = unbounded.normalised(product * factor, exponent + more)
+    return product, exponent, singular + skipped.to(tl.int32)
+
+
+@triton.jit
+def _enter_careful(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+    total, exponent = unbounded.of(convert(values[0], tl.float64))
+    none = tl.zeros_like(exponent)
+    return (total, exponent) + _with_factor(tl.full(total.shape, 1, tl.float64), none, none, values[3])
+
+
+@triton.jit
+def _advance_careful(state: tl.tuple, values: tl.tuple) -> tl.tuple:
+    gain, gain_exponent, term, exponent = _enter_unbounded_recurrence(values, 0, 0)
+    total = unbounded.plus(_times(state[0], gain), state[1] + gain_exponent, term, exponent)
+    return total + _with_factor(state[2], state[3], state[4], values[3])
+
+
+@triton.jit
+def _leave_careful(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    whole = values[4:]
+    before = tl.where(whole[4] > state[4], convert(values[2], tl.float64), whole[2] / state[2])
+    return (unbounded.rounded(_times(before, state[0]), whole[3] - state[3] + state[1]),)
+
+
+@triton.jit
+def _leave_careful_but_last(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return _leave_careful(state[:2] + _with_factor(state[2], state[3], state[4], values[3]), values, position)
 
 
 def product_gradient(dtype: torch.dtype, exclusive: bool) -> Operator:
     reads = (Read(0), Read(1), Read(2)) if exclusive else (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
+    zero, number = (0, unbounded.OF_ZERO.value), (torch.float64, torch.int32)
+    functions = _enter_careful, None, _leave_careful_but_last if exclusive else _leave_careful
+    careful = Operator(*functions, (*zero, 1, 0, 0), (*number * 2, torch.int32), (*reads, Read(1)), looks_ahead=True)
+    careful = careful._replace(advance=_advance_careful)
     if dtype == torch.float64:
         functions = _enter_unbounded_recurrence, _combine_unbounded_recurrences, _leave_unbounded_recurrence
-        start, state = (1, 0, 0, unbounded.OF_ZERO.value), (torch.float64, torch.int32) * 2
-        return Operator(*functions, start, state, reads, "costly", exclusive=exclusive)
+        return Operator(*functions, (1, 0, *zero), number * 2, reads, "costly", exclusive=-exclusive, careful=careful)
     functions = _enter_recurrence, _combine_recurrences, _leave_recurrence
-    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, "costly", exclusive=exclusive)
+    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, "costly", exclusive=-exclusive, careful=careful)
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.
 #
-# Beside the result it writes the log of each element's share of the sum so far. Backward could not take that from the
-# result, which at 1e8 is rounded to a multiple of 8.
+# Beside the result it writes each element's log-odds: the element minus the log-sum before it. Backward could not take
+# that from the result, which at 1e8 is rounded to a multiple of 8.
 
 
 @triton.jit
@@ -277,22 +350,33 @@ def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -
 
 def log_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
     functions, state = (_enter_exponential, _combine_exponentials, _leave_exponential), (precise(dtype),) * 2
-    return Operator(*functions, (-math.inf, 0), state, kind="costly", exclusive=exclusive)
+    return Operator(*functions, (-math.inf, 0), state, kind="costly", exclusive=2 + exclusive, rises=True)
 
 
-# Its gradient, from (gradient, log-shares), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1].
-# The remainder, 1 - share, is what an element leaves to the earlier ones. Only the smaller of the two keeps its digits,
-# so one word packs them: the share itself or, if negative, share - 1. The state is that word for a stretch, and its s.
-
-
-@triton.jit
-def _packed(log_share: tl.tensor) -> tl.tensor:
-    near_one = (log_share > -0.25) & (log_share < 0)
-    return tl.where(near_one, small_expm1(log_share), tl.exp(log_share))
+# Its gradient, from (gradient, log-odds), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1].
+# The share is the sigmoid of the log-odds, and the remainder, 1 - share, is what an element leaves to the earlier ones.
+#
+# Each is applied as its square root, twice, since a huge gradient can make up for one that is below the dtype's range.
+# A root near 1 would lose its digits, so one word packs either 1 - root or, if negative, -root. The state is that word
+# for a stretch, and its s.
 
 
 @triton.jit
-def _remainder(packed: tl.tensor) -> tl.tensor:
+def _roots(log_odds: tl.tensor) -> tl.tuple:
+    """Those of the lesser and of the greater among the share and the remainder."""
+    ratio = tl.exp(-0.5 * tl.abs(log_odds))
+    greater = tl.rsqrt(1 + ratio * ratio)
+    return ratio * greater, greater
+
+
+@triton.jit
+def _packed(log_odds: tl.tensor) -> tl.tensor:
+    lesser, greater = _roots(log_odds)
+    return tl.where(log_odds > 0, tl.where(lesser > 0, -lesser, 1.0), lesser * lesser / (1 + greater))
+
+
+@triton.jit
+def _root(packed: tl.tensor) -> tl.tensor:
     return tl.where(packed < 0, 0.0, 1.0) - packed
 
 
@@ -303,16 +387,17 @@ def _enter_shared(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) ->
 
 @triton.jit
 def _combine_shared(packed: tl.tensor, total: tl.tensor, later_packed: tl.tensor, later: tl.tensor) -> tl.tuple:
-    remainder = _remainder(packed) * _remainder(later_packed)
-    share = packed + _remainder(packed) * later_packed
-    packed = tl.where(remainder < 0.5, tl.where(remainder > 0, -remainder, 1.0), share)
-    return packed, later + _remainder(later_packed) * total
+    root = _root(packed) * _root(later_packed)
+    packed = tl.where(root < 0.75, tl.where(root > 0, -root, 1.0), packed + _root(packed) * later_packed)
+    return packed, later + _root(later_packed) * (_root(later_packed) * total)
 
 
 @triton.jit
 def _leave_shared(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    log_share = convert(values[1], state[1].dtype)
-    return (tl.where(log_share == float("-inf"), 0.0, tl.exp(log_share) * state[1]),)
+    log_odds = convert(values[1], state[1].dtype)
+    lesser, greater = _roots(log_odds)
+    root = tl.where(log_odds > 0, greater, lesser)
+    return (tl.where(log_odds == float("-inf"), 0.0, root * (root * state[1])),)
 
 
 # An exclusive sum's gradient is share[i] * t[i + 1], where t[i] = gradient[i] + remainder[i] * t[i + 1]. The last

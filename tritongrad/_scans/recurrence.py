@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tritongrad._launch.layout import broadcast, broadcasts
 from tritongrad._routing.arguments import is_dim, is_int
-from tritongrad._scans import trees
-from tritongrad._scans.common import fault_in_resets, result_of
+from tritongrad._scans import exponents, trees
+from tritongrad._scans.common import anywhere, fault_in_resets, is_eager, positions, result_of
 from tritongrad._scans.trees import Axis
 
 
@@ -24,6 +24,8 @@ class Recurrence(NamedTuple):
     initial: bool
     packed: bool
     """Whether there is an initial state, and whether there are resets."""
+    last_state: bool
+    """Whether the last state is a second result."""
     wanted: tuple[bool, ...]
     """For `b`, `a` and then those two, if they are there. The kernels and the node take them in that order."""
 
@@ -38,16 +40,25 @@ class Recurrence(NamedTuple):
     def wants_initial(self) -> bool:
         return self.initial and self.wanted[2]
 
+    @property
+    def unrounded_terms(self) -> torch.dtype:
+        """The dtype of the terms' gradient where others come from it. That of a state handed on must not be rounded."""
+        return state_dtype(self.dtype) if self.last_state and self.wants_initial else self.dtype
+
 
 def at_least(x: Tensor, dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(x.dtype, dtype)
 
 
-def result_dtype(*operands: Tensor | None) -> torch.dtype:
-    """As in the loop, where a 0-dim operand can only make the result complex."""
-    given = [x for x in operands if x is not None]
-    dtype = functools.reduce(torch.promote_types, [x.dtype for x in given if x.ndim])
+def result_dtype(a: Tensor, b: Tensor, initial: Tensor | None, last_state: bool) -> torch.dtype:
+    """As in the loop, where a 0-dim operand can only make the result complex. So can a state that is handed on."""
+    given = [x for x in (a, b, initial) if x is not None]
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in given[: 3 - last_state] if x.ndim])
     return torch.promote_types(dtype, torch.complex64) if any(x.is_complex() for x in given) else dtype
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def fault_in(a: Any, b: Any, initial: Any, resets: Any, dim: Any) -> Exception | None:
@@ -81,14 +92,57 @@ def with_dim(initial: Tensor, dim: int, ndim: int) -> Tensor:
     return initial.unsqueeze(dim - ndim) if ndim - dim <= initial.ndim < ndim else initial
 
 
-def result(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tensor:
-    initial, resets = settings.optional(others)
+def along(x: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """With as many dims as `shape`, and its length along `dim`."""
+    return x[(None,) * (len(shape) - x.ndim)].expand([size if at == dim else -1 for at, size in enumerate(shape)])
+
+
+def _by_loop(a: Tensor, b: Tensor, initial: Tensor | None, axis: Axis) -> Tensor:
+    h = b.new_zeros(()) if initial is None else initial.to(b.dtype)
+    resets = [None] * b.shape[axis.dim] if axis.resets is None else axis.resets.split(1, axis.dim)
+    steps, results = list(zip(a.split(1, axis.dim), b.split(1, axis.dim), resets, strict=True)), []
+    for gate, term, reset in steps[:: -1 if axis.reverse else 1]:
+        h = gate * (h if reset is None else torch.where(reset, 0, h)) + term
+        results.append(h)
+    return torch.cat(results[:: -1 if axis.reverse else 1], axis.dim)
+
+
+def _by_tree(a: Tensor, b: Tensor, initial: Tensor | None, axis: Axis) -> Tensor:
+    later = positions(b, axis.dim) != (b.shape[axis.dim] - 1) * axis.reverse
+    before = axis.earlier(torch.zeros_like(b), 0, initial if initial is None else initial.to(b.dtype))
+    gains = [x.expand(b.shape) for x in exponents.split(a, axis.dim)]
+    return axis.scan(trees.AFFINE, *gains, b + a.masked_fill(later, 0) * before)[2]
+
+
+def results(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    """The result, and the last state if it is asked for."""
+    (initial, resets), dim, real = settings.optional(others), settings.dim, state_dtype(settings.dtype)
     shape = broadcast(a.shape, b.shape) or ()
-    a, b = (trees.widened(x.to(at_least(x, settings.dtype))).expand(shape) for x in (a, b))
-    axis = settings.axis(shape, resets)
-    a = a if resets is None else a.masked_fill(resets, 0)
-    b = b + a * axis.earlier(torch.zeros_like(b), 0, initial if initial is None else initial.to(b.dtype))
-    return result_of(axis.scan(trees.AFFINE, a, b)[1], settings.dtype)
+    a, b = (trees.widened(x.to(at_least(x, settings.dtype))) for x in (a, b))
+    a, b, axis = along(a, shape, dim), b.expand(shape), settings.axis(shape, resets)
+    a = a if resets is None else torch.where(resets, 0, a)
+
+    # Gates that grow magnify whatever a tree rounds or cancels differently, and an inf meets other signs in a tree than
+    # in the loop. The CPU can look for both, and then runs the loop itself.
+    looks = b.is_cpu and is_eager(a) and b.numel() > 0
+    if looks and anywhere(a.abs() > 1) and anywhere(exponents.rise(a, dim, axis.reverse) > 24):
+        states = _by_loop(a.to(real), b.to(real), initial, axis)
+    else:
+        infinite = looks and any(anywhere(x.isinf()) for x in (a, b, initial) if x is not None and is_eager(x))
+        states = (_by_loop if infinite else _by_tree)(a, b, initial, axis)
+    if not settings.last_state:
+        return (result_of(states, settings.dtype),)
+    if shape[dim] == 0:
+        last = states.sum(dim, keepdim=True) + (0 if initial is None else initial)
+    else:
+        last = states.narrow(dim, 0 if axis.reverse else -1, 1)
+    return result_of(states, settings.dtype), result_of(last.squeeze(dim), real)
+
+
+def with_last_gradient(settings: Recurrence, shape: Sequence[int], grad: Tensor | None, last: Tensor) -> Tensor:
+    """The result's gradient, with that of the last state added to its last step, unrounded."""
+    grad, at = last.new_zeros(shape) if grad is None else grad.to(last.dtype), 0 if settings.reverse else -1
+    return grad.select_scatter(grad.select(settings.dim, at) + last, settings.dim, at)
 
 
 def gradients(
@@ -97,7 +151,7 @@ def gradients(
     """The gradient of `b`, and each other that is wanted. `scan` takes the arguments of `LinearScan.reference`."""
     axis = settings.axis(grad.shape, settings.optional(saved, False)[1]).backwards()
     gates = axis._replace(resets=None).earlier(a.conj().expand(grad.shape), 0)
-    terms = scan(gates, grad.to(at_least(grad, torch.float32)), None, axis.resets, axis.dim, axis.reverse)
+    terms = scan(gates, grad.to(at_least(grad, torch.float32)), None, axis.resets, axis.dim, axis.reverse, False)
     results = [terms]
     if settings.wanted[1]:
         results.append(gate_gradient(settings, a.shape, terms, *saved))

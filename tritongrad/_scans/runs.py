@@ -34,7 +34,10 @@ class Access:
     past_ends: int
     """What a read finds there."""
     outside: bool
-    """Whether the tensor is one step that lies past the ends. A read then finds 0 everywhere else."""
+    """Whether the tensor is one step that lies past the ends. A read then finds 0 everywhere else.
+
+    A write keeps the scan's last step alone, and its `ahead` is 1 if that is the highest position.
+    """
 
 
 class Place(NamedTuple):
@@ -158,7 +161,13 @@ def read_all(
 @triton.jit
 def write(place: Place, low: tl.tensor, run: tl.tuple, WRITE: tl.constexpr, ALIGNED: tl.constexpr) -> None:
     """`run` is in the order of memory."""
-    if WRITE.axis == STEP and len(run) > 1:
+    if WRITE.outside:
+        last, value = (place.length - 1) * WRITE.ahead - low, run[0]
+        for at in tl.static_range(1, len(run)):
+            value = tl.where(last == at, run[at], value)
+        offsets, mask = place.starts[WRITE.strides] + tl.zeros_like(low), place.lines & (last >= 0) & (last < len(run))
+        store(place.ptrs[WRITE.pointer], offsets, value, mask, WRITE.axis, WRITE.vector, ALIGNED)
+    elif WRITE.axis == STEP and len(run) > 1:
         # One store for the tile, so that Triton deals it out again and every warp writes whole sectors.
         offsets, mask = _locate(place, low, len(run), WRITE)
         store(place.ptrs[WRITE.pointer], offsets, together(run), mask, 3, WRITE.vector, ALIGNED)

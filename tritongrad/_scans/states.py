@@ -29,12 +29,17 @@ class Functions:
     """How many the op's own state has."""
     flat: Any
     """`join` with each word as an argument of its own, for Triton's scan."""
+    order: str
+    doubt: Any
+    looks_ahead: bool
+    careful: "Functions | None"
+    highest: "Functions | None"
+    """For an op whose first result never falls, the running maximum."""
 
     @property
     def cache_key(self) -> str:
         """Triton keys its disk cache by this, so that a changed function is compiled again."""
-        functions = self.enter, self.combine, self.leave, self.advance, self.flat
-        return "".join(each.cache_key for each in functions if each is not None) + str(self.words)
+        return "".join(getattr(each, "cache_key", None) or str(each) for each in vars(self).values())
 
 
 @triton.jit
@@ -83,7 +88,7 @@ def with_resets(combine: Any, words: int) -> Any:
     ) -> tl.tuple:
         return _joined((a, b, c, d, cut), (p, q, r, s, later_cut), combine, 4)
 
-    return {2: two, 3: three, 4: four}.get(words)  # a plain sum joins its runs as `ordered` does
+    return {2: two, 3: three, 4: four}.get(words)  # an op of one word joins its runs as `ordered` does
 
 
 @triton.jit
@@ -147,13 +152,18 @@ def extended(state: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.conste
 def results_of(
     states: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.constexpr, EXCLUSIVE: tl.constexpr
 ) -> tl.tuple:
-    """From `states` at the start of a line, before the step and after it. The first EXCLUSIVE leave the step out."""
+    """From `states` at the start of a line, before the step and after it.
+
+    EXCLUSIVE has a bit for each result that leaves the step out.
+    """
     values, reset = step
     results = OP.leave(states[2], values, position)
-    if EXCLUSIVE > 0:
+    if EXCLUSIVE != 0:
         # Choosing among results, not states, lets the compiler share their arithmetic with the step before.
         without = OP.leave(states[1], values, position)
         if len(reset) > 0:
-            without = choose(reset[0] != 0, OP.leave(states[0], values, position)[:EXCLUSIVE], without)
-        results = without[:EXCLUSIVE] + results[EXCLUSIVE:]
+            without = choose(reset[0] != 0, OP.leave(states[0], values, position), without)
+        within, results = results, ()
+        for at in tl.static_range(len(within)):
+            results += (without[at] if EXCLUSIVE >> at & 1 else within[at],)
     return results

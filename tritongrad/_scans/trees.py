@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritongrad._scans.exponents import scaled
+
 Words = Sequence[Tensor]
 
 
@@ -25,27 +27,42 @@ def carried(gain: Tensor, total: Tensor) -> Tensor:
     return gain.masked_fill((total == 0) & ~gain.isfinite(), 0) * total
 
 
-def _multiply(earlier: Words, later: Words) -> Words:
-    """A zero absorbs an overflow, and an overflow is a constant: its gradient would be zero times inf."""
-    a, b = earlier[0], later[0]
-    wild = a.isinf() | b.isinf()
-    constant = (a * b).detach().masked_fill((a == 0) | (b == 0), 0)
-    return (torch.where(wild, constant, a.masked_fill(wild, 0) * b.masked_fill(wild, 0)),)
+def difference(a: Tensor, b: Tensor) -> Tensor:
+    """a - b, where equal infinities have none."""
+    return (a - b).masked_fill((a == b) & a.isinf(), 0)
+
+
+def discounted(log_factor: Tensor, x: Tensor) -> Tensor:
+    root = (log_factor / 2).exp()  # a huge x, or gradient, can make up for a factor that is below the dtype's range
+    return root * (root * x)
 
 
 def _add_exponentials(earlier: Words, later: Words) -> Words:
-    # The derivatives of torch.logaddexp are NaN between two infinities.
-    (a,), (b,) = earlier, later
-    peak = torch.maximum(a.real, b.real).detach()
-    wild = ~peak.isfinite()
-    return (peak + ((a - peak).masked_fill(wild, 0).exp() + (b - peak).masked_fill(wild, 0).exp()).log(),)
+    stays = earlier[0].real > later[0].real
+    peak, rest = (torch.where(stays, a, b) for a, b in zip(earlier, later, strict=True))
+    lesser, lesser_rest = (torch.where(stays, b, a) for a, b in zip(earlier, later, strict=True))
+    return peak, rest + discounted(difference(lesser, peak), 1 + lesser_rest)
+
+
+def _compose(earlier: Words, later: Words) -> Words:
+    (gain, exponent, total), (later_gain, later_exponent, own) = earlier, later
+    passed = scaled(total, later_exponent, later_gain)
+    # A loop that has overflowed stays infinite, whatever the sign of the terms that the same growth makes overflow.
+    own = own.masked_fill(passed.isinf() & own.isinf() & (later_exponent > 0), 0)
+    return gain * later_gain, exponent + later_exponent, passed + own
 
 
 SUM = Monoid(lambda earlier, later: (earlier[0] + later[0],), (0,))
-PRODUCT = Monoid(_multiply, (1,))
-LOG_SUM = Monoid(_add_exponentials, (-math.inf,))
-AFFINE = Monoid(lambda earlier, later: (*_multiply(earlier, later), carried(later[0], earlier[1]) + later[1]), (1, 0))
-"""The state is a product of gates, and a value."""
+PRODUCT = Monoid(lambda earlier, later: (earlier[0] * later[0],), (1,))
+MAX = Monoid(lambda earlier, later: (torch.maximum(earlier[0], later[0]),), (-math.inf,))
+LATEST = Monoid(lambda earlier, later: (torch.where(later[1], later[0], earlier[0]), earlier[1] | later[1]), (1, False))
+"""The state is a value, and whether it counts."""
+SCALED_PRODUCT = Monoid(lambda earlier, later: (earlier[0] * later[0], earlier[1] + later[1]), (1, 0))
+"""The state is a mantissa and an exponent."""
+LOG_SUM = Monoid(_add_exponentials, (-math.inf, 0))
+"""The state (peak, rest) stands for exp(peak) * (1 + rest). The derivatives of logaddexp are NaN at two infinities."""
+AFFINE = Monoid(_compose, (1, 0, 0))
+"""The state is a scaled product of gates, and a value."""
 
 
 def extremum(dtype: torch.dtype, largest: bool) -> Monoid:
@@ -59,11 +76,15 @@ def extremum(dtype: torch.dtype, largest: bool) -> Monoid:
     return Monoid(combine, ((-most - 1) if largest else most, 0))
 
 
+def has_float64(x: Tensor) -> bool:
+    return not x.is_mps and (not x.is_xpu or torch.xpu.get_device_properties(x.device).has_fp64)
+
+
 def widened(x: Tensor) -> Tensor:
     """In 64 bits, where the device has them. A tree's products have more range and more roundings than a loop's."""
     if not (x.is_floating_point() or x.is_complex()):
         return x.long()
-    return x.to(torch.promote_types(x.dtype, torch.float32 if x.is_mps else torch.float64))
+    return x.to(torch.promote_types(x.dtype, torch.float64 if has_float64(x) else torch.float32))
 
 
 def _interleaved(evens: Tensor, odds: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ class Part(NamedTuple):
     rank: int
     start: int
     length: int
+    final: int
+    """The rank that has the axis's last position. Those after it are empty, but some before it may be too."""
 
     def exchanged(self, x: Tensor, dim: int, gradient: Placement) -> Tensor:
         """Every rank's `x`, along a `dim` of size 1. The ranks' gradients of that make up the whole as `gradient` says.
@@ -36,10 +38,12 @@ class Part(NamedTuple):
 def part_of(mesh: DeviceMesh, placements: Placements, dim: int, length: int) -> Part:
     """Of the axis `dim` >= 0, which has that `length` in all."""
     mesh_dims = [at for at, each in enumerate(placements) if each.is_shard(dim)]
-    rank, ranks, start = 0, 1, 0
+    rank, ranks, start, final, tail = 0, 1, 0, 0, max(length, 1)
     for at in mesh_dims:
         own, count = mesh.get_local_rank(at), mesh.size(at)
         skipped = min(own * cdiv(length, count), length)
         rank, ranks, start = rank * count + own, ranks * count, start + skipped
         length = min(cdiv(length, count), length - skipped)
-    return Part(mesh, mesh_dims, ranks, rank, start, length)
+        before, rest = divmod(tail - 1, cdiv(tail, count))
+        final, tail = final * count + before, rest + 1
+    return Part(mesh, mesh_dims, ranks, rank, start, length, final)

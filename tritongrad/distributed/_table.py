@@ -67,9 +67,13 @@ def _of_scan(x: Tensor, resets: Tensor | None, dim: int, outputs: int, keep_shar
     return _rules.packed_scan_rule([each.shape for each in (x, resets) if each is not None], dim, outputs, keep_shards)
 
 
-def _of_linear_scan(a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, _: bool) -> Rule:
+def _of_linear_scan(
+    a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, _: bool, last: bool
+) -> Rule:
     first, mask = (None if each is None else each.shape for each in (initial, resets))
-    return _rules.linear_scan_rule(a.shape, b.shape, first, mask, dim)
+    rule = _rules.linear_scan_rule(a.shape, b.shape, first, mask, dim)
+    (labels,), at = rule._outputs, dim % max(a.ndim, b.ndim)
+    return Rule(rule._inputs, (labels, labels[:at] + labels[at + 1 :])) if last else rule
 
 
 def _of_scatter(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Rule:
