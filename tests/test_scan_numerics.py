@@ -356,6 +356,19 @@ def test_the_range_of_linear_scan_in_torch_ops(by_torch):
         assert_accurate(each, expected, scale=0, slack=16)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.")
+@pytest.mark.parametrize("by_torch", ["eager"], indirect=True)
+@pytest.mark.parametrize("tracer", ["compile", "trace"])
+def test_the_torch_ops_look_at_no_value_while_they_are_traced(tracer, by_torch):
+    def scans(x):
+        products = tritongrad.cumprod(x, 0) + tritongrad.cumprod(x, 0, resets=x > 1)
+        return tritongrad.linear_scan(x, products + tritongrad.logcumsumexp(x, 0), 0)
+
+    x = torch.tensor([0.5, 0, 2])
+    traced = torch.compile(scans, fullgraph=True, backend="eager") if tracer == "compile" else torch.jit.trace(scans, x)
+    torch.testing.assert_close(*[by_torch(each, x, torch.ones(3)) for each in (traced, scans)])
+
+
 @pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp", "cummax"])
 def test_packed_scans_and_their_second_derivatives_need_no_float64(name, rig, monkeypatch):
     """The formulas, which serve `create_graph`, are what a checkpoint runs on such a device too."""

@@ -53,9 +53,9 @@ def checked_axis(
 
 def is_transformed(x: Tensor) -> bool:
     """Whether torch.func or forward-mode AD follows `x`."""
-    if not (private.can_route() and private.transform()):
-        return False
-    return torch.compiler.is_dynamo_compiling() or not private.is_plain(x) or private.has_tangent(x)
+    if torch.compiler.is_dynamo_compiling():
+        return private.transform() is not None
+    return bool(private.can_route() and private.transform()) and (not private.is_plain(x) or private.has_tangent(x))
 
 
 def is_eager(x: Tensor) -> bool:

@@ -108,7 +108,7 @@ def _by_loop(a: Tensor, b: Tensor, initial: Tensor | None, axis: Axis) -> Tensor
 
 
 def _by_tree(a: Tensor, b: Tensor, initial: Tensor | None, axis: Axis) -> Tensor:
-    later = positions(b, axis.dim) != (b.shape[axis.dim] - 1) * axis.reverse
+    later = positions(b, axis.dim) != (b.shape[axis.dim] - 1 if axis.reverse else 0)
     before = axis.earlier(torch.zeros_like(b), 0, initial if initial is None else initial.to(b.dtype))
     gains = [x.expand(b.shape) for x in exponents.split(a, axis.dim)]
     return axis.scan(trees.AFFINE, *gains, b + a.masked_fill(later, 0) * before)[2]

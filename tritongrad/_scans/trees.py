@@ -55,7 +55,7 @@ def _compose(earlier: Words, later: Words) -> Words:
 SUM = Monoid(lambda earlier, later: (earlier[0] + later[0],), (0,))
 PRODUCT = Monoid(lambda earlier, later: (earlier[0] * later[0],), (1,))
 MAX = Monoid(lambda earlier, later: (torch.maximum(earlier[0], later[0]),), (-math.inf,))
-LATEST = Monoid(lambda earlier, later: (torch.where(later[1], later[0], earlier[0]), earlier[1] | later[1]), (1, False))
+LATEST = Monoid(lambda earlier, later: (torch.where(later[1], later[0], earlier[0]), earlier[1] | later[1]), (1, 0))
 """The state is a value, and whether it counts."""
 SCALED_PRODUCT = Monoid(lambda earlier, later: (earlier[0] * later[0], earlier[1] + later[1]), (1, 0))
 """The state is a mantissa and an exponent."""
@@ -168,4 +168,4 @@ class Axis(NamedTuple):
         return [(x.flip(0) if self.reverse else x).transpose(0, self.dim).reshape(state[0].shape) for x in scanned]
 
     def any_so_far(self, mask: Tensor) -> Tensor:
-        return self.scan(Monoid(lambda earlier, later: (earlier[0] | later[0],), (False,)), mask)[0]
+        return self.scan(Monoid(lambda earlier, later: (earlier[0] | later[0],), (0,)), mask)[0]
