@@ -55,7 +55,7 @@ test-newest:
 # The newest Triton goes into a folder of its own, and compiles every kernel for each target. That needs no GPU.
 compile-newest: needs-test
 	$(RUN) -m pip install --quiet --upgrade --no-deps --target .venv-triton triton
-	PYTHONPATH=.venv-triton $(MAKE) test TRITONGRAD_TEST_CASES=all ARGS="tests/test_kernels.py -k ahead_of_time -rP"
+	PYTHONPATH=.venv-triton $(MAKE) test TRITONGRAD_TEST_CASES=all ARGS="tests/ops/test_kernels.py -k ahead_of_time -rP"
 
 ifeq ($(PYTHON),)
 venv:

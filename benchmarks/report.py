@@ -13,7 +13,7 @@ from benchmarks.checking import Measured
 from benchmarks.everyday import GENERIC
 from benchmarks.libraries import LIBRARIES
 from benchmarks.results import PROVIDERS, SETUP, Row
-from tritongrad._routing.table import format_table
+from tritongrad._core.table import format_table
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -13,11 +13,9 @@ pytest.register_assert_rewrite("records", "support")
 from support import Counting, NumPyBackend, forget_plans, log_launches, poison, set_limits  # noqa: E402
 
 import tritongrad  # noqa: E402
-from tritongrad._launch import compiler  # noqa: E402
-from tritongrad._routing import private, shortcuts  # noqa: E402
-from tritongrad._views import rules  # noqa: E402
-from tritongrad._views.single import View  # noqa: E402
-from tritongrad._views.splitting import Partition  # noqa: E402
+from tritongrad._core import checks, compiler  # noqa: E402
+from tritongrad._ops.views.plan import rules  # noqa: E402
+from tritongrad._torch import cuda  # noqa: E402
 from tritongrad.strided._backend import PortableBackend  # noqa: E402
 
 if compiler.has_kernels(torch.device("cpu")):
@@ -82,8 +80,7 @@ def tune():
 @pytest.fixture
 def any_size(monkeypatch):
     """Default routing, with every tensor large enough for the size rule of views."""
-    for owner, name in ((rules, "LEAST_BYTES"), (View, "least_bytes"), (Partition, "least_bytes")):
-        monkeypatch.setattr(owner, name, (0, 0))
+    monkeypatch.setattr(rules, "LEAST_BYTES", (0, 0))
     forget_plans()
     with tritongrad.routing("auto"):
         yield
@@ -97,11 +94,11 @@ def poisoned(monkeypatch):
     def poisoning(allocate):
         def allocate_poisoned(*args, **kwargs):
             x = allocate(*args, **kwargs)
-            return poison(x) if type(x) is torch.Tensor and private.is_plain(x) and not x.is_meta else x
+            return poison(x) if type(x) is torch.Tensor and checks.is_plain(x) and not x.is_meta else x
 
         return allocate_poisoned
 
-    allocators = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (shortcuts, "empty_on_current_gpu")]
+    allocators = [(torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (cuda, "empty_on_current_gpu")]
     allocators += [(torch, "empty"), (torch, "empty_like")]
     for owner, name in allocators:
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

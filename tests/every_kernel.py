@@ -13,7 +13,7 @@ import torch
 from support import CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_launches, set_limits
 
 import tritongrad
-from tritongrad._ops import OPS
+from tritongrad._ops.registry import OPS, VIEWS
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
@@ -105,8 +105,8 @@ EACH_OPERATOR = [
 def compile_all(target):
     from triton.backends.compiler import GPUTarget
 
-    from tritongrad._distances.problem import Problem
-    from tritongrad._scans import affine, operators
+    from tritongrad._ops.distances.reference.problem import Problem
+    from tritongrad._ops.scans.kernels import affine, operators
 
     package = Path(tritongrad.__file__).parent
     kernels = set()
@@ -125,7 +125,7 @@ def compile_all(target):
         run("cpu")
     # A scan or a distance that has no step of its own is compiled for its example.
     for op in OPS:
-        if op.function.saves and op.public not in [run.op for run in steps]:
+        if op not in VIEWS and op.public not in [run.op for run in steps]:
             step(op.public, op.shapes, *op.calls[0])("cpu")
 
     def seen(constant):

@@ -8,7 +8,7 @@ import torch
 from records import BY_NAME
 
 import tritongrad
-from tritongrad import _ops
+from tritongrad._ops import registry
 
 
 class Case(NamedTuple):
@@ -39,9 +39,9 @@ def _case(op):
     )
 
 
-CASES = list(map(_case, _ops.OPS))
+CASES = list(map(_case, registry.OPS))
 CASE = {case.name: case for case in CASES}
-VIEWS = list(map(_case, _ops.VIEWS))
+VIEWS = list(map(_case, registry.VIEWS))
 SAVING = [case for case in CASES if case not in VIEWS]
 """The scans and distances."""
 

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tritongrad._distances import product_tiling
-from tritongrad._distances import tiling as norms
-from tritongrad._launch import layout
-from tritongrad._launch.launch import Launches, allocate
-from tritongrad._neighbours import tiling as neighbours
-from tritongrad._routing import plan, shortcuts
-from tritongrad._scans import tiling as scans
+from tritongrad._core import layout, router
+from tritongrad._core.plan import Plan, allocate
+from tritongrad._ops.distances.plan import product_tiling
+from tritongrad._ops.distances.plan import tiling as norms
+from tritongrad._ops.neighbours.plan import tiling as neighbours
+from tritongrad._ops.scans.plan import tiling as scans
 from tritongrad.strided import Backend
 from tritongrad.strided import _tiling as copies
 from tritongrad.strided._backend import PortableBackend
@@ -84,18 +83,16 @@ def thinned(cases, count):
 
 
 def forget_plans():
-    plan.cache.clear()
+    router.cache.clear()
     for name, module in list(sys.modules.items()):
-        if name.startswith(
-            ("tritongrad.strided.", "tritongrad._scans.", "tritongrad._distances.", "tritongrad._launch.")
-        ):
+        if name.startswith(("tritongrad.strided.", "tritongrad._ops.", "tritongrad._core.")):
             for planner in vars(module).values():
                 if hasattr(planner, "cache_clear") and planner.cache_parameters()["maxsize"]:
                     planner.cache_clear()
 
 
 def set_limits(**limits):
-    """Plan from now on with these numbers of the tile rules, and the defaults for the rest."""
+    """Specialization from now on with these numbers of the tile rules, and the defaults for the rest."""
     for name, value in {**_DEFAULTS, **(TUNED if "max_tile" in limits else {}), **limits}.items():
         setattr(*_LIMITS[name], value)
     forget_plans()
@@ -104,7 +101,6 @@ def set_limits(**limits):
 def forget_probes(*probes):
     for probe in probes:
         probe.cache_clear()
-    shortcuts._kinds.clear()
     forget_plans()
 
 
@@ -173,15 +169,27 @@ def assert_accurate(actual, expected, *, exact=False, scale=None, slack=1):
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def log_launches(monkeypatch, seen, run=Launches.run):
+def log_launches(monkeypatch, seen, run=Plan.run):
     """Append each kernel launch to `seen`, from any thread. With `run=None` it is only logged."""
 
-    def logged(self, by_torch, *inputs):
-        seen.extend(self.steps)
-        return run(self, by_torch, *inputs) if run else allocate(inputs[0], self.buffers[: self.outputs])
+    def logged(self, *inputs):
+        seen.extend(self.launches)
+        return run(self, *inputs) if run else allocate(inputs[0], self.outputs)
 
-    monkeypatch.setattr(Launches, "run", logged)
-    plan.cache.clear()  # its plans hold the method that they were made with
+    def written_out(self, inputs, *args, original=Plan._written_out):
+        replay = original(self, inputs, *args)
+
+        def logged_replay(*inputs):
+            before = len(seen)
+            results = replay(*inputs)
+            seen.extend(self.launches if len(seen) == before else ())
+            return results
+
+        return logged_replay
+
+    monkeypatch.setattr(Plan, "run", logged)
+    monkeypatch.setattr(Plan, "_written_out", written_out)
+    forget_plans()  # a repeated plan holds a function of its own
 
 
 def reached(launches):
@@ -255,3 +263,18 @@ class NumPyBackend(Backend):
             target[...] = (total + 0x7FFF + (total >> 16 & 1)) >> 16
         else:
             target[...] = target + source if accumulate else source
+
+
+HARD = {
+    "far from the origin": lambda points: points + 1e4,
+    "tight clusters": lambda points: (
+        points * 1e-3 + 100 * torch.randn(3, points.shape[1])[torch.arange(len(points)) % 3]
+    ),
+    "repeated rows": lambda points: points[torch.arange(len(points)) % 7],
+    "of every size": lambda points: (
+        points * 10.0 ** torch.linspace(-12, 12, len(points))[torch.randperm(len(points)), None]
+    ),
+    "squares overflow": lambda points: points * 1e25,
+    "squares underflow": lambda points: points * 1e-28,
+}
+"""Each changes normal rows."""

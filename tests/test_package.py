@@ -1,6 +1,8 @@
 """The package's surface, its layers, and what importing it does."""
 
 import ast
+import graphlib
+import pickle
 import pkgutil
 import re
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 from support import ROOT, run_python
 
 import tritongrad
-from tritongrad._ops import OPS
+from tritongrad._ops.registry import OPS
 
 PACKAGE = Path(tritongrad.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
@@ -46,31 +48,41 @@ def _imports(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-LAYERS = [
-    "_routing",
-    "_launch _runtime",
-    "strided",
-    "_views _scans _distances",
-    "_neighbours",
-    "_ops distributed nn",
-    "_checkpoints _fast_paths _spellings",
-    "_switch",
-    "_patching",
-    "_tools",
-    "_old_paths",
-    "__init__",
-    "__main__",
-]
+LAYERS = ["_torch", "_core", "strided", "_ops", "distributed", "_switch", "_tools"]
+FAMILIES = [path.name for path in (PACKAGE / "_ops").iterdir() if (path / "__init__.py").exists()]
 
 
-def test_imports_run_one_way():
-    levels = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}
+def _ours(tree):
+    return [name.split(".")[1:] for name in _imports(tree) if name.startswith("tritongrad.")]
+
+
+def test_a_folder_imports_only_the_folders_above_it():
+    assert {path.parts[0] for path in SOURCES if path.parts[1:]} == set(LAYERS)
     for path, tree in SOURCES.items():
-        own = path.parts[0].removesuffix(".py")
-        for name in _imports(tree):
-            if name.split(".")[0] == "tritongrad":
-                part = [*name.split("."), "__init__"][1]
-                assert part == own or levels.get(part, levels["__init__"]) < levels[own], f"{path} imports {name}"
+        for name in _ours(tree) if path.parts[1:] else ():
+            assert name[0] in LAYERS[: LAYERS.index(path.parts[0]) + 1], f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions, and those for the type checker, count too."""
+    modules = {path.with_suffix("").parts: tree for path, tree in SOURCES.items()}
+    graph = {
+        module: [each for name in _ours(tree) for each in (tuple(name), tuple(name[:-1])) if each in modules]
+        for module, tree in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_has_the_same_parts(family):
+    parts = {path.stem for path in (PACKAGE / "_ops" / family).iterdir()}
+    assert parts >= {"api", "reference", "plan", "kernels"} - ({"kernels"} if family == "views" else set())
+
+
+@pytest.mark.parametrize("module", [tritongrad, tritongrad.nn, tritongrad.strided, tritongrad.distributed])
+def test_a_pickle_names_the_public_module(module):
+    for each in filter(callable, map(vars(module).get, module.__all__)):
+        assert each.__module__ == module.__name__ and pickle.loads(pickle.dumps(each)) is each
 
 
 def test_shared_code_never_asks_for_an_ops_name():
@@ -85,10 +97,10 @@ def _is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
-def test_private_torch_api_stands_in_two_files():
+def test_private_torch_api_stands_in_one_folder():
     """An underscored attribute counts as torch's unless the package, or a named tuple, defines it."""
     ours = {"_replace", "_fields", "_asdict", "_make"}
-    others = {path: tree for path, tree in SOURCES.items() if path.name not in ("private.py", "shortcuts.py")}
+    others = {path: tree for path, tree in SOURCES.items() if path.parts[0] != "_torch"}
     for node in (node for tree in others.values() for node in ast.walk(tree)):
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             ours.add(node.name)

@@ -2,24 +2,22 @@
 
 from tritongrad import _old_paths as _old_paths
 from tritongrad import distributed, nn, strided
-from tritongrad._distances.norms import Dist, dist
-from tritongrad._distances.pairwise import CDist, PDist, cdist, pdist
-from tritongrad._neighbours.nearest import KNN, chamfer, knn
-from tritongrad._patching import patch, unpatch
-from tritongrad._routing.calls import Call, Calls, record
-from tritongrad._routing.modes import routing
-from tritongrad._routing.release import VERSION as _VERSION
-from tritongrad._scans.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
-from tritongrad._scans.extrema import CumMax, CumMin, cummax, cummin
-from tritongrad._scans.linear import LinearScan, linear_scan
-from tritongrad._scans.scatter import cummaxmin_backward
-from tritongrad._switch import enabled
-from tritongrad._tools.compare.api import compare
-from tritongrad._views.diagonals import Diagonal, diagonal
-from tritongrad._views.gradients import diagonal_backward, select_backward, slice_backward
-from tritongrad._views.many import Views, views
-from tritongrad._views.slicing import Index, Narrow, Select, Slice, index, narrow, select, slice
-from tritongrad._views.splitting import (
+from tritongrad._core.calls import Call, Calls, record
+from tritongrad._core.modes import routing
+from tritongrad._core.release import VERSION as _VERSION
+from tritongrad._core.release import publish as _publish
+from tritongrad._ops.distances.api.norms import Dist, dist
+from tritongrad._ops.distances.api.pairwise import CDist, PDist, cdist, pdist
+from tritongrad._ops.neighbours.api import KNN, chamfer, knn
+from tritongrad._ops.scans.api.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
+from tritongrad._ops.scans.api.extrema import CumMax, CumMin, cummax, cummin
+from tritongrad._ops.scans.api.linear import LinearScan, linear_scan
+from tritongrad._ops.scans.api.scatter import cummaxmin_backward
+from tritongrad._ops.views.api.diagonals import Diagonal, diagonal
+from tritongrad._ops.views.api.gradients import diagonal_backward, select_backward, slice_backward
+from tritongrad._ops.views.api.many import Views, views
+from tritongrad._ops.views.api.slicing import Index, Narrow, Select, Slice, index, narrow, select, slice
+from tritongrad._ops.views.api.splitting import (
     Chunk,
     Split,
     SplitWithSizes,
@@ -31,6 +29,9 @@ from tritongrad._views.splitting import (
     tensor_split,
     unbind,
 )
+from tritongrad._switch.mode import enabled
+from tritongrad._switch.patching import patch, unpatch
+from tritongrad._tools.compare.api import compare
 
 __version__ = _VERSION
 
@@ -94,3 +95,4 @@ __all__ = [
     "unpatch",
     "views",
 ]
+_publish(globals())

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from tritongrad import __version__
-from tritongrad._launch import compiler
+from tritongrad._core import compiler
 from tritongrad._tools import demo, selfcheck
 
 

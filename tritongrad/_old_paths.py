@@ -3,10 +3,17 @@
 import importlib
 import sys
 
+_PUBLIC = """
+    _comparison _comparison.comparing _distances _distances.norms _distances.pairwise _neighbours _neighbours.nearest
+    _routing _routing.calls _routing.modes _runtime _runtime.calls _runtime.modes _scans _scans.cumulative
+    _scans.extrema _scans.linear _scans.scatter _views _views.diagonals _views.gradients _views.many _views.slicing
+    _views.splitting
+"""
 MOVED = {
-    "_comparison": "_tools.compare",
-    "_comparison.comparing": "_tools.compare.api",
-    "_comparison.report": "_tools.compare.report",
+    **dict.fromkeys(_PUBLIC.split(), ""),
+    "_comparison.report": "._tools.compare.report",
+    "_neighbours.query": "._ops.neighbours.reference.query",
+    "_patching": "._switch.patching",
 }
 
-sys.modules.update({f"tritongrad.{old}": importlib.import_module(f"tritongrad.{new}") for old, new in MOVED.items()})
+sys.modules.update({f"tritongrad.{old}": importlib.import_module(f"tritongrad{new}") for old, new in MOVED.items()})

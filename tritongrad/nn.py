@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._distances import norms, pairwise
-from tritongrad._neighbours import nearest
-from tritongrad._neighbours.query import Neighbours
-from tritongrad._scans import cumulative, extrema, linear
-from tritongrad._views import diagonals, many, slicing, splitting
+from tritongrad._ops.distances.api import norms, pairwise
+from tritongrad._ops.neighbours import api
+from tritongrad._ops.neighbours.reference.query import Neighbours
+from tritongrad._ops.scans.api import cumulative, extrema, linear
+from tritongrad._ops.views.api import diagonals, many, slicing, splitting
 
 __all__ = [
     "KNN",
@@ -297,7 +297,7 @@ class KNN(_Stateless):
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
     ) -> Neighbours:
-        return nearest.knn(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+        return api.knn(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
 
 
 class Chamfer(_Stateless):
@@ -307,4 +307,4 @@ class Chamfer(_Stateless):
         super().__init__(p=p, squared=squared)
 
     def forward(self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None) -> Tensor:
-        return nearest.chamfer(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+        return api.chamfer(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())

@@ -9,12 +9,12 @@ import torch
 from support import run_python
 
 import tritongrad
-from tritongrad import _ops
 from tritongrad.__main__ import main
+from tritongrad._ops import registry
 from tritongrad._tools import demo, selfcheck
 from tritongrad._tools.timing import take_turns
 
-CHECKED = [op.public.__name__ for op in _ops.OPS]
+CHECKED = [op.public.__name__ for op in registry.OPS]
 _RUN = "import runpy; runpy.run_module('tritongrad', run_name='__main__')"
 
 
@@ -38,7 +38,7 @@ def test_without_a_gpu_it_interprets_the_kernels_and_prints_no_speeds():
 
 def test_without_triton_it_checks_what_is_left():
     output = run_python("-c", f"import sys; sys.modules['triton'] = None; {_RUN}", TRITON_INTERPRET=None)
-    views = len(_ops.VIEWS)
+    views = len(registry.VIEWS)
     assert list(paths(output).values()) == ["portable"] * views + ["torch"] * (len(CHECKED) - views)
     assert "Triton is not installed" in output and "speed-up" not in output
 
@@ -110,7 +110,7 @@ def test_a_faulty_op_fails(op, result, monkeypatch, capsys):
     def faulty(x, dim):
         return torch.cumsum(x, dim) if x.dtype == torch.float64 else op(x, dim)
 
-    monkeypatch.setattr(selfcheck, "OPS", [_ops.Op(faulty, tritongrad.CumSum, [(3, 6)], [(1,)])])
+    monkeypatch.setattr(selfcheck, "OPS", [registry.Op(faulty, tritongrad.CumSum, [(3, 6)], [(1,)])])
     assert main() == 1
     assert result in capsys.readouterr().out
 

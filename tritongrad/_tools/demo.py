@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tritongrad._ops import OPS, Op
-from tritongrad._routing.modes import routing
-from tritongrad._routing.table import format_table
+from tritongrad._core.modes import routing
+from tritongrad._core.table import format_table
+from tritongrad._ops.registry import OPS, Op
 from tritongrad._tools.selfcheck import gradients, outputs_of
 from tritongrad._tools.timing import Provider, cuda_peak_bytes, seconds_per_step, speedup, take_turns
 

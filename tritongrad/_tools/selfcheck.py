@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritongrad._ops import OPS, VIEWS, Op
-from tritongrad._routing import calls
-from tritongrad._routing.modes import routing
-from tritongrad._routing.table import format_table
+from tritongrad._core import calls
+from tritongrad._core.modes import routing
+from tritongrad._core.table import format_table
+from tritongrad._ops.registry import OPS, VIEWS, Op
 
 TOLERANCE = 1e-5
 """For fp32 against float64, relative to the largest element."""

@@ -6,7 +6,8 @@ DTensors by themselves, so only code that plans layouts needs this module.
 
 from typing import Any as _Any
 
-from tritongrad._routing import router as _router
+from tritongrad._core import router as _router
+from tritongrad._core.release import publish as _publish
 from tritongrad.distributed._mappings import to_mapping, to_placements
 from tritongrad.distributed._rule import Layouts, Rule
 from tritongrad.distributed._rules import (
@@ -32,6 +33,7 @@ __all__ = [
     "to_mapping",
     "to_placements",
 ]
+_publish(globals())
 
 
 def _on_shards(*args: _Any) -> _Any:

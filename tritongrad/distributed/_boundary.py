@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tritongrad._launch.layout import dense_strides
-from tritongrad._routing.private import TorchDispatchMode
+from tritongrad._core.layout import dense_strides
+from tritongrad._torch.context import TorchDispatchMode
 from tritongrad.distributed._layouts import Placements, check_mesh
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)

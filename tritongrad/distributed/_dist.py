@@ -1,5 +1,6 @@
 """dist on DTensors. A p-norm is the p-norm of its parts' p-norms, so the ranks exchange only those."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +11,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from tritongrad._distances import blocks, formulas
-from tritongrad._distances.function import Norm
-from tritongrad._distances.norms import Dist
-from tritongrad._distances.problem import Problem
-from tritongrad._launch.layout import broadcast
-from tritongrad._routing import calls, checks, outcomes
-from tritongrad._routing.plan import Plan, run_planned
-from tritongrad._routing.router import route
+from tritongrad._core import calls, checks, outcomes
+from tritongrad._core.compiler import KernelFailure
+from tritongrad._core.layout import broadcast
+from tritongrad._core.router import route
+from tritongrad._core.specialization import Specialization, run_planned
+from tritongrad._ops.distances.api.function import Norm
+from tritongrad._ops.distances.api.norms import Dist
+from tritongrad._ops.distances.reference import blocks, formulas
+from tritongrad._ops.distances.reference.problem import Problem
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import Frame, assembled, moved, shard_of, unwrap, wrap
 from tritongrad.distributed._local import by_rule, frames
@@ -28,7 +30,7 @@ from tritongrad.distributed._rules import elementwise_rule, reduced_axes
 class _Part(Norm):
     """A rank's norm, then its number of ties if they share the gradient; and whether the kernels measured them."""
 
-    op_name, saves = "dist", False
+    op_name = "dist"
 
     @classmethod
     def reference(cls, a: Tensor, b: Tensor, problem: Problem) -> tuple[Sequence[Tensor], bool]:
@@ -39,16 +41,16 @@ class _Part(Norm):
         return [norm, torch.zeros_like(norm)][: 1 + problem.shares_ties], False
 
     @classmethod
-    def choose(cls, sized: bool, a: Tensor, b: Tensor, problem: Problem) -> checks.Verdict:
+    def choose(cls, sized: bool, a: Tensor, b: Tensor, problem: Problem) -> checks.Decision:
         return Dist.choose(sized, a, b, problem.p, problem.dims, problem.keepdim)
 
     @classmethod
-    def settle(cls, a: Tensor, b: Tensor, problem: Problem) -> Problem:
+    def settings_for(cls, a: Tensor, b: Tensor, problem: Problem) -> Problem:
         return problem
 
     @classmethod
-    def run(cls, plan: Plan, a: Tensor, b: Tensor) -> tuple[Sequence[Tensor], bool]:
-        return plan.forward(a, b), True
+    def run(cls, spec: Specialization, a: Tensor, b: Tensor) -> tuple[Sequence[Tensor], bool]:
+        return spec.forward(a, b), True
 
 
 def _gathered(part: Tensor, mesh: DeviceMesh, mesh_dims: list[int]) -> Tensor:
@@ -97,10 +99,12 @@ class _AcrossRanks(torch.autograd.Function):
         sides = frames((a, b), (a.placements, b.placements))
         x, y = unwrap(a, sides[0]), unwrap(b, sides[1])
         weight, norm = unwrap(grad, ctx.frame), unwrap(norm, ctx.frame)
+        results = None
         if ctx.kernels and checks.first_order(weight, x, y):
             saved = *problem.as_saved(x, y), norm, *ties
-            results = run_planned(Dist.plan_backward, problem._replace(wanted=wanted), weight, *saved)
-        else:
+            with contextlib.suppress(KernelFailure):
+                results = run_planned(Dist.plan_backward, problem._replace(wanted=wanted), weight, *saved)
+        if results is None:
             calls.note_formulas()
             results = formulas.gradients(problem, weight, x, y, norm, *ties)
         grads = zip((results[0], results[-1]), sides, wanted, strict=True)

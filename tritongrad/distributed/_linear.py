@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tritongrad._launch.layout import Ints
-from tritongrad._routing import checks, modes
-from tritongrad._routing.function import Function
-from tritongrad._views.gradients import Embedding
+from tritongrad._core import checks, modes
+from tritongrad._core.function import Function
+from tritongrad._core.layout import Ints
+from tritongrad._ops.views.api.gradients import Embedding
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import assembled, lent, moved, outline_of, owned, related, shard_of
 from tritongrad.distributed._layouts import Placements

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tritongrad._neighbours.query import Neighbours
-from tritongrad._routing.function import Function
+from tritongrad._core.function import Function
+from tritongrad._ops.neighbours.reference.query import Neighbours
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import Frame, unwrap, wrap
 from tritongrad.distributed._layouts import Placements, sharded_axes

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate
 
-from tritongrad._distances.problem import cdist_dtype
-from tritongrad._neighbours.formulas import as_scores, first_of
-from tritongrad._neighbours.query import Neighbours, fault_in
-from tritongrad._routing.checks import precise
+from tritongrad._core.checks import precise
+from tritongrad._core.function import tensors_in
+from tritongrad._ops.distances.reference.problem import cdist_dtype
+from tritongrad._ops.neighbours.reference.formulas import as_scores, first_of
+from tritongrad._ops.neighbours.reference.query import Neighbours, fault_in
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._local import by_rule
 from tritongrad.distributed._parts import Part, part_of
@@ -32,7 +33,7 @@ def _merged(part: Part, found: Neighbours, k: int) -> Neighbours:
 
 
 def searching(function: Any, run: Callable[..., Neighbours], rule_of: Callable[..., Rule], *args: Any) -> Neighbours:
-    operands, (k, *options), given = args[:4], args[4:], function.given(args)
+    operands, (k, *options), given = args[:4], args[4:], tensors_in(function, args)
     if fault := fault_in("knn", *args):  # on every rank, and before any collective
         raise fault
     rule = rule_of(*args)

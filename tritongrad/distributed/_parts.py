@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from tritongrad._launch.layout import cdiv
+from tritongrad._core.layout import cdiv
 from tritongrad.distributed._boundary import Frame, unwrap, wrap
 from tritongrad.distributed._layouts import Placements
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tritongrad._routing.arguments import is_int
+from tritongrad._core.arguments import is_int
 
 Mapping = tuple[int, ...]
 Labels = tuple[int | None, ...]

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from tritongrad._launch.layout import broadcast
+from tritongrad._core.layout import broadcast
 from tritongrad.distributed._rule import Labels, Rule
 from tritongrad.strided._region import Region
 
@@ -53,7 +53,7 @@ def region_rule(shape: Sequence[int], regions: Sequence[Region]) -> Rule:
     """For basic indices. An axis that any of them cuts must be whole. One that takes all of it takes all of a shard."""
     outputs, whole = [], set()
     for region in regions:
-        walked = {window.axis: dim for dim, window in enumerate(region.windows) if window.axis is not None}
+        walked = {extent.axis: dim for dim, extent in enumerate(region.extents) if extent.axis is not None}
         outputs.append(tuple(map(walked.get, range(len(region.view_shape)))))
         whole |= set(range(len(shape))) - {dim for axis, dim in walked.items() if region.view_shape[axis] == shape[dim]}
     return Rule((_axes(len(shape)),), tuple(outputs), frozenset(whole))

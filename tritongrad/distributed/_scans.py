@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from tritongrad._launch.layout import broadcast
-from tritongrad._scans import exponents, formulas, recurrence, trees
-from tritongrad._scans.common import fault_in_resets, result_of
-from tritongrad._scans.cumulative import CumProd, CumSum, Cumulative
-from tritongrad._scans.extrema import Extremum, cummax
-from tritongrad._scans.linear import LinearScan
-from tritongrad._scans.trees import Axis, Monoid, Words
+from tritongrad._core.function import tensors_in
+from tritongrad._core.layout import broadcast
+from tritongrad._ops.scans.api.cumulative import CumProd, CumSum, Cumulative
+from tritongrad._ops.scans.api.extrema import Extremum, cummax
+from tritongrad._ops.scans.api.linear import LinearScan
+from tritongrad._ops.scans.arguments import fault_in_resets, result_of
+from tritongrad._ops.scans.reference import exponents, formulas, recurrence, trees
+from tritongrad._ops.scans.reference.trees import Axis, Monoid, Words
 from tritongrad.distributed import _layouts
 from tritongrad.distributed._boundary import outline_of
 from tritongrad.distributed._local import by_rule
@@ -183,7 +184,7 @@ def _linear(run: Callable[..., Any], line: _Line, dtype: torch.dtype, a: Tensor,
 def scanning(function: Any, run: Callable[..., Any], rule_of: Callable[..., Rule], *args: Any) -> Any:
     """The way of every scan. Without `keep_shards` its rule makes the scanned axis whole."""
     operands, rest = args[: function.operands], args[function.operands :]
-    given = function.given(args)
+    given = tensors_in(function, args)
     outlines: Any = [x if x is None else outline_of(x) for x in operands]
     # Every rank raises here, and before any collective.
     if function is LinearScan:

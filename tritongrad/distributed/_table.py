@@ -5,21 +5,21 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tritongrad._distances.norms import Dist
-from tritongrad._distances.pairwise import CDist, PDist
-from tritongrad._launch.layout import Ints
-from tritongrad._neighbours.nearest import KNN
-from tritongrad._routing.function import Function
-from tritongrad._scans.cumulative import Cumulative
-from tritongrad._scans.extrema import Extremum
-from tritongrad._scans.linear import LinearScan
-from tritongrad._scans.scatter import Scatter
-from tritongrad._views.diagonals import Diagonal
-from tritongrad._views.gradients import DiagonalEmbedding, SelectEmbedding, SliceEmbedding
-from tritongrad._views.many import Views
-from tritongrad._views.regions import basic_key
-from tritongrad._views.slicing import Index, Narrow, Select, Slice
-from tritongrad._views.splitting import Partition, TensorSplit, Unbind
+from tritongrad._core.function import Function, tensors_in
+from tritongrad._core.layout import Ints
+from tritongrad._ops.distances.api.norms import Dist
+from tritongrad._ops.distances.api.pairwise import CDist, PDist
+from tritongrad._ops.neighbours.api import KNN
+from tritongrad._ops.scans.api.cumulative import Cumulative
+from tritongrad._ops.scans.api.extrema import Extremum
+from tritongrad._ops.scans.api.linear import LinearScan
+from tritongrad._ops.scans.api.scatter import Scatter
+from tritongrad._ops.views.api.diagonals import Diagonal
+from tritongrad._ops.views.api.gradients import DiagonalEmbedding, SelectEmbedding, SliceEmbedding
+from tritongrad._ops.views.api.many import Views
+from tritongrad._ops.views.api.slicing import Index, Narrow, Select, Slice
+from tritongrad._ops.views.api.splitting import Partition, TensorSplit, Unbind
+from tritongrad._ops.views.plan.regions import basic_key
 from tritongrad.distributed import _rules
 from tritongrad.distributed._dist import across_ranks
 from tritongrad.distributed._layouts import mesh_of
@@ -102,7 +102,7 @@ TABLE: dict[type, Sharding] = {
     Dist: Sharding(across_ranks, lambda a, b, p, dim, keepdim: _rules.dist_rule(a.shape, b.shape, dim, keepdim)),
     CDist: Sharding(locally, lambda a, b, *options: _rules.cdist_rule(a.shape, b.shape)),
     PDist: Sharding(locally, lambda x, *options: _rules.whole_rule((x.ndim,), 1)),
-    KNN: Sharding(searching, lambda *args: _rules.knn_rule(*[each.shape for each in KNN.given(args)])),
+    KNN: Sharding(searching, lambda *args: _rules.knn_rule(*[each.shape for each in tensors_in(KNN, args)])),
 }
 """An op takes the row of its nearest class. With none, DTensor's own op serves it."""
 
@@ -112,6 +112,6 @@ def on_shards(function: type[Function], run: Callable[..., Any], args: tuple[Any
     sharding = next((TABLE[each] for each in function.__mro__ if each in TABLE), None)
     if not (sharding and sharding.covers(*args)):
         return None
-    if mesh_of(function.given(args)).get_coordinate() is None:
+    if mesh_of(tensors_in(function, args)).get_coordinate() is None:
         return without_shards(run, args[: function.operands], args[function.operands :])
     return sharding.way(function, run, sharding.rule, *args)

@@ -2,13 +2,11 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from tritongrad._launch.launch import Buffer, allocate
-from tritongrad._launch.layout import Ints
-from tritongrad._routing.plan import Run
+from tritongrad._core.layout import Ints
+from tritongrad._core.plan import allocate
 from tritongrad.strided._region import Region
 
 
@@ -43,33 +41,20 @@ class Backend(abc.ABC):
         """`strided_copy` into a region of the fresh row-major `base`."""
         self.strided_copy(region.of(base), src, accumulate)
 
-    def _embedding(self, region: Region, like: Tensor) -> Run:
-        """From a tensor laid out `like` this one to a row-major base: the tensor inside the region and zero outside."""
+    def _embed(self, region: Region, src: Tensor) -> Tensor:
+        """A new row-major base with `src` inside the region and zeros outside."""
+        if region.whole:
+            return self.contiguous(src).view(region.shape)
+        (base,) = allocate(src, ((region.shape, region.base_strides, src.dtype),))
+        self.fill(base, 0)
+        self._copy_into(base, region, src, False)
+        return base
 
-        def embed(src: Tensor) -> tuple[Tensor, ...]:
-            (base,) = allocate(src, ((region.shape, region.base_strides, src.dtype),))
-            self.fill(base, 0)
-            self._copy_into(base, region, src, False)
-            return (base,)
+    def _join_into(self, base: Tensor, dim: int, start: int, lengths: Ints, pieces: Sequence[Tensor | None]) -> None:
+        """Write pieces of these lengths along `dim` of the fresh dense `base`, from `start` on.
 
-        return embed
-
-    def _joining(self, buffer: Buffer, dim: int, lengths: Ints, like: Sequence[Tensor | None]) -> Run:
-        """From pieces laid out `like` these to the dense `buffer` that they make along `dim`.
-
-        None stands for zeros, and is left out of the call. A piece of length 1 may lack `dim`.
+        None stands for zeros. A piece of length 1 may lack `dim`.
         """
-        present = [piece is not None for piece in like]
-
-        def join(*pieces: Tensor) -> tuple[Tensor, ...]:
-            (base,), rest = allocate(pieces[0], (buffer,)), iter(pieces)
-            Backend._join_into(self, base, dim, 0, lengths, [next(rest) if there else None for there in present])
-            return (base,)
-
-        return join
-
-    def _join_into(self, base: Tensor, dim: int, start: int, lengths: Ints, pieces: Sequence[Any]) -> None:
-        """Write such pieces into the fresh dense `base`, from `start` on."""
         bands = base.narrow(dim, start, sum(lengths)).split_with_sizes(lengths, dim)
         for band, piece in zip(bands, pieces, strict=True):
             if piece is None:

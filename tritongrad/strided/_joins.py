@@ -5,9 +5,9 @@ import itertools
 import math
 from typing import NamedTuple
 
-from tritongrad._launch import layout
-from tritongrad._launch.launch import Buffer, Kernel, Launch, Launches
-from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, divisor
+from tritongrad._core import layout
+from tritongrad._core.layout import PLANS, Dim, Ints, cdiv, divisor
+from tritongrad._core.plan import Buffer, Kernel, Launch, Plan
 from tritongrad.strided import _kernels, _tiling
 from tritongrad.strided._plans import INTEGERS, plan_copy, plan_fill
 from tritongrad.strided._tiling import WARPS, tile_for
@@ -24,16 +24,14 @@ class _Piece(NamedTuple):
 
 
 @functools.lru_cache(PLANS // 16)  # each may have thousands of pieces
-def plan_join(
-    buffer: Buffer, dim: int, lengths: Ints, sources: tuple[Ints | None, ...], start: int | None = None
-) -> Launches:
-    """From the pieces that have strides in `sources` to the buffer, with zeros for the others.
+def plan_join(buffer: Buffer, dim: int, start: int, lengths: Ints, sources: tuple[Ints | None, ...]) -> Plan:
+    """Write pieces along `dim` of a buffer, from `start` on. Those with no strides in `sources` are zeros.
 
-    With a `start`, they fill only a band of it, and the buffer is the last input.
+    The inputs are the other pieces, and then the buffer.
     """
     shape, dst, dtype = buffer
     if 0 in shape:
-        return Launches([buffer], [])
+        return Plan((), ())
     base = len(sources) - sources.count(None)
     others = sorted((each for each in range(len(shape)) if each != dim), key=dst.__getitem__)
     inner = [each for each in others if dst[each] < dst[dim]]
@@ -51,7 +49,7 @@ def plan_join(
 
     runs: list[list[_Piece]] = [[]]
     steps: list[Launch] = []
-    inputs, position = itertools.count(), start or 0
+    inputs, position = itertools.count(), start
     for length, src in zip(lengths, sources, strict=True):
         number = base if src is None else next(inputs)  # a slot for zeros is never read
         src = src if src is None or len(src) == len(shape) else (*src[:dim], 0, *src[dim:])
@@ -62,13 +60,14 @@ def plan_join(
                 piece = zeros._replace(width=zeros.width + piece.width)
             runs[-1].append(piece)
         elif length:  # no matrix, or a transposed one
-            (copy,) = plan_copy((*shape[:dim], length, *shape[dim + 1 :]), dst, src, dtype, False).steps
+            (copy,) = plan_copy((*shape[:dim], length, *shape[dim + 1 :]), dst, src, dtype, False).launches
             steps.append(copy.on(base, number, start=position * dst[dim]))
             runs.append([])
         position += length
 
-    if rows * shape[dim] * unit > _tiling.SMALL and (rest := _beside_gap(runs, shape[dim] * unit, dtype.itemsize)):
-        runs, steps = rest, [plan_fill(shape, dst, dtype.itemsize, 0).steps[0].on(base), *steps]
+    large = sum(lengths) == shape[dim] and rows * shape[dim] * unit > _tiling.SMALL
+    if large and (rest := _beside_gap(runs, shape[dim] * unit, dtype.itemsize)):
+        runs, steps = rest, [plan_fill(shape, dst, dtype.itemsize, 0).launches[0].on(base), *steps]
     for run in filter(None, runs):
         if len(run) > 8 and all(piece.width == 1 for piece in run):
             plan, slots = _interleave, 64 if dtype.itemsize < 8 else 32
@@ -79,7 +78,7 @@ def plan_join(
             launch = plan(pieces, slots, rows, shape[dim] * unit, dtype.itemsize)
             spare = len(launch.kernel.dtypes) - 1 - len(pieces)
             steps.append(launch.on(base, *(piece.number for piece in pieces + pieces[-1:] * spare)))
-    return Launches([buffer] if start is None else [], steps)
+    return Plan((), steps)
 
 
 def _beside_gap(runs: list[list[_Piece]], width: int, itemsize: int) -> list[list[_Piece]] | None:

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from tritongrad._launch.tiles import below, divide, load, offsets_along, only_if, store, together, widen
+from tritongrad._core.tiles import below, divide, load, offsets_along, only_if, store, together, widen
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def copy_kernel(
 def embed_kernel(
     ptrs: tl.tuple,
     count: tl.tensor,
-    windows: tl.tuple,
+    extents: tl.tuple,
     TILE: tl.constexpr,
     RUN: tl.constexpr,
     DST_VECTOR: tl.constexpr,
@@ -73,7 +73,7 @@ def embed_kernel(
 ) -> None:
     """Walk the dense destination and fetch the elements that lie in the view.
 
-    A window is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out,
+    An extent is (size, start, span, step, source stride), fastest dim first. CUT says which leave something out,
     STEPPED which skip, and TIED names the two dims of a diagonal. RUN divides the fastest size, so that RUN neighbours
     share the arithmetic of the other dims.
     """
@@ -84,10 +84,10 @@ def embed_kernel(
     wanted = rest < count
     offsets = tl.zeros_like(index)
     positions = ()
-    for dim in tl.static_range(len(windows)):
-        size, start, span, step, stride = windows[dim]
+    for dim in tl.static_range(len(extents)):
+        size, start, span, step, stride = extents[dim]
         position = rest
-        if dim < len(windows) - 1:
+        if dim < len(extents) - 1:
             rest = divide(rest, size)
             position -= rest * size[0]
         if dim == 0:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from tritongrad._launch import layout
-from tritongrad._launch.launch import Bits, Kernel, Launch, Launches
-from tritongrad._launch.layout import PLANS, Dim, Ints, cdiv, divisor
+from tritongrad._core import layout
+from tritongrad._core.layout import PLANS, Dim, Ints, cdiv, divisor
+from tritongrad._core.plan import Bits, Kernel, Launch, Plan
 from tritongrad.strided import _kernels, _tiling
 from tritongrad.strided._region import Region
 from tritongrad.strided._tiling import TRANSPOSE_SIDE, WARPS, tile_for
@@ -25,16 +25,16 @@ def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
 
 
 @functools.lru_cache(PLANS)
-def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int) -> Launches:
+def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int) -> Plan:
     dims = _in_memory_order(shape, strides)
     tile, vector = tile_for(layout.count(dims), itemsize)
     vector, wide = layout.vector_width(dims, 0, 0, vector), layout.needs_wide(dims)
     kernel = Kernel(_kernels.fill_kernel, (INTEGERS[itemsize],), wide=wide, warps=WARPS, TILE=tile, VECTOR=vector)
-    return Launches((), [Launch(kernel, cdiv(layout.count(dims), tile), (layout.flattened(dims), Bits(bits)))])
+    return Plan((), [Launch(kernel, cdiv(layout.count(dims), tile), (layout.flattened(dims), Bits(bits)))])
 
 
 @functools.lru_cache(PLANS)
-def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate: bool) -> Launches:
+def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate: bool) -> Plan:
     dims = _in_memory_order(shape, dst, src)
     tile, vector = tile_for(layout.count(dims), dtype.itemsize)
     turn = layout.fastest(dims, 1) or 0
@@ -67,14 +67,14 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
         ACCUMULATE=accumulate,
     )
     scalars = layout.flattened(rows), layout.flattened(columns), divisor(column_tiles)
-    return Launches((), [Launch(kernel, cdiv(layout.count(rows), height) * column_tiles, scalars)])
+    return Plan((), [Launch(kernel, cdiv(layout.count(rows), height) * column_tiles, scalars)])
 
 
 @functools.lru_cache(PLANS)
-def plan_copy_into(region: Region, src: Ints, dtype: torch.dtype, accumulate: bool) -> Launches:
+def plan_copy_into(region: Region, src: Ints, dtype: torch.dtype, accumulate: bool) -> Plan:
     """A copy into a region of a row-major base, which is not empty."""
-    (copy,) = plan_copy(region.view_shape, region.strides, src, dtype, accumulate).steps
-    return Launches((), [copy.on(0, 1, start=region.offset)])
+    (copy,) = plan_copy(region.view_shape, region.strides, src, dtype, accumulate).launches
+    return Plan((), [copy.on(0, 1, start=region.offset)])
 
 
 class _Cut(NamedTuple):
@@ -90,10 +90,10 @@ class _Cut(NamedTuple):
 
 def _cuts(region: Region, src: Ints) -> list[_Cut]:
     """Fastest first, with each whole dim merged into the next where the gradient allows."""
-    axes = [window.axis for window in region.windows]
+    axes = [extent.axis for extent in region.extents]
     cuts: list[_Cut] = []
     for dim in reversed(range(len(axes))):
-        size, (start, step, axis) = region.shape[dim], region.windows[dim]
+        size, (start, step, axis) = region.shape[dim], region.extents[dim]
         length = 1 if axis is None else region.view_shape[axis]
         stride = src[axis] if axis is not None and length > 1 and axes.index(axis) == dim else 0
         cut = _Cut(size, start, length, step, stride, length > 1 and axes.count(axis) > 1)
@@ -109,16 +109,16 @@ def _cuts(region: Region, src: Ints) -> list[_Cut]:
 
 
 @functools.lru_cache(PLANS)
-def plan_embed(region: Region, src: Ints, dtype: torch.dtype) -> Launches:
+def plan_embed(region: Region, src: Ints, dtype: torch.dtype) -> Plan:
     """From a view's gradient to its base's."""
     steps: list[Launch] = []
     if launch := _embed_launch(region, src, dtype.itemsize):
         steps.append(launch.on(1, 0))
     elif 0 not in region.shape:
-        steps.append(plan_fill(region.shape, region.base_strides, dtype.itemsize, 0).steps[0].on(1))
+        steps.append(plan_fill(region.shape, region.base_strides, dtype.itemsize, 0).launches[0].on(1))
         if 0 not in region.view_shape:
-            steps.append(plan_copy_into(region, src, dtype, False).steps[0].on(1, 0, start=region.offset))
-    return Launches([(region.shape, region.base_strides, dtype)], steps)
+            steps.append(plan_copy_into(region, src, dtype, False).launches[0].on(1, 0, start=region.offset))
+    return Plan([(region.shape, region.base_strides, dtype)], steps)
 
 
 def _embed_launch(region: Region, src: Ints, itemsize: int) -> Launch | None:
@@ -152,5 +152,5 @@ def _embed_launch(region: Region, src: Ints, itemsize: int) -> Launch | None:
         STEPPED=tuple(cut.step > 1 for cut in cuts),
         TIED=tuple(at for at, cut in enumerate(cuts) if cut.tied),
     )
-    windows = tuple((divisor(c.size), c.start, (c.length - 1) * c.step + 1, divisor(c.step), c.stride) for c in cuts)
-    return Launch(kernel, cdiv(count, tile), (count, windows))
+    extents = tuple((divisor(c.size), c.start, (c.length - 1) * c.step + 1, divisor(c.step), c.stride) for c in cuts)
+    return Launch(kernel, cdiv(count, tile), (count, extents))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._launch.layout import PLANS, Ints
-from tritongrad._routing import checks, modes
+from tritongrad._core import checks, modes
+from tritongrad._core.layout import PLANS, Ints
 from tritongrad.strided._backend import PORTABLE, Backend
 from tritongrad.strided._registry import backend_for
 

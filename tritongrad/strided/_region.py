@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tritongrad._launch.layout import Ints, dense_strides
+from tritongrad._core.layout import Ints, dense_strides
 
 
-class Window(NamedTuple):
-    """The view's part of one dim of the base. Two windows on one axis make a diagonal."""
+class Extent(NamedTuple):
+    """The view's part of one dim of the base. Two extents on one axis make a diagonal."""
 
     start: int
     step: int
@@ -32,7 +32,7 @@ class Region:
     shape: Ints
     base_strides: Ints
     view_shape: Ints
-    windows: tuple[Window, ...]
+    extents: tuple[Extent, ...]
     strides: Ints
     """The view's strides, and below its offset, in a row-major base."""
     offset: int
@@ -44,20 +44,20 @@ class Region:
         return base.as_strided(self.view_shape, self.strides, self.offset)
 
 
-def region(shape: Sequence[int], view_shape: Sequence[int], windows: Sequence[Window]) -> Region:
+def region(shape: Sequence[int], view_shape: Sequence[int], extents: Sequence[Extent]) -> Region:
     empty = 0 in view_shape
     strides, offset = [0] * len(view_shape), 0
     cuts, tidy = [], []
-    for dim, (size, stride, (start, step, axis)) in enumerate(zip(shape, dense_strides(shape), windows, strict=True)):
+    for dim, (size, stride, (start, step, axis)) in enumerate(zip(shape, dense_strides(shape), extents, strict=True)):
         length = 1 if axis is None else view_shape[axis]
         step = step if length > 1 else 1  # a step past the end may not even fit 64 bits
-        tidy.append(Window(start, step, axis))
+        tidy.append(Extent(start, step, axis))
         offset += 0 if empty else start * stride
         if axis is not None:
             strides[axis] += step * stride
         if length != size:
             cuts.append(Band(dim, start, start + length) if step == 1 else None)
-    axes = [window.axis for window in windows if window.axis is not None]
+    axes = [extent.axis for extent in extents if extent.axis is not None]
     band = cuts[0] if len(cuts) == 1 and len(set(axes)) == len(axes) and not empty else None
     whole = math.prod(view_shape) == math.prod(shape)
     return Region(

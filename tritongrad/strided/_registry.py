@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from tritongrad._launch.compiler import has_kernels
-from tritongrad._routing.plan import cache
+from tritongrad._core.compiler import has_kernels
+from tritongrad._core.router import cache
 from tritongrad.strided._backend import PORTABLE, Backend
 
 _registered: dict[str, Backend] = {}

@@ -1,6 +1,6 @@
 """The tile rule of the strided kernels."""
 
-from tritongrad._launch import layout
+from tritongrad._core import layout
 
 TILE_BYTES, WARPS, TRANSPOSE_SIDE = 8192, 4, 64
 """Measured on an H100 and an H200."""

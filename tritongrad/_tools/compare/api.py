@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tritongrad._routing import private
-from tritongrad._routing.calls import record
+from tritongrad._core.calls import record
 from tritongrad._tools.compare import probes, report
 from tritongrad._tools.compare.advice import Timer, choose
 from tritongrad._tools.compare.step import TORCH, WHOLE_STEP, Step, Variant
 from tritongrad._tools.timing import Provider, seconds_per_step
+from tritongrad._torch import context
 
 FIRST_CALLS = 8
 """The calls of the loss that every report needs, whatever the budget."""
@@ -38,7 +38,7 @@ def compare(
         torch.ones(1, device="cpu").cumsum(0)
     if rerouted:
         raise RuntimeError("compare() must run the step without the switch too, so call it outside enabled()")
-    if private.profiling():
+    if context.profiling():
         raise RuntimeError("compare() starts a profiler, which would end the one that is running. Call it outside.")
     step = Step(model, loss)
 

@@ -9,8 +9,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from tritongrad._switch.mode import Observer
 
 LOOP = 8
 """So many steps of a recurrence, or writes to one tensor, make a loop."""
@@ -88,7 +89,7 @@ def _direction(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     return 0 if any(isinstance(x, Tensor) for x in args[1:]) else _SEARCHES.get(name, 0)
 
 
-class Patterns(TorchFunctionMode):
+class Patterns(Observer):
     """Fills `found` with each hint that applies, and the first line at which it does."""
 
     def __init__(self) -> None:

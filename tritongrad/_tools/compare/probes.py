@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tritongrad._routing import calls, private
+from tritongrad._core import calls
 from tritongrad._tools.compare.patterns import Patterns, callers, current_line
 from tritongrad._tools.compare.step import TORCH, WHOLE_STEP, Step, Variant, refuse_unsupported
 from tritongrad._tools.timing import clock
+from tritongrad._torch import checkpoints, context
 
 _LEAF = "torch::autograd::AccumulateGrad"
 
@@ -39,12 +40,12 @@ def first_step(step: Step) -> dict[str, str]:
             # Inside functional_call, a Module holds borrowed tensors, which must not be given back to it.
             borrowed = any(frame.f_code.co_name == "functional_call" for frame in callers())
             roots = [*module.parameters(), *module.buffers()] if borrowed else [module]
-            private.outside_selective_checkpoints(private.outside_transforms, step.snapshot.add, *roots)
+            checkpoints.outside_selective_checkpoints(context.outside_transforms, step.snapshot.add, *roots)
 
     def keep_leaves(*roots: Tensor) -> None:
         for node in _nodes(*roots):
             step.snapshot.add(node.variable if node.name() == _LEAF else None)
-            private.after_reentrant_recomputation(node, keep_leaves)
+            checkpoints.after_reentrant_recomputation(node, keep_leaves)
 
     with (
         step.running(TORCH),

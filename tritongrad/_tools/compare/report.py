@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy
 from torch.nn import Module
 
-from tritongrad._routing.table import format_table
+from tritongrad._core.table import format_table
 from tritongrad._tools.compare.advice import Turn, by_class
 from tritongrad._tools.compare.probes import Trace
 from tritongrad._tools.compare.step import AS_WRITTEN, TORCH, WHOLE_STEP, Step, Variant

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tritongrad._patching import patch, unpatch
-from tritongrad._routing.modes import routing
-from tritongrad._switch import enabled
+from tritongrad._core.modes import routing
+from tritongrad._switch.mode import enabled
+from tritongrad._switch.patching import patch, unpatch
 from tritongrad._tools.compare.snapshot import Snapshot
 
 

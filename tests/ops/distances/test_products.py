@@ -1,0 +1,124 @@
+"""cdist and pdist on tensor cores, on data that makes a matrix product cancel."""
+
+from math import inf, nan
+
+import pytest
+import torch
+from support import HARD, PRODUCTS, assert_accurate, assert_same_bits, reached
+
+import tritongrad
+
+DATA = {
+    **HARD,
+    "tiny, and mostly zero": lambda points: points * 1e-8 * (torch.arange(len(points)) % 30 % 13 < 5)[:, None],
+    "constant rows": lambda points: points[:, :1].expand(points.shape).contiguous(),
+    "normal": lambda points: points,
+    # Tensor cores truncate, which adds up where all products have one sign. These pairs are barely not close.
+    "of one sign": lambda points: (
+        (1 + 0.4 * points) * (-1) ** torch.arange(len(points)).div(3, rounding_mode="floor")[:, None]
+    ),
+}
+
+
+def exact(x, y):
+    return torch.cdist(x.double(), y.double(), 2, "donot_use_mm_for_euclid_dist")
+
+
+def assert_exact(found, expected, operands, rig):
+    torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=0)
+    incoming = torch.randn_like(found)
+    wanted = torch.autograd.grad(expected, operands, incoming.double())
+    grads, again = (torch.autograd.grad(found, operands, incoming, retain_graph=True) for _ in range(2))
+    for grad, second, each in zip(grads, again, wanted, strict=True):
+        assert_accurate(grad, each.double())
+        assert_same_bits(grad, second)
+    assert {"distance", "slopes"} <= reached(rig.work)
+
+
+@pytest.mark.parametrize("data", DATA)
+def test_cdist_is_exact(data, rig, tune):
+    tune(**PRODUCTS)
+    points = DATA[data](torch.randn(30, 20)).to(rig.device)
+    x, y = points[:12].requires_grad_(), points[12:].requires_grad_()
+    assert_exact(tritongrad.cdist(x, y), exact(x, y), [x, y], rig)
+
+
+@pytest.mark.parametrize("data", ["tight clusters", "repeated rows"])
+def test_pdist_is_exact(data, rig, tune):
+    tune(**PRODUCTS)
+    x = DATA[data](torch.randn(19, 20)).to(rig.device).requires_grad_()
+    assert_exact(tritongrad.pdist(x), torch.pdist(x.double()), [x], rig)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3101, 160), (1501, 1024), (600, 4100)], ids=str)
+@pytest.mark.parametrize("data", DATA)
+def test_real_sizes_are_exact(data, shape, rig, tune):
+    tune(products_from=0)
+    points = DATA[data](torch.randn(shape)).to(rig.device)
+    x, y = (part.requires_grad_() for part in points.tensor_split(2))
+    found, expected = tritongrad.cdist(x, y), torch.cat([exact(part, y) for part in x.split(128)])
+    assert_exact(found, expected, [x, y], rig)
+
+
+@pytest.mark.gpu
+def test_a_real_pdist_is_exact(rig):
+    x = DATA["repeated rows"](torch.randn(3001, 128)).index_add(0, torch.arange(9, 3001), torch.randn(2992, 128))
+    x = x.to(rig.device).requires_grad_()
+    assert_exact(tritongrad.pdist(x), torch.pdist(x.double()), [x], rig)
+
+
+def test_zero_rows_at_the_centre_leave_room_for_tiny_ones(rig, tune):
+    tune(**PRODUCTS)
+    x, y = (torch.randn(rows, 16, device=rig.device) * 1e-8 for rows in (4, 128))
+    y[::2] = 0  # the whole sample
+    assert_exact(tritongrad.cdist(x.requires_grad_(), y), exact(x, y), [x], rig)
+
+
+def test_rounding_does_not_add_up_over_very_wide_rows(rig, tune):
+    tune(**PRODUCTS)
+    x, y = (torch.rand(rows, 1, device=rig.device).repeat(1, 12288) for rows in (16, 16))
+    torch.testing.assert_close(tritongrad.cdist(x, y).double(), exact(x, y), rtol=3e-6, atol=0)
+    nearest = tritongrad.knn(x[:1], y, 16).distances
+    torch.testing.assert_close(nearest.double(), exact(x[:1], y).sort().values, rtol=3e-6, atol=0)
+    assert {"distance", "ranking"} <= reached(rig.work)
+
+
+def test_a_row_that_is_not_finite_spoils_only_its_own_pairs(rig, tune):
+    tune(**PRODUCTS)
+    x, y = torch.randn(4, 16, device=rig.device), torch.randn(6, 16, device=rig.device)
+    y[0, 3], y[4, 0] = nan, inf
+    x.requires_grad_()
+    found = tritongrad.cdist(x, y)
+    assert_accurate(found, exact(x, y))
+    (wanted,) = torch.autograd.grad(exact(x, y[1:4]).sum(), x)
+    assert_accurate(torch.autograd.grad(found[:, 1:4].sum(), x)[0], wanted.double())
+    assert "slopes" in reached(rig.work)
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize(
+    "mode, kernels",
+    [
+        ("use_mm_for_euclid_dist_if_necessary", {"distance"}),
+        ("donot_use_mm_for_euclid_dist", {"norm"}),
+        ("use_mm_for_euclid_dist", set()),
+    ],
+)
+def test_each_compute_mode_keeps_its_meaning(mode, kernels, needs_grad, rig, tune):
+    tune(**PRODUCTS)
+    x = torch.full((26, 16), 10000.0, device=rig.device, requires_grad=needs_grad)
+    with tritongrad.routing("auto"):
+        found = tritongrad.cdist(x, x + 1, compute_mode=mode)
+    assert reached(rig.work) & {"distance", "norm"} == kernels
+    assert found.equal(torch.full_like(found, 4) if kernels else torch.cdist(x, x + 1, compute_mode=mode))
+
+
+@pytest.mark.parametrize("routing", ["always", "never"])
+def test_only_p_2_may_be_squared(routing, rig):
+    x = torch.ones(3, 4, device=rig.device)
+    with tritongrad.routing(routing):
+        for call in (lambda: tritongrad.cdist(x, x, 1, squared=True), lambda: tritongrad.pdist(x, 3, squared=True)):
+            with pytest.raises(RuntimeError, match="needs p=2"):
+                call()
+    assert not rig.work

@@ -1,0 +1,1 @@
+"""dist, cdist and pdist, as one norm over a broadcast difference."""

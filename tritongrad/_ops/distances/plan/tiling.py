@@ -1,0 +1,129 @@
+"""The tile rule of the distance kernels. Dims are in memory order, with strides for both operands and then TARGET."""
+
+import math
+from typing import NamedTuple
+
+from tritongrad._core import layout
+from tritongrad._core.layout import Dim, cdiv, extent_for, power_of_two
+
+TARGET = 2
+"""The operand that a kernel writes, after the two that it subtracts. It reduces wherever this one stands still."""
+
+# Measured on an H100 and an H200. Tile sizes are powers of two.
+TILE, OUTER_TILE, OUTER_DEPTH, WARPS = 2048, 4096, 16, 4
+SMALL, SMALL_PAIRS = 4 << 20, 16 << 20
+"""Under so many bytes of differences, or for pairs of any one tensor, a few general tiles serve all sizes."""
+PROGRAMS = 2048
+"""A reduction with few outputs is split until it has about this many programs ..."""
+SERIAL_TILES = 8
+"""... but each keeps at least this many tiles."""
+LONGEST_WALK = 512
+"""Even a busy GPU splits a sum of more tiles. Like terms round alike, which over this many moves a root by 6e-6."""
+CACHED = 1 << 21
+"""An operand with fewer elements stays in L2 however it is walked."""
+
+
+class NormTile(NamedTuple):
+    extents: dict[int, int]
+    """For up to three dims, by their place."""
+    warps: int
+    streaming: bool = True
+    """Whether memory sets the pace. An outer product needs its registers for arithmetic."""
+
+
+def moving(dims: list[Dim], operand: int) -> list[Dim]:
+    return [dim for dim in dims if dim.strides[operand]]
+
+
+def size_of(dims: list[Dim], operand: int) -> int:
+    return layout.count(moving(dims, operand))
+
+
+def _filled(extents: dict[int, int], grow: list[int], dims: list[Dim], budget: int, least: int = 32) -> dict[int, int]:
+    while math.prod(extents.values()) > budget:
+        extents[max(extents, key=extents.__getitem__)] //= 2
+    for at in grow:
+        room = extents[at] * budget // math.prod(extents.values())
+        # The last axis takes all that is left, so that small shapes share the kernels of large ones.
+        extents[at] = (
+            room if at == grow[-1] else max(extents[at], extent_for(dims[at].size, room, least if at == 0 else 32))
+        )
+    return extents
+
+
+def _outer_product(dims: list[Dim], sides: list[int]) -> NormTile:
+    """Each loaded value is used along the other operand's axis, so both of those `sides` must be long."""
+    budget, warps = min(OUTER_TILE, layout.MAX_TILE), WARPS
+    extents = {}
+    for at in [at for at in range(len(dims)) if at not in sides][:1]:
+        # A short reduced dim is left to the loop: inside the tile it would cost shuffles for every output.
+        short = dims[at].size <= 4 and not dims[at].strides[TARGET]
+        extents[at] = 1 if short else extent_for(dims[at].size, OUTER_DEPTH)
+    if math.prod(extents.values()) <= 4:
+        budget, warps = max(budget // warps, 1), 1  # with so little to share, barriers cost more than they save
+    side = max(math.isqrt(budget // math.prod(extents.values())), 1)
+    extents.update({at: extent_for(dims[at].size, 1 << side.bit_length() - 1) for at in sides})
+    return NormTile(_filled(extents, sides, dims, budget), warps, streaming=False)
+
+
+def _streaming(dims: list[Dim], larger: int, itemsize: int, elements: int) -> NormTile:
+    budget, warps = elements // (2 if itemsize == 8 else 1), WARPS
+    total, outputs = layout.count(dims), size_of(dims, TARGET)
+    if outputs == 1 and total * itemsize < SMALL:  # a few programs at most, which wait for one tile after another
+        budget, warps = budget * 2, warps * 2
+    budget = min(budget, layout.MAX_TILE)
+    # An operand that moves along the fastest dim is fetched as often as the largest, whatever its own size.
+    busy = [k for k, stride in enumerate(dims[0].strides) if stride or size_of(dims, k) * 16 >= total]
+    fast = list(dict.fromkeys([0, *(at for k in busy if (at := layout.fastest(dims, k)) is not None)]))[:3]
+    others = [at for at in range(len(dims)) if at not in fast]
+    # Summing down columns across threads costs more than a short walk does. It is worth that only to make more
+    # programs, and so fewer partial results.
+    depth = min(power_of_two(cdiv(budget * PROGRAMS, 2 * outputs)), 8) if dims[0].strides[TARGET] else 0
+    if depth == 1 and dims[0].size >= 32:
+        others = [at for at in others if dims[at].strides[TARGET]]
+    grow = [*fast, *others][:3]
+    extents = {at: extent_for(dims[at].size, 32) if at in fast else 1 for at in grow}
+    for at in [at for at in grow if not dims[at].strides[TARGET]][:1]:
+        extents[at] = max(extents[at], extent_for(dims[at].size, depth))
+
+    read = [larger, 1 - larger] if size_of(dims, 1 - larger) == total else [larger]
+    if any(layout.vector_width(dims, layout.fastest(dims, k) or 0, k, 8) * itemsize < 8 for k in read):
+        rows = not dims[0].strides[TARGET] and len(fast) == 1 and len(grow) > 1 and dims[grow[1]].strides[TARGET]
+        if rows and dims[0].size > 8 and total <= 4096 * outputs and outputs >= 8 * PROGRAMS:
+            # Many short rows. One warp walks a few, so that each thread has many terms for its share of the shuffles.
+            extents = {0: min(max(power_of_two(dims[0].size) // 8, 4), 64), grow[1]: 1}
+            return NormTile(_filled(extents, grow[1:2], dims, min(256, budget)), 1)
+        warps *= 2  # every narrow access needs an address of its own, so a thread can keep fewer in flight
+    return NormTile(_filled(extents, grow, dims, budget, layout.whole_sectors(itemsize)), warps)
+
+
+def tile_for(dims: list[Dim], larger: int, itemsize: int) -> NormTile:
+    """`larger` is the operand by which `dims` are ordered."""
+    sizes = [dim.size for dim in dims]
+    if sizes == [1]:
+        # No access moves along this dim, so Triton would give every thread a whole tile of it, on which ptxas stalls.
+        return NormTile({0: 1}, 1)
+    apart = [
+        max((at for at, dim in enumerate(dims) if not dim.strides[1 - side]), key=sizes.__getitem__, default=None)
+        for side in (0, 1)
+    ]
+    sides = sorted({at for at in apart if at is not None and sizes[at] >= 8})
+    if len(sides) == 2:
+        return _outer_product(dims, sides)
+    if sizes[0] in (3, 5, 6, 7) and not dims[0].strides[TARGET] and dims[1:] and dims[1].strides[TARGET]:
+        # So few terms are left to the loop. Inside the tile, each of their threads would take the root of the sum.
+        tile = _streaming(dims[1:], larger, itemsize, TILE // 2)
+        return tile._replace(extents={at + 1: extent for at, extent in tile.extents.items()})
+    return _streaming(dims, larger, itemsize, TILE)
+
+
+def leading_dim(dims: list[Dim], tiles: list[int]) -> int:
+    """The dim to go through first, so that an operand too large for L2 is used again at once. Here dims end fastest."""
+    reread = [
+        (size, at)
+        for operand in range(len(dims[0].strides))
+        if operand != TARGET and (size := size_of(dims, operand)) >= CACHED
+        for at, dim in enumerate(dims)
+        if tiles[at] > 1 and not dim.strides[operand]
+    ]
+    return max(reread)[1] if reread else len(dims) - 1

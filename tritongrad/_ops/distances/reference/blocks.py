@@ -1,0 +1,93 @@
+"""Any distance and its gradient in torch ops, with cdist and pdist in blocks of rows so that memory stays bounded."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from tritongrad._core.layout import broadcast
+from tritongrad._ops.distances.reference import formulas, host_products
+from tritongrad._ops.distances.reference.problem import Problem
+
+BLOCK = 1 << 20
+"""How many numbers a block holds, unless one row in each batch, or the other operand, has more."""
+
+
+def _is_fixed(size: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return isinstance(size, int)
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
+def row_blocks(a: Tensor, b: Tensor, each: int) -> list[tuple[int, int]]:
+    """The start and the length of each block of the rows of `a`, where a row takes so many numbers in `each` batch.
+
+    A traced program that must take other sizes cannot loop over them, so it has one block.
+    """
+    if not all(map(_is_fixed, (*a.shape, *b.shape, each))):
+        return [(0, a.shape[-2])]
+    batches = math.prod(broadcast(a.shape[:-2], b.shape[:-2]) or ())
+    step = max(max(BLOCK, b.numel()) // max(batches * each, 1), 1)
+    return [(start, min(step, a.shape[-2] - start)) for start in range(0, max(a.shape[-2], 1), step)]
+
+
+def pairs(measure: Callable[..., Tensor], problem: Problem, a: Tensor, b: Tensor, each: int) -> Tensor:
+    """cdist or pdist, from a `measure` that gives the matrix of one block's distances."""
+
+    def parts() -> Iterator[Tensor]:
+        for rows in row_blocks(a, b, each):
+            matrix = measure(problem, a.narrow(-2, *rows), b[rows[0] :] if problem.triangle else b)
+            yield formulas.triangle_of(matrix) if problem.triangle else matrix
+
+    return torch.cat(list(parts()), 0 if problem.triangle else -2)
+
+
+def _directly(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
+    return formulas.norm(formulas.difference(a, b, problem), problem).squeeze(-1)
+
+
+def distances(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
+    """The unrounded result of cdist or pdist. It is not differentiable."""
+    if host_products.suits(problem, a, b):
+        return pairs(host_products.distances, problem, a, b, b.shape[-2])
+    return pairs(_directly, problem, a.to(problem.real), b.to(problem.real), b.shape[-2] * b.shape[-1])
+
+
+def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
+    """The result, with all that backward needs beside it. It is not differentiable."""
+    tied = []
+    if problem.pairs:
+        r = distances(problem, a, b)
+    else:
+        d = formulas.difference(a, b, problem)
+        r, shape = formulas.norm(d, problem), problem.result_shape(d.shape)
+        tied = [formulas.ties(d, r, problem).reshape(shape)] if problem.shares_ties else []
+        r = r.reshape(shape).clone()  # a view that a Function returns could not be written in place
+    return [r, *tied] if problem.dtype == problem.real else [r.to(problem.dtype), r, *tied]
+
+
+def _rows_of_matrix(triangle: Tensor, count: int, rows: tuple[int, int]) -> Tensor:
+    """From pdist's result to some rows of the symmetric matrix with a zero diagonal."""
+    every = torch.arange(count, device=triangle.device)
+    own = every.narrow(0, *rows)[:, None]
+    low, high = torch.minimum(own, every), torch.maximum(own, every)
+    return torch.where(low < high, triangle[low * (2 * count - low - 3) // 2 + high - 1], 0)
+
+
+def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+    """The gradients of `a` and `b`. While grad mode is on they are differentiable, and their graph holds the blocks."""
+    if not problem.pairs:
+        return formulas.gradients(problem, grad, a, b)
+    by_products = not torch.is_grad_enabled() and host_products.suits(problem, a, b, grad)
+    of_block = host_products.gradients if by_products else formulas.gradients
+    x, y = a.to(problem.real), b.to(problem.real)
+    parts, total = [], torch.zeros_like(y)
+    for rows in row_blocks(a, b, b.shape[-2] * (1 if by_products else b.shape[-1])):
+        weights = _rows_of_matrix(grad, a.shape[0], rows) if problem.triangle else grad.narrow(-2, *rows)
+        own, other = of_block(problem, weights, x.narrow(-2, *rows), y)
+        parts.append(own)
+        total = total + other
+    return [torch.cat(parts, -2).to(a.dtype), total.to(b.dtype)]

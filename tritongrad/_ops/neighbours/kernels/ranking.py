@@ -1,0 +1,97 @@
+"""The exact ranking of one query's candidates, by direct differences. Every result comes from here.
+
+It checks that the search cannot have missed a row. Where that is in doubt, it ranks every row of the split instead.
+"""
+
+import triton
+import triton.language as tl
+
+from tritongrad._core.tiles import convert, loop
+from tritongrad._ops.distances.kernels import terms
+from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, norms, own_batch
+from tritongrad._ops.neighbours.kernels import best
+
+ALL, LISTED, IN_RANGE, BOUNDED = map(tl.constexpr, range(4))
+"""The candidates: every row; those of the listed groups; or those, given powers in range, or a bound on the others."""
+
+
+@triton.jit
+def _in_doubt(
+    ptrs: tl.tuple, program: tl.tensor, last: tl.tensor, p: tl.tensor, SOURCE: tl.constexpr, METHOD: tl.constexpr
+) -> tl.tensor:
+    """Whether a row that was not listed may come before the one at the distance `last`."""
+    if SOURCE == BOUNDED:
+        certain = (last if METHOD == "squared" else last * last) < tl.load(ptrs[3] + program)
+    elif terms.is_scaled(METHOD):
+        power = terms.power(last, p, METHOD)
+        certain = (last == 0) | ((power > 2.0**-100) & (power < 2.0**120))
+    else:
+        certain = last < terms.INF
+    return ~certain
+
+
+@triton.jit
+def ranking_kernel(
+    ptrs: tl.tuple,
+    fields: tl.tuple,
+    k: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    listed: tl.tensor,
+    group: tl.tensor,
+    p: tl.tensor,
+    SOURCE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    FORM: tl.constexpr,
+    WRITES: tl.constexpr,
+    LENGTHS: tl.constexpr,
+    INDEX: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Each program takes a query and a split of `span` rows, for which so many groups are `listed`.
+
+    `ptrs` are both operands, any groups and bounds, the results and any lengths. WRITES are the places of the results:
+    the indices, and then any distances.
+    """
+    KEY: tl.constexpr = best.key_type(FORM.real)
+    sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
+    first, query, batch = program % splits * span, program // splits % sides.rows[0], program // splits // sides.rows[0]
+    exists = query < length_of(ptrs, LENGTHS[0], own_batch(sides, batch, 0), sides.rows[0])
+    end = tl.where(
+        exists, tl.minimum(length_of(ptrs, LENGTHS[1], own_batch(sides, batch, 1), sides.rows[1]), first + span), 0
+    )
+    own = chosen(sides, batch, query + tl.zeros((1, 1), INDEX), tl.full((1, 1), True, tl.int1) & exists, 0)
+
+    keys, numbers = best.empty(k, 1, SLOTS, KEY)
+    every, due = tl.full((), SOURCE == ALL, tl.int1), end > first
+    while due:
+        keys, numbers = best.empty(k, 1, SLOTS, KEY)
+        count = tl.where(every, end - first, listed * group).to(tl.int32)
+        for step in loop(tl.cdiv(count, PAIRS)):
+            places = step * PAIRS + tl.arange(0, PAIRS)
+            rows = first.to(tl.int32) + places
+            if SOURCE != ALL:
+                size = group.to(tl.int32)
+                groups = tl.load(ptrs[2] + program * listed + places // size, (places < count) & ~every, other=-1)
+                rows = tl.where(every, rows, groups * size + places % size)
+            wanted = (places < count) & (rows >= 0) & (rows < end)
+            if SOURCE != BOUNDED or tl.max(wanted.to(tl.int32)) > 0:  # that search drops most of its spare groups
+                others = chosen(sides, batch, rows[:, None], wanted[:, None], 1)
+                distances = norms(ptrs, sides, (own, others), p, FORM, ALIGNED)
+                found = tl.where(wanted[None, :], best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
+                keys, numbers = best.keep(keys, numbers, found, rows[None, :])
+        if SOURCE >= IN_RANGE:
+            last = tl.max(keys).to(FORM.real, bitcast=True)
+            due = ~every & _in_doubt(ptrs, program, last, tl.full((), p, FORM.real), SOURCE, FORM.method)
+            every |= due
+        else:
+            due &= False
+
+    # The spare slots come first, and the empty ones last.
+    ranks = tl.sum(((keys.T < keys) | ((keys.T == keys) & (numbers.T < numbers))).to(tl.int32), 0, keep_dims=True)
+    places, kept = program * k + ranks - (SLOTS - k), keys >= 0
+    tl.store(ptrs[WRITES[0]] + places, tl.maximum(numbers, -1), kept)
+    distances = tl.where(numbers < 0, terms.INF, keys.to(FORM.real, bitcast=True))
+    for at in tl.static_range(1, len(WRITES)):
+        tl.store(ptrs[WRITES[at]] + places, convert(distances, ptrs[WRITES[at]].dtype.element_ty), kept)

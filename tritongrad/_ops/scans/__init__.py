@@ -1,0 +1,1 @@
+"""Running maxima, sums and products, and the linear recurrence. One kernel runs them all."""

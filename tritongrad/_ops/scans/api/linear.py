@@ -1,0 +1,279 @@
+"""linear_scan. Its plans import the kernels, and so Triton, on first use."""
+
+import functools
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from tritongrad._core import checks
+from tritongrad._core.checks import FLOATS
+from tritongrad._core.compiled import kept_in_graphs
+from tritongrad._core.compiler import kernel_obstacle
+from tritongrad._core.function import Function
+from tritongrad._core.layout import PLANS, Ints, broadcast
+from tritongrad._core.plan import Plan, Runnable
+from tritongrad._core.router import route
+from tritongrad._core.specialization import Specialization
+from tritongrad._ops.scans.arguments import check_devices
+from tritongrad._ops.scans.reference import recurrence
+from tritongrad._ops.scans.reference.recurrence import Recurrence, fault_in, result_dtype, state_dtype, with_dim
+
+if TYPE_CHECKING:
+    from tritongrad._ops.scans.plan.planner import Scan
+
+
+@kept_in_graphs
+class LinearScan(Function):
+    """h[t] = a[t] * h[t - 1] + b[t] along a dim.
+
+    The gradient of `b` is the same scan the other way, with each gate one step later. That of `a` is that times the
+    result of the step before. So forward saves the gates and, only if they need a gradient, the result.
+    """
+
+    op_name, operands, optional, Settings = "linear_scan", 4, 2, Recurrence
+
+    @staticmethod
+    def apply(
+        a: Tensor | complex,
+        b: Tensor,
+        dim: int,
+        initial: Tensor | complex | None = None,
+        reverse: bool = False,
+        resets: Tensor | None = None,
+        return_last_state: bool = False,
+    ) -> Any:
+        return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets, return_last_state), True)
+
+    @classmethod
+    def reference(
+        cls, a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, reverse: bool, last: bool
+    ) -> Any:
+        if fault := fault_in(a, b, initial, resets, dim):
+            raise fault
+        settings = cls.settings_for(a, b, initial, resets, dim, reverse, last)
+        results = cls.forward_in_torch(settings, *_in_order(settings, a, b, initial, resets))
+        return results if last else results[0]
+
+    @classmethod
+    def choose(
+        cls, sized: bool, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, *_: bool
+    ) -> checks.Decision:
+        numbers = [x for x in (a, b, initial) if x is not None]
+        if obstacle := kernel_obstacle(b) or kernel_obstacle(a):
+            return "torch", obstacle
+        for x in numbers:
+            if x.dtype not in FLOATS:
+                return "torch", f"no kernel for {x.dtype}"
+        if fault_in(a, b, initial, resets, dim):
+            return "torch", "the arguments are not valid"
+        return checks.at_any_size(*numbers)
+
+    @classmethod
+    def settings_for(
+        cls, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: int, reverse: bool, last: bool
+    ) -> Recurrence:
+        given = [x for x in (b, a, initial, resets) if x is not None]
+        optional = initial is not None, resets is not None
+        dim, dtype = int(dim) % max(a.ndim, b.ndim), result_dtype(a, b, initial, last)
+        return Recurrence(dim, reverse, dtype, b.dtype, *optional, last, checks.wanted(*given))
+
+    @classmethod
+    def forward_in_torch(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        return recurrence.results(settings, b, a, *others)
+
+    @classmethod
+    def plan_forward(cls, settings: Recurrence, *operands: Tensor) -> Runnable:
+        return _forward_scan(settings, *[x.dtype for x in operands]).plan_broadcast(_shape(*operands[:2]), *operands)
+
+    @classmethod
+    def plan_backward(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> Runnable:
+        from tritongrad._ops.scans.kernels.gates import plan_gate_sums
+
+        check_devices(grad, a, *saved)
+        summed = settings.wanted[1] and a.shape != grad.shape
+        read = saved if settings.wanted[1] and not summed else saved[len(saved) - settings.packed :]
+        dtypes = tuple([x.dtype for x in (grad, a, *read)])
+        scan = _backward_scan(settings, _gradient_dtypes(settings, grad, a), dtypes)
+        scanning, skipped = scan.plan_broadcast(grad.shape, grad, a, *read), len(saved) - len(read)
+        if not summed and not settings.wants_initial:
+            return scanning
+        summing = plan_gate_sums(settings, a.shape, grad, saved) if summed else None
+        return _Gradients(settings, scanning, skipped, summing)
+
+    @classmethod
+    def backward_in_torch(cls, settings: Recurrence, *read: Tensor) -> list[Tensor]:
+        return recurrence.gradients(cls.reference, settings, *read)
+
+    @classmethod
+    def empty_results(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
+        shape, dim = torch.broadcast_shapes(a.shape, b.shape), settings.dim
+        last = [b.new_empty(shape[:dim] + shape[dim + 1 :], dtype=state_dtype(settings.dtype))]
+        return [b.new_empty(shape, dtype=settings.dtype), *last * settings.last_state]
+
+    @classmethod
+    def empty_gradients(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
+        terms = grad.new_empty(grad.shape, dtype=_gradient_dtypes(settings, grad, a)[0])
+        initial = [recurrence.initial_gradient(settings, terms, a, *saved)] if settings.wants_initial else []
+        return [terms, *[a.new_empty(a.shape)] * settings.wanted[1], *initial]
+
+    @classmethod
+    def run(cls, spec: Specialization, *operands: Any) -> Any:
+        operands = _in_order(spec.settings, *operands)
+        results = cls.apply_node(*operands, spec) if spec.differentiable else spec.forward(*operands)
+        return tuple(results) if spec.settings.last_state else results[0]
+
+    @staticmethod
+    def forward(ctx: Any, *operands_and_spec: Any) -> Sequence[Tensor]:
+        b, a, *others, spec = operands_and_spec
+        settings, results = spec.settings, spec.forward(b, a, *others)
+        spec.save(ctx, a, *((results[0], *others) if settings.wanted[1] else others[settings.initial :]))
+        if settings.last_state:
+            ctx.shape = results[0].shape
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, last: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        spec, settings, saved = ctx.spec, ctx.spec.settings, ctx.saved_tensors
+        if last is not None:
+            grad = recurrence.with_last_gradient(settings, ctx.shape, grad, last)
+        if grad is None:
+            return (None,) * (len(settings.wanted) + 1)
+        # Autograd sums the gradient of a broadcast `b` or initial state.
+        terms, *others = spec.backward(grad, *saved) or recurrence.gradients(_as_routed, settings, grad, *saved)
+        rest = iter(others)
+        return terms if settings.wanted[0] else None, *[next(rest) if x else None for x in settings.wanted[1:]], None
+
+
+class _Gradients(NamedTuple):
+    """Backward for a broadcast gate or an initial state, whose gradients come from that of the terms."""
+
+    settings: Recurrence
+    scan: Plan
+    unread: int
+    """How many of the saved tensors after the gates the scan leaves out."""
+    gate_sums: Plan | None
+
+    def run(self, grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
+        results = list(self.scan.run(grad, a, *saved[self.unread :]))
+        if self.gate_sums:
+            results.append(self.gate_sums.run(results[0], *saved)[0].sum(0).to(a.dtype))
+        if self.settings.wants_initial:
+            results.append(recurrence.initial_gradient(self.settings, results[0], a, *saved))
+        return results
+
+
+def _shape(a: Tensor, b: Tensor) -> Ints:
+    return broadcast(a.shape, b.shape) or ()
+
+
+def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
+    """A number, or a 0-dim tensor on the CPU, as a tensor beside `b`."""
+    if isinstance(x, Tensor):
+        return x.to(b.device, non_blocking=True) if x.ndim == 0 and x.is_cpu else x
+    if not isinstance(x, (Real, complex)):
+        return x
+    double = any(isinstance(each, Tensor) and each.dtype in (torch.float64, torch.complex128) for each in (b, other))
+    dtypes = (torch.complex64, torch.complex128) if isinstance(x, complex) else (torch.float32, torch.float64)
+    return b.new_full((), x if isinstance(x, complex) else float(x), dtype=dtypes[double])
+
+
+def _arguments(a: Any, b: Any, dim: Any, initial: Any, reverse: Any, resets: Any, last: Any) -> tuple[Any, ...]:
+    if isinstance(b, Tensor):
+        a, initial = _as_tensor(a, b, initial), initial if initial is None else _as_tensor(initial, b, a)
+    return a, b, initial, resets, dim, bool(reverse), bool(last)
+
+
+def _in_order(settings: Recurrence, a: Tensor, b: Tensor, initial: Any, resets: Any) -> tuple[Tensor, ...]:
+    if initial is None:
+        return (b, a) if resets is None else (b, a, resets)
+    initial = with_dim(initial, settings.dim, max(a.ndim, b.ndim))
+    return (b, a, initial) if resets is None else (b, a, initial, resets)
+
+
+def _gradient_dtypes(settings: Recurrence, grad: Tensor, a: Tensor) -> tuple[torch.dtype, ...]:
+    """What backward's scan writes. The terms' gradient is not rounded to their dtype if others come from it."""
+    summed = settings.wanted[1] and a.shape != grad.shape
+    terms = settings.unrounded_terms if summed or settings.wants_initial else settings.terms
+    return (terms, a.dtype) if settings.wanted[1] and not summed else (terms,)
+
+
+@functools.lru_cache(PLANS)
+def _forward_scan(settings: Recurrence, *dtypes: torch.dtype) -> "Scan":
+    from tritongrad._ops.scans.kernels import affine
+    from tritongrad._ops.scans.plan import planner
+
+    operator = affine.recurrence(settings.dtype, settings.initial)
+    operator = operator.with_resets(len(dtypes) - 1, False) if settings.packed else operator
+    outputs = [settings.dtype, *[state_dtype(settings.dtype)] * settings.last_state]
+    return planner.Scan(operator, settings.dim, settings.reverse, dtypes, outputs, settings.last_state)
+
+
+@functools.lru_cache(PLANS)
+def _backward_scan(settings: Recurrence, outputs: tuple[torch.dtype, ...], dtypes: tuple[torch.dtype, ...]) -> "Scan":
+    from tritongrad._ops.scans.kernels import affine
+    from tritongrad._ops.scans.plan import planner
+
+    operator = affine.gradients(settings.dtype, len(outputs) == 2, settings.initial)
+    operator = operator.with_resets(len(dtypes) - 1, True) if settings.packed else operator
+    return planner.Scan(operator, settings.dim, not settings.reverse, dtypes, outputs)
+
+
+def _as_routed(*args: Any) -> Tensor:
+    return route(LinearScan, args, True)
+
+
+@overload
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def linear_scan(
+    a: Tensor | complex,
+    b: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | complex | None = None,
+    reverse: bool = False,
+    resets: Tensor | None = None,
+    return_last_state: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Every `h[t] = a[t] * h[t - 1] + b[t]` along `dim`, from the end if `reverse`. `a` and `b` broadcast.
+
+    The state before the first step is `initial`, shaped like one step, or zero. Where the bool mask `resets` is set,
+    `h[t] = b[t]`, and nothing earlier counts.
+
+    With `return_last_state`, a second result is the last state without `dim`, in fp32 if the first is of a half type.
+    Pass it as the next call's `initial`, which then does not promote the result.
+    """
+    return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets, return_last_state))

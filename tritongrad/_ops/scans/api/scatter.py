@@ -1,0 +1,79 @@
+"""cummaxmin_backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongrad._core import checks
+from tritongrad._core.checks import precise
+from tritongrad._core.function import Function
+from tritongrad._core.plan import Plan
+from tritongrad._core.router import route
+from tritongrad._core.specialization import Specialization
+from tritongrad._ops.scans.api.extrema import Extremum
+from tritongrad._ops.scans.arguments import choose_scan, wrap_dim
+
+
+class _Scattering(NamedTuple):
+    """A sum between records, which is mended if the indices turn out to be other than those of a scan."""
+
+    find_records: Plan
+    segment_sum: Plan
+    repair: Plan
+
+    def run(self, grad: Tensor, indices: Tensor) -> list[Tensor]:
+        records, irregular = grad.new_empty(grad.shape, dtype=torch.bool), grad.new_zeros(1, dtype=torch.int32)
+        self.find_records.run(records, irregular, indices)
+        (result,) = self.segment_sum.run(grad, records)
+        sums = result if precise(grad.dtype) == grad.dtype else torch.empty_like(result, dtype=torch.float32)
+        self.repair.run(result, sums, irregular, grad, indices)
+        return [result]
+
+
+class Scatter(Function):
+    """The raw gradient of cummax and cummin, which is a scatter-add for any indices. It records no node."""
+
+    op_name, operands = "cummaxmin_backward", 3
+    reference = torch.ops.aten.cummaxmin_backward.default
+
+    @classmethod
+    def choose(cls, sized: bool, grad: Tensor, input: Tensor, indices: Tensor, dim: Any) -> checks.Decision:
+        alike = grad.shape == input.shape == indices.shape and grad.device == input.device == indices.device
+        if not alike or grad.dtype != input.dtype or indices.dtype != torch.int64:
+            return "torch", "the arguments differ in shape, dtype or device"
+        if checks.needs_grad(grad):
+            return "torch", "the result needs a gradient"
+        return choose_scan(grad, None, dim, grad.dtype in checks.FLOATS)
+
+    @classmethod
+    def settings_for(cls, grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> int:
+        return wrap_dim(dim, grad)
+
+    @classmethod
+    def plan_forward(cls, dim: int, grad: Tensor, indices: Tensor) -> _Scattering:
+        from tritongrad._ops.scans.kernels.scatter import plan_scatter
+
+        find, repair = plan_scatter(dim, grad, indices)
+        flags = grad.new_empty(grad.shape, dtype=torch.bool)
+        segment_sum = Extremum.plan_backward(Extremum.Settings(dim, False, True, (True,)), grad, flags)
+        return _Scattering(find, segment_sum, repair)
+
+    @classmethod
+    def forward_in_torch(cls, dim: int, grad: Tensor, indices: Tensor) -> list[Tensor]:
+        stray = (indices < 0) | (indices >= (grad.shape or (1,))[dim])
+        wide = grad.to(precise(grad.dtype)).masked_fill(stray, 0)
+        return [wide.new_zeros(wide.shape).scatter_add(dim, indices.masked_fill(stray, 0), wide).to(grad.dtype)]
+
+    @classmethod
+    def run(cls, spec: Specialization, grad: Tensor, input: Tensor, indices: Tensor) -> Tensor:
+        return spec.forward(grad, indices)[0]
+
+
+def cummaxmin_backward(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
+    """Add each element of `grad` into zeros of `input`'s shape, at its index along `dim`, in a fixed order.
+
+    Indices from `cummax` or `cummin` take the fast path. Any others in range give the right result, more slowly. The
+    kernels skip indices that are out of range, since raising would need a read on the host.
+    """
+    return route(Scatter, (grad, input, indices, dim))

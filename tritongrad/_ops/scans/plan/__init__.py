@@ -1,0 +1,1 @@
+"""Pure planning: from settings, shapes and strides to buffers and launches."""

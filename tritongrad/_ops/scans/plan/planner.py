@@ -1,0 +1,273 @@
+"""Pure planning for the scan engine: from an operator and layouts to launches."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from operator import mul
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tritongrad._core import layout
+from tritongrad._core.layout import Dim, Ints, cdiv, divisor, flattened
+from tritongrad._core.plan import Buffer, Kernel, Launch, Plan
+from tritongrad._core.tiles import triton_type
+from tritongrad._ops.scans.kernels import engine, states
+from tritongrad._ops.scans.kernels.operators import Operator, Read, running_max
+from tritongrad._ops.scans.kernels.runs import Access
+from tritongrad._ops.scans.plan import tiling
+from tritongrad._ops.scans.plan.tiling import INNER, OUTER, STEP, Outline, ScanShape, ScanTile
+from tritongrad.strided._plans import plan_fill
+
+
+def _functions(operator: Operator) -> states.Functions:
+    words = len(operator.combine.arg_names) // 2 if operator.combine else len(operator.state) - (operator.resets > 0)
+    flat = operator.combine if words == len(operator.state) else states.with_resets(operator.combine, words)
+    careful = operator.careful and _functions(operator.careful)
+    highest = _functions(running_max(operator.state[0])) if operator.rises else None
+    own = operator.enter, operator.combine, operator.leave, operator.advance
+    return states.Functions(*own, words, flat, operator.order, operator.doubt, operator.looks_ahead, careful, highest)
+
+
+def _kernel(
+    operator: Operator,
+    outline: Outline,
+    tile: ScanTile,
+    dtypes: tuple[torch.dtype, ...],
+    layouts: Ints,
+    writes: Ints,
+    reverse: bool,
+    phase: tl.constexpr,
+    dim: int | None = None,
+    last_only: int | None = None,
+) -> Kernel:
+    """`layouts` gives each pointer's set of strides, and `writes` the pointers that take the operator's results.
+
+    The pointer `last_only` takes just the last step.
+    """
+    vectors = [1, 1, 1]
+    run, lines = tile.shape.run, tile.shape.vector
+
+    def access(pointer: int, ahead: int = 0, past_ends: int = 0, outside: bool = False) -> Access:
+        strides = layouts[pointer] if pointer >= 0 else 0
+        axis = outline.axes[strides]
+        most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
+        vector = min(outline.vectors[strides], most) if pointer >= 0 else 1
+        if pointer == last_only:
+            return Access(pointer, strides, axis, 1, int(not reverse), 0, True)
+        vectors[axis] = max(vectors[axis], vector)
+        return Access(pointer, strides, axis, vector, ahead, past_ends, outside)
+
+    reads, stores = tuple(access(*read) for read in operator.reads), tuple(map(access, writes))
+    groups = tile.extents[STEP] // run
+    serial = operator.careful or operator._replace(start=(), state=(), reads=())
+
+    def singly(accesses: Iterable[Access]) -> tuple[Access, ...]:
+        return tuple([dataclasses.replace(each, vector=1) for each in accesses])
+
+    warps = groups // 32 if phase is engine.LOOK_BACK else min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8)
+    # Long runs of these would take a few registers more, and a multiprocessor would then hold fewer programs.
+    crowded = (
+        torch.float64 in operator.state if operator.kind == "costly" else bool(operator.doubt) and tile.shape.ahead
+    )
+    return Kernel(
+        engine.scan_kernel,
+        dtypes,
+        wide=outline.wide,
+        warps=max(warps, 1),
+        registers=128 if crowded and run >= 8 else None,
+        packed=[each.pointer for each in reads + stores if each.vector > 1],
+        DIM=dim,
+        OP=_functions(operator),
+        START=operator.start,
+        STATE=tuple(map(triton_type, operator.state)),
+        READS=reads,
+        WRITES=stores,
+        OUTERS=tile.extents[OUTER],
+        GROUPS=groups,
+        INNERS=tile.extents[INNER],
+        RUN=run,
+        OUTER_VECTOR=vectors[OUTER],
+        INNER_VECTOR=vectors[INNER],
+        REVERSE=reverse,
+        PHASE=phase.value,
+        STAGES=tile.shape.stages,
+        AHEAD=tile.shape.ahead,
+        RESETS=operator.resets,
+        EXCLUSIVE=int(operator.exclusive),
+        CAREFUL_START=serial.start,
+        CAREFUL_STATE=tuple(map(triton_type, serial.state)),
+        CAREFUL_READS=singly([access(*read) for read in serial.reads]),
+        CAREFUL_WRITES=singly(stores),
+    )
+
+
+def _carries_kernel(operator: Operator, tile: ScanTile, axis: int, wide: bool) -> Kernel:
+    """The scan from one set of chunks x lines totals into another."""
+    words = tuple(range(len(operator.state)))
+    reads = tuple(map(Read, words))
+    plain = Operator(engine.unchanged, operator.combine, engine.unchanged, operator.start, operator.state, reads)
+    plain = plain._replace(order=operator.order)
+    outline = Outline((), (axis,), (1,), (1, 1), wide)
+    writes = tuple(len(words) + word for word in words)
+    return _kernel(plain, outline, tile, operator.state * 2, (0, 0) * len(words), writes, False, engine.WHOLE)
+
+
+def _are_near(shape: Ints, strides: Sequence[Ints]) -> bool:
+    """Whether 32 bits reach all of a small tensor with each set of `strides`, of which one is dense."""
+    return len(set(strides)) == 1 or max([sum(map(mul, shape, each)) for each in strides]) < layout.WIDE_FROM
+
+
+class Scan:
+    """A scan along `dim` >= 0 of inputs of these dtypes. It keeps its kernels, so new sizes cost only arithmetic.
+
+    The result is a new row-major tensor for each of the operator's results that has a dtype in `outputs`. With
+    `last_state`, the last of them holds only the last step, and lacks `dim`.
+    """
+
+    def __init__(
+        self,
+        operator: Operator,
+        dim: int,
+        reverse: bool,
+        inputs: Sequence[torch.dtype],
+        outputs: Sequence[torch.dtype | None],
+        last_state: bool = False,
+    ) -> None:
+        self._operator, self._dim, self._reverse = operator, dim, reverse
+        self._outputs = [dtype for dtype in outputs if dtype is not None]
+        self._dtypes = (*inputs, *self._outputs)
+        pointer = iter(range(len(inputs), len(self._dtypes)))
+        self._writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
+        self._last_only = len(self._dtypes) - 1 if last_state else None
+        self._kernels: dict[Hashable, Any] = {}
+
+    def plan(self, *inputs: Tensor) -> Plan:
+        """For inputs laid out like these, which have one shape."""
+        if any(x.shape != inputs[0].shape for x in inputs):
+            raise RuntimeError("a tensor that was saved for backward came back with another shape")
+        return self._plan(inputs[0].shape, *map(Tensor.stride, inputs))
+
+    def plan_broadcast(self, shape: Sequence[int], *inputs: Tensor) -> Plan:
+        """For inputs laid out like these, which broadcast to `shape`."""
+        return self._plan(shape, *[layout.broadcast_strides(x.shape, x.stride(), shape) for x in inputs])
+
+    def _plan(self, size: Sequence[int], *given: Ints) -> Plan:
+        shape, dim = tuple(size), self._dim
+        dense = layout.dense_strides(shape)
+        buffers, strides = [(shape, dense, dtype) for dtype in self._outputs], (dense, *given)
+        if self._last_only is not None:
+            step = shape[:dim] + shape[dim + 1 :]
+            apart = layout.dense_strides(step)
+            buffers[-1], strides = (step, apart, self._outputs[-1]), (*strides, (*apart[:dim], 0, *apart[dim:]))
+        if len(shape) < 2:  # one line
+            shape, dim, strides = (1, *(shape or (1,))), 1, tuple([(0, *(each or (1,))) for each in strides])
+        count, length = math.prod(shape), shape[dim]
+        if count > tiling.SMALL or length > tiling.SMALL_LENGTH or not _are_near(shape, strides):
+            return Plan(buffers, *self._tuned(shape, strides, dim))
+        # No dims are joined and no access has a vector, so the kernel depends on no size or stride.
+        key = tiling.general_name(count // length, length, strides[0][dim]), len(shape), dim
+        general = self._kernels.get(key) or self._kernels.setdefault(key, self._general(key[0], dim, len(strides)))
+        return Plan(buffers, [Launch(general, cdiv(count, length * general.constants["OUTERS"]), ((shape, *strides),))])
+
+    def _typed(self, wide: bool) -> Operator:
+        position = torch.int64 if wide else torch.int32
+        return self._operator._replace(state=tuple(word or position for word in self._operator.state))
+
+    def _general(self, name: str, dim: int, sets: int) -> Kernel:
+        tile, axis = tiling.GENERAL[name]
+        outline, layouts = Outline((), (axis,) * sets, (1,) * sets, (), False), self._layouts(range(1, sets))
+        settings = self._writes, self._reverse, engine.WHOLE, dim, self._last_only
+        return _kernel(self._typed(False), outline, tile, self._dtypes, layouts, *settings)
+
+    def _layouts(self, given: Iterable[int]) -> Ints:
+        """Each pointer's set of strides, from those of the inputs and of any last state. The others have the first."""
+        sets, inputs = tuple(given), len(self._dtypes) - len(self._outputs)
+        return *sets[:inputs], *[0] * (len(self._dtypes) - len(sets)), *sets[inputs:]
+
+    def _tuned(self, shape: Ints, strides: Sequence[Ints], dim: int) -> tuple[Sequence[Launch], Sequence[Buffer]]:
+        """The launches and their scratch."""
+        dense = strides[0]
+        if 1 in shape:
+            strides = [
+                tuple([a if n > 1 else b for n, a, b in zip(shape, each, dense, strict=True)]) for each in strides
+            ]
+        distinct = list(dict.fromkeys(strides))
+        layouts = self._layouts(map(distinct.index, strides[1:]))
+        space = tiling.space_of(shape, dim, distinct)
+        outline = space.outline()
+        tile = tiling.tile_for(outline, self._operator.kind, self._dtypes[0].itemsize, self._operator.resets > 0)
+        if (key := (tile, layouts, outline[1:])) not in self._kernels:
+            self._kernels[key] = self._phases(outline, tile, layouts)
+        state, *kernels = self._kernels[key]
+
+        outer, inner, length = flattened(space.outer), flattened(space.inner), space.step.size
+        outer_tiles, tiles, inner_tiles = map(cdiv, (outer[0], length, inner[0]), tile.extents)
+        each = tiling.chunk_tiles(tile, outer_tiles * inner_tiles, tiles)
+        chunks, lines, first = cdiv(tiles, each), outer[0] * inner[0], len(self._dtypes)
+        space_with = outer, inner, length, space.step.strides, divisor(inner_tiles)
+        programs = outer_tiles * inner_tiles
+        steps = [Launch(phase, programs * chunks, ((*space_with, divisor(chunks), each),)) for phase in kernels]
+        if tile.schedule == "whole":
+            return steps, []
+        operator, marks = self._operator, 2 * lines if self._operator.careful else 0
+        if marks:
+            steps[-1] = Launch(kernels[-1], programs, ((*space_with, divisor(1), each),), tuple(range(first + 1)))
+        if tile.schedule == "look back":
+            rows = sum([cdiv(word.itemsize, 4) for word in state]) * (1 + operator.rises)
+            board = (layout.rounded_up(256 + marks + chunks * lines * rows),), (1,)
+            return [plan_fill(*board, 8, 0).launches[0].on(first), *steps], [(*board, torch.int64)]
+        # The totals are scanned in place, unless the last pass wants them too.
+        scratch: list[Buffer] = [((marks,), (1,), torch.int64)] if marks else []
+        totals = first + len(scratch)
+        scratch += [((chunks * lines,), (1,), word) for word in state * (1 + (operator.order != "any"))]
+        numbers = range(first + len(scratch))
+        carries = self._carries(chunks, lines, outline.wide).on(
+            *numbers[totals:][: len(state)], *numbers[-len(state) :]
+        )
+        steps[:2] = steps[0].on(*numbers[: totals + len(state)]), carries, steps[1].on(*numbers)
+        if operator.rises:
+            # No chunk knows the results of those before it, so a second scan goes over them all, in place.
+            inputs = first - len(self._outputs)
+            more, spare = self._highest._tuned(shape, (dense, dense, *strides[2:]), dim)
+            tensors = inputs, *range(1, inputs), inputs, *range(len(numbers), len(numbers) + len(spare))
+            steps += [step.on(*([tensors[at] for at in step.tensors] or tensors)) for step in more]
+            scratch += spare
+        return steps, scratch
+
+    @functools.cached_property
+    def _highest(self) -> "Scan":
+        """The running maximum of the first output, between the same resets."""
+        dtype, packed = self._outputs[0], self._operator.resets > 0
+        operator = running_max(dtype).with_resets(1, False) if packed else running_max(dtype)
+        return Scan(operator, self._dim, self._reverse, [dtype, *[torch.bool] * packed], [dtype])
+
+    def _phases(self, outline: Outline, tile: ScanTile, layouts: Ints) -> tuple[Any, ...]:
+        """The dtypes of the state, and then the kernel of each pass over the input."""
+        operator = self._typed(outline.wide)
+        state, marks = operator.state, (torch.int64,) if operator.careful else ()
+        redo = [(engine.REDO, marks)] if marks else []
+        resume = engine.RESUME, marks + state * (1 + (operator.order != "any"))
+        phases: dict[str, list[tuple[tl.constexpr, tuple[torch.dtype, ...]]]] = {
+            "whole": [(engine.WHOLE, ())],
+            "look back": [(engine.LOOK_BACK, (torch.int64,)), *redo],
+            "chunks": [(engine.TOTALS, marks + state), resume, *redo],
+        }
+        build = functools.partial(_kernel, operator, outline, tile, last_only=self._last_only)
+        passes = phases[tile.schedule]
+        return state, *[build(self._dtypes + more, layouts, self._writes, self._reverse, at) for at, more in passes]
+
+    def _carries(self, chunks: int, lines: int, wide: bool) -> Launch:
+        """The scan of the chunks' totals. They are few, so its tile is long, not wide."""
+        budget = min(2048, layout.MAX_TILE)
+        steps = min(1024 if lines <= 512 else 64, budget)
+        if (key := ("carries", steps, lines > 1, wide)) not in self._kernels:
+            tile = ScanTile((1, steps, budget // steps), ScanShape(budget, min(8, steps)))
+            self._kernels[key] = _carries_kernel(self._typed(wide), tile, INNER if lines > 1 else STEP, wide)
+        outer, inner, programs = flattened([Dim(1, (0,))]), flattened([Dim(lines, (1,))]), cdiv(lines, budget // steps)
+        return Launch(
+            self._kernels[key], programs, ((outer, inner, chunks, (lines,), divisor(programs), divisor(1), chunks),)
+        )

@@ -1,0 +1,152 @@
+"""cumsum, cumprod and logcumsumexp in differentiable torch ops: their results, gradients and what their kernels save.
+
+They serve torch.func, double backward and incoming gradients that a kernel cannot read. torch's own formulas would not
+do: they read zeros on the host, divide by a product that has underflowed, and give NaN behind a masked prefix. All
+here works in 64 bits where the device has them.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from tritongrad._core.checks import precise
+from tritongrad._ops.scans.reference import trees
+from tritongrad._ops.scans.reference.exponents import largest_exponent, rise, scaled, split
+from tritongrad._ops.scans.reference.trees import Axis, Monoid, Words, widened
+
+
+def times(a: Tensor, b: Tensor) -> Tensor:
+    """a * b, where a zero absorbs an inf or NaN, as in the kernel."""
+    return torch.where((b == 0) & ~a.isfinite(), 0, a) * torch.where((a == 0) & ~b.isfinite(), 0, b)
+
+
+def with_values(result: Tensor, values: Tensor) -> Tensor:
+    """`values`, which are a rounding away from `result`, with its derivatives."""
+    return torch.where(result.isfinite(), values + (result - result.detach()), result)
+
+
+def sum_gradient(grad: Tensor, axis: Axis) -> Tensor:
+    if axis.resets is not None:
+        return axis.backwards().scan(trees.SUM, widened(grad))[0]
+    grad = grad.to(precise(grad.dtype))
+    return grad.cumsum(axis.dim) if axis.reverse else grad.flip(axis.dim).cumsum(axis.dim).flip(axis.dim)
+
+
+def products(x: Tensor, axis: Axis) -> Tensor:
+    """cumprod. A product may leave the range and return, and its derivatives of any order do so with it."""
+    x = widened(x)
+    if not (x.is_floating_point() or x.is_complex()):
+        return axis.scan(trees.PRODUCT, x)[0]
+    zero = x == 0
+    others = scaled(*axis.scan(trees.SCALED_PRODUCT, *split(x.masked_fill(zero, 1), axis.dim)))
+    zeros, count = axis.scan(trees.SCALED_PRODUCT, x.masked_fill(~zero, 1), zero.long())
+    # A zero absorbs an overflow, but not an inf that was given. Behind two zeros even the sum of the gradients has to
+    # stay finite, since it is multiplied by one of them.
+    top = 2.0 ** largest_exponent(x)
+    limit = torch.where(count > 1, torch.full_like(x.real, top / 2**32), top)
+    capped = torch.where((others.abs() > limit) & ~axis.any_so_far(x.isinf()), others.detach().sgn() * limit, others)
+    return _level_at_ones(torch.where(count > 0, capped * zeros, others), x, axis)
+
+
+def _level_at_ones(result: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    return with_values(result, axis.scan(trees.LATEST, result.detach().masked_fill(x == 1, 1), x != 1)[0])
+
+
+def _torch_products(x: Tensor, axis: Axis) -> Tensor:
+    return x.flip(axis.dim).cumprod(axis.dim).flip(axis.dim) if axis.reverse else x.cumprod(axis.dim)
+
+
+def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
+    """cumprod of a CPU tensor with no exponents, which is many times quicker, or None if its gradient needs them.
+
+    torch's gradient sums the results and divides by the factors, so the results have to keep their digits.
+    """
+    if axis.resets is None:
+        result = _torch_products(x, axis)
+        least, most = result.detach().abs().aminmax()
+        if 2.0 ** -(bound := largest_exponent(x) // 4) <= least.item() and most.item() <= 2.0**bound:
+            return result
+    # What underflows in fp64 does not matter, unless growth or the division by a tiny factor makes up for it.
+    wide, sizes = widened(x), x.detach().abs()
+    regained = rise(x, axis.dim, axis.reverse) - sizes.masked_fill(sizes == 0, 1).amin().log2()
+    if not (regained < (600 if wide.itemsize > x.itemsize else 100) and wide.dtype == torch.float64):
+        return None
+    if axis.resets is None:
+        return _torch_products(wide, axis)
+    return _level_at_ones(axis.scan(trees.PRODUCT, wide)[0], x, axis)
+
+
+def _add_scaled(earlier: Words, later: Words) -> Words:
+    """`trees.AFFINE` for gains near 1, where each value has an exponent of its own."""
+    (gain, total, level), (later_gain, own, own_level) = earlier, later
+    total, most = times(later_gain, total), largest_exponent(own) - 24
+    # A zero must not set the level, but it keeps its own: the second derivative needs its factor.
+    top = torch.where(total == 0, own_level, torch.where(own == 0, level, torch.maximum(level, own_level)))
+    both = scaled(total, (level - top).clamp(max=most)) + scaled(own, (own_level - top).clamp(max=most))
+    return times(gain, later_gain), both, top
+
+
+def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
+    (factors, steps), back = split(widened(x), axis.dim), axis.backwards()
+    absorbing = Monoid(lambda earlier, later: (times(earlier[0], later[0]), earlier[1] + later[1]), (1, 0))
+    prefix, levels = axis.scan(absorbing, factors, steps)
+    _, total, level = back.scan(Monoid(_add_scaled, (1, 0, 0)), back.earlier(factors, 0), widened(grad), levels)
+    return scaled(times(axis.earlier(prefix, 1), total), level - steps)
+
+
+class Products(torch.autograd.Function):
+    """`products` with `product_gradient`, which is right even for a result that is out of range."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, resets: Tensor | None, dim: int, reverse: bool) -> Tensor:
+        return products(x, Axis(dim, reverse, resets))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.direction = inputs[2:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (x, resets), (dim, reverse) = ctx.saved_tensors, ctx.direction
+        return product_gradient(grad, x, Axis(dim, reverse, resets)), None, None, None
+
+
+def _peaks(x: Tensor, axis: Axis) -> Words:
+    """The running peak, and how far the log-sum is above it. Nothing is rounded at the size of x."""
+    peak, rest = axis.scan(trees.LOG_SUM, x.masked_fill(x == -math.inf, -math.inf), torch.zeros_like(x))
+    return peak, rest.log1p()
+
+
+def log_sums(x: Tensor, axis: Axis) -> Tensor:
+    """logcumsumexp."""
+    x = widened(x)
+    peak, above = _peaks(x, axis)
+    if x.is_complex():
+        return peak.real + (above + 1j * peak.imag).exp().log()  # on the principal branch
+    result = peak + above
+    return with_values(result, axis.scan(trees.MAX, result.detach().masked_fill(x == -math.inf, -math.inf))[0])
+
+
+def log_odds(x: Tensor, axis: Axis) -> Tensor:
+    """What logcumsumexp keeps for backward: each element minus the unrounded log-sum before it."""
+    x = widened(x)
+    peak, above = _peaks(axis.earlier(x, -math.inf), axis)
+    return (trees.difference(x, peak) - above).masked_fill(x == -math.inf, -math.inf)
+
+
+def gradient_from_log_odds(grad: Tensor, log_odds: Tensor, axis: Axis) -> Tensor:
+    """share[i] * s[i], where s[i] = grad[i] + (1 - share[i + 1]) * s[i + 1], and a share is a sigmoid of log-odds."""
+
+    def combine(earlier: Words, later: Words) -> Words:
+        return earlier[0] + later[0], later[1] + trees.discounted(later[0], earlier[1])
+
+    finite, back = widened(log_odds).clamp(-1e4, 1e4), axis.backwards()
+    _, total = back.scan(Monoid(combine, (0, 0)), back.earlier(logsigmoid(-finite), 0), widened(grad))
+    return trees.discounted(logsigmoid(finite), total).masked_fill(log_odds == -math.inf, 0)

@@ -1,0 +1,41 @@
+"""views."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tritongrad._core.checks import Decision
+from tritongrad._ops.views.api.routing import route_view
+from tritongrad._ops.views.api.single import SeparateViews
+from tritongrad._ops.views.api.slicing import Index
+from tritongrad._ops.views.plan import regions, rules
+
+
+class Views(SeparateViews):
+    """Many basic indices of one tensor, which may overlap, and share one gradient buffer."""
+
+    op_name = "views"
+
+    @staticmethod
+    def apply(input: Tensor, *keys: Any) -> tuple[Tensor, ...]:
+        return route_view(Views, (input, keys), True)
+
+    @classmethod
+    def reference(cls, x: Tensor, keys: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        return tuple([x[key] for key in keys])
+
+    @classmethod
+    def choose(cls, sized: bool, x: Tensor, keys: tuple[Any, ...]) -> Decision:
+        decision = rules.choose_view(sized, x)
+        if decision[0] != "torch" and (not keys or None in map(regions.basic_key, keys)):
+            return "torch", "the keys are not all basic indices"
+        return rules.ALONE if decision[0] != "torch" and sized and len(keys) == 1 else decision
+
+    @classmethod
+    def take(cls, x: Tensor, keys: tuple[Any, ...]) -> Any:
+        return cls.take_each(x, Index, [(key,) for key in keys])
+
+
+def views(input: Tensor, *keys: Any) -> tuple[Tensor, ...]:
+    """`input[key]` for each key. The views may overlap, and backward builds one gradient for them all."""
+    return route_view(Views, (input, keys))

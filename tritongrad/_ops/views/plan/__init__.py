@@ -1,0 +1,1 @@
+"""Where a view lies in its base, and when it is worth a node of ours."""

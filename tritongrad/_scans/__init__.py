@@ -1,1 +1,0 @@
-"""One scan engine, and the ops that run on it."""

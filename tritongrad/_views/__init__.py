@@ -1,1 +1,0 @@
-"""Zero-copy views, and the fusion of their gradients."""
