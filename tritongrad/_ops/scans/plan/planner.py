@@ -32,6 +32,18 @@ def _functions(operator: Operator) -> states.Functions:
     return states.Functions(*own, words, flat, operator.order, operator.doubt, operator.looks_ahead, careful, highest)
 
 
+def _registers(operator: Operator, tile: ScanTile, warps: int) -> int | None:
+    """A limit for long runs that would take a few registers more, so that a multiprocessor held fewer programs."""
+    if tile.shape.run < 8:
+        return None
+    if operator.kind != "costly":
+        return 128 if operator.doubt and tile.shape.ahead and warps == 8 else None
+    if torch.float64 in operator.state:
+        return 128
+    # Looking back is bound by latency: on an H100 this limit takes a tenth off a long logcumsumexp.
+    return 96 if tile.schedule == "look back" and not operator.resets else None
+
+
 def _kernel(
     operator: Operator,
     outline: Outline,
@@ -69,16 +81,12 @@ def _kernel(
         return tuple([dataclasses.replace(each, vector=1) for each in accesses])
 
     warps = groups // 32 if phase is engine.LOOK_BACK else min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8)
-    # Long runs of these would take a few registers more, and a multiprocessor would then hold fewer programs.
-    crowded = (
-        torch.float64 in operator.state if operator.kind == "costly" else bool(operator.doubt) and tile.shape.ahead
-    )
     return Kernel(
         engine.scan_kernel,
         dtypes,
         wide=outline.wide,
         warps=max(warps, 1),
-        registers=128 if crowded and run >= 8 else None,
+        registers=_registers(operator, tile, warps),
         packed=[each.pointer for each in reads + stores if each.vector > 1],
         DIM=dim,
         OP=_functions(operator),
