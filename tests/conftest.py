@@ -80,7 +80,8 @@ def tune():
 @pytest.fixture
 def any_size(monkeypatch):
     """Default routing, with every tensor large enough for the size rule of views."""
-    monkeypatch.setattr(rules, "LEAST_BYTES", (0, 0))
+    for name in "LEAST_BYTES", "SHARED_BYTES":
+        monkeypatch.setattr(rules, name, (0, 0))
     forget_plans()
     with tritongrad.routing("auto"):
         yield

@@ -1,4 +1,4 @@
-"""By default a first view is torch's own unless it gains alone, and the second view adopts its gradient."""
+"""By default a first view is torch's own unless it gains alone, and the second view takes over its gradient."""
 
 import gc
 import weakref
@@ -48,12 +48,12 @@ def test_a_lone_view_is_torchs_own(base, x, launches):
     with tritongrad.record() as calls:
         view = tritongrad.narrow(base(x), -1, 0, 2)
     view.sum().backward()
-    assert calls[0][2:] == ("torch", "a first view, which gains nothing alone")
+    assert calls[0][2:] == ("torch", "too few views of the tensor to gain")
     assert view.grad_fn.name() == "SliceBackward0" and not launches
 
 
 @pytest.mark.parametrize("leaf", [True, False])
-def test_a_second_view_adopts_it_and_no_bit_changes(leaf, x, launches):
+def test_a_second_view_takes_its_gradient_and_no_bit_changes(leaf, x, launches):
     with tritongrad.routing("always"):
         ours = gradient(x, views(x if leaf else x * 1))
     launches.clear()
@@ -72,6 +72,22 @@ def test_any_of_the_views_may_go_unused(used, create_graph, x):
     for _ in range(2):
         found = gradient(x, taken[used], retain_graph=True, create_graph=create_graph)
         torch.testing.assert_close(found, expected(x, used))
+
+
+@pytest.mark.parametrize("leaf", [True, False])
+def test_a_smaller_tensor_needs_more_views_before_they_share(leaf, x, launches, monkeypatch):
+    monkeypatch.setattr(rules, "SHARED_BYTES", (5 * x.nbytes,) * 2)
+    base = x if leaf else x * 1
+    with tritongrad.record() as calls:
+        taken = [tritongrad.select(base, 1, at) for at in range(9)]
+        tritongrad.tensor_split(x * 1, 4), tritongrad.views(x * 1, 0, 1), tritongrad.tensor_split(x * 1, 5, 1)
+    assert [call.path for call in calls] == ["torch"] * (4 + leaf) + ["triton"] * (5 - leaf) + [
+        "torch",
+        "torch",
+        "triton",
+    ]
+    torch.testing.assert_close(gradient(x, taken), gradient(x, [x[:, at] for at in range(9)]))
+    assert launches
 
 
 def test_a_first_view_that_has_died_keeps_its_own_gradient(x):
@@ -103,7 +119,7 @@ def test_each_training_step_has_its_own_first_view(x):
 
 @pytest.mark.parametrize("early", [True, False])
 @pytest.mark.parametrize("hook", ["tensor", "retain", "before", "after"])
-def test_hooks_on_an_adopted_view_see_its_gradient(hook, early, x):
+def test_hooks_on_a_first_view_see_its_gradient(hook, early, x):
     first, seen = tritongrad.narrow(x, 0, 0, 1), []
     second = None if early else tritongrad.narrow(x, 0, 0, 2)
     {
@@ -118,7 +134,7 @@ def test_hooks_on_an_adopted_view_see_its_gradient(hook, early, x):
 
 
 @pytest.mark.parametrize("change", [lambda first: first.t_(), lambda first: first.mul_(2)], ids=["shape", "values"])
-def test_a_first_view_that_was_changed_in_place_is_not_adopted(change, x):
+def test_a_first_view_that_was_changed_in_place_keeps_its_gradient(change, x):
     def step(ops):
         base = x * 1
         first = ops.narrow(base, 1, 0, 4)

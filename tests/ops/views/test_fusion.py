@@ -622,7 +622,7 @@ def test_default_routing_fuses_on_the_cpu(counting):
         views = [x[:, row] for row in rows]
         total = sum(view.sum() * row for view, row in zip(views, rows, strict=True))
     total.backward()
-    assert [call.path for call in calls] == ["torch"] + ["portable"] * 63
+    assert [call.path for call in calls] == ["portable"] * 64
     assert (groups(total), counting.written) == (1, x.numel())
     assert torch.equal(x.grad, torch.arange(64.0)[:, None].expand_as(x))
 

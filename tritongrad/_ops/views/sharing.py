@@ -4,8 +4,8 @@ Each view keeps a node of its own on x, as in torch, which copies its gradient i
 node also has an edge to the group's collector, so the engine runs that after all the views of a pass, and the collector
 hands the buffer to x. So x's gradient is ready exactly when it is in torch, which DDP and FSDP2 rely on.
 
-Most tensors get only one view, so the first has no group, and is often torch's own. The second gives it a hook that
-sends its gradient to the buffer too.
+Most tensors get few views, so the first have no group, and are usually torch's own. The view that starts a group gives
+the one before it a hook, which sends that gradient to the buffer too.
 
 The views' nodes own the group, and it is otherwise known only weakly. Nothing holds x, or outlives the graph.
 """
@@ -13,7 +13,7 @@ The views' nodes own the group, and it is otherwise known only weakly. Nothing h
 import contextlib
 import functools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_anomaly_enabled, is_grad_enabled
@@ -23,6 +23,7 @@ from tritongrad._core import checks
 from tritongrad._core.calls import Entry
 from tritongrad._core.function import Function
 from tritongrad._ops.views.buffer import GradientBuffer
+from tritongrad._ops.views.plan import rules
 from tritongrad._torch import aliasing, context, cuda, dynamo, engine
 from tritongrad._torch.context import escapes_guards
 from tritongrad._torch.guards import Guard, guard_for
@@ -32,11 +33,17 @@ from tritongrad.strided._registry import backend_for
 Buffers = weakref.WeakValueDictionary[int, GradientBuffer]
 """A group's buffer in each backward pass that is running. The pass owns it, since it may fail half-way."""
 
-Note = tuple[weakref.ref[Any], int, tuple[Any, ...]]
-"""A tensor's views so far, its version then, and for a first view (its op, options, the tensor's shape, log entry).
 
-The reference is to their group, or to the node of the only view. torch's own node takes none, so then to that view.
-"""
+class Note(NamedTuple):
+    """The views of a tensor so far."""
+
+    views: weakref.ref[Any]
+    """Their group, or the node of the latest. torch's own node takes no weak reference, so then that view itself."""
+    version: int
+    number: int
+    latest: tuple[Any, ...]
+    """Until there is a group: the latest view's op and options, the tensor's shape, and its entry in any log."""
+
 
 _of_leaves: dict[int, Note] = {}
 """A leaf's node is slow to reach, so the notes on living views are also here, by the `id` that those keep in use."""
@@ -47,9 +54,9 @@ def earlier_views(x: Tensor) -> tuple[Note | None, Any]:
 
     The note is on the node: an attribute on x would get into its pickles, and go stale after a write in place.
     """
-    node, version = x.grad_fn, aliasing.version(x)
+    node, version, note = x.grad_fn, aliasing.version(x), None
     if node is None:
-        if (note := _of_leaves.get(id(x))) and note[1] == version:
+        if (note := _of_leaves.get(id(x))) and note.version == version and not note.latest:
             return note, None
         if (type(x) is Tensor and aliasing.is_idle(x)) or not context.can_route() or context.in_dispatch_mode():
             return None, None
@@ -58,15 +65,17 @@ def earlier_views(x: Tensor) -> tuple[Note | None, Any]:
         if (node := x[...].grad_fn) is None:
             return None, None
         node = node.next_functions[0][0]
-    note = node.metadata.get(("tritongrad", x.output_nr))  # type: ignore[union-attr]
-    return note if note and note[1] == version else None, node
+    note = node.metadata.get(("tritongrad", x.output_nr), note)  # type: ignore[union-attr]
+    return note if note and note.version == version else None, node
 
 
-def note_views(x: Tensor, node: Any, views: object, first: tuple[Any, ...] = ()) -> None:
+def note_views(x: Tensor, node: Any, views: object, number: int, latest: tuple[Any, ...] = ()) -> None:
+    forget = functools.partial(_of_leaves.pop, id(x)) if x.is_leaf else None
+    note = Note(weakref.ref(views, forget), aliasing.version(x), number, latest)
     if node is not None:
-        node.metadata["tritongrad", x.output_nr] = weakref.ref(views), aliasing.version(x), first
-    if x.is_leaf:
-        _of_leaves[id(x)] = weakref.ref(views, functools.partial(_of_leaves.pop, id(x))), aliasing.version(x), first
+        node.metadata["tritongrad", x.output_nr] = note
+    if forget:
+        _of_leaves[id(x)] = note
 
 
 def is_traced(node: Any) -> bool:
@@ -149,16 +158,16 @@ class Group:
 def group_for(x: Tensor) -> Group | None:
     """The group for a further view of x, or None if its views cannot share a gradient."""
     note, _ = earlier_views(x)
-    earlier = note and note[0]()
+    earlier = note and note.views()
     if isinstance(earlier, Group) and earlier.suits(x):
         return earlier
     # Autograd sums a leaf's gradient in its `grad_dtype`, which a buffer would not.
     if not engine.can_fuse() or (x.is_leaf and x.grad_dtype != x.dtype):  # type: ignore[attr-defined]
         return None
     group = Group(x)
-    note_views(x, group.edge[0], group)
-    if note and note[2]:
-        group.invite(x, earlier, *note[2])
+    note_views(x, group.edge[0], group, rules.least_views(x))
+    if note and note.latest:
+        group.invite(x, earlier, *note.latest)
     return group
 
 
@@ -171,7 +180,7 @@ def _take_first(buffers: Buffers, region: Region, placement: Any, hooks: Any, en
         return None
     buffer.add(region, grad)
     if entry:
-        entry.correct(backend_for(grad.device).name, "a first view, whose gradient joined those of later ones")
+        entry.correct(backend_for(grad.device).name, "an early view, whose gradient joined those of later ones")
     return (None,)
 
 

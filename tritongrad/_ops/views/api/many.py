@@ -29,7 +29,7 @@ class Views(SeparateViews):
         decision = rules.choose_view(sized, x)
         if decision[0] != "torch" and (not keys or None in map(regions.basic_key, keys)):
             return "torch", "the keys are not all basic indices"
-        return rules.ALONE if decision[0] != "torch" and sized and len(keys) == 1 else decision
+        return rules.TOO_FEW if decision[0] != "torch" and sized and len(keys) < rules.least_views(x) else decision
 
     @classmethod
     def take(cls, x: Tensor, keys: tuple[Any, ...]) -> Any:

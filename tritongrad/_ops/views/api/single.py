@@ -89,23 +89,24 @@ class View(SeparateViews):
 
     @classmethod
     def shortcut(cls, x: Tensor, *options: Any) -> Tensor | None:
-        """A first view is torch's own unless it gains alone, and a step of a loop joins the group of the last."""
+        """The first views are torch's own unless one gains alone, and a step of a loop joins the group of the last."""
         if not (x.requires_grad and is_grad_enabled() and aliasing.can_view()):
             return None
         note, node = earlier_views(x)
-        if note:
-            group = note[0]()
+        number, least = note.number + 1 if note else 1, rules.least_views(x)
+        if note and number >= least:
+            group = note.views()
             if type(group) is Group and group.repeats(x) and not (listening.logs or cls.refusal(*options)):
                 return cls.with_node(x, group, cls, options)
             return None
-        view, decision = cls.reference(x, *options), rules.ALONE
+        view, decision = cls.reference(x, *options), rules.TOO_FEW
         if aliasing.base(view) is None:  # an advanced index has made a copy
             decision = rules.NOT_BASIC
         elif x.nbytes >= rules.LONE_BYTES and cls.gains_alone(view, x, *options) and not _is_watched():
             return None
         entry = calls.note(cls.op_name, (x,), *decision) if listening.logs else None
-        if decision is rules.ALONE:
-            note_views(x, node, view, (cls, options, x.shape, entry))
+        if decision is rules.TOO_FEW and (node or least == 2):  # with no node, x was idle, and may as well count late
+            note_views(x, node, view, number, (cls, options, x.shape, entry))
         return view
 
     @classmethod
@@ -114,7 +115,7 @@ class View(SeparateViews):
         if note:
             return cls.with_node(x, group_for(x), cls, options)
         view = cls.with_node(x, None, cls, options)
-        note_views(x, node, view.grad_fn, (cls, options, x.shape, None))
+        note_views(x, node, view.grad_fn, 1, (cls, options, x.shape, None))
         return view
 
 

@@ -169,9 +169,10 @@ class TensorSplit(SeparateViews):
     @classmethod
     def choose(cls, sized: bool, x: Tensor, how: Any, dim: Any) -> Decision:
         listed = isinstance(how, (list, tuple)) and all(map(is_int, how))
-        if is_int(dim) and (listed or is_int(how) or type(how) is Tensor):
-            return rules.choose_view(sized, x)
-        return rules.NOT_INTEGERS
+        if not (is_int(dim) and (listed or is_int(how) or type(how) is Tensor)):
+            return rules.NOT_INTEGERS
+        decision, pieces = rules.choose_view(sized, x), len(how) + 1 if listed else how if is_int(how) else 2
+        return rules.TOO_FEW if decision[0] != "torch" and sized and pieces < rules.least_views(x) else decision
 
     @classmethod
     def take(cls, x: Tensor, how: Any, dim: int) -> Any:

@@ -14,13 +14,21 @@ from tritongrad.strided._registry import backend_for
 LEAST_BYTES = 1 << 20, 64 << 20
 """Off a GPU, and on one."""
 
+SHARED_BYTES = 2 << 20, 512 << 20
+"""A shared buffer has a fixed cost on the host, which torch's dense gradients exceed once they add up to so much."""
+
 LONE_BYTES, LONE_ELEMENTS = 256 << 20, 1 << 25
 """A lone view saves only torch's copy of its own elements, and only on a GPU. With such a base and so many elements,
 the GPU takes longer than our node takes the host."""
 
-ALONE = "torch", "a first view, which gains nothing alone"
+TOO_FEW = "torch", "too few views of the tensor to gain"
 NOT_BASIC = "torch", "the key is not a basic index"
 NOT_INTEGERS = "torch", "the arguments are not plain integers"
+
+
+def least_views(x: Tensor) -> int:
+    """From how many views on those of `x` gain by sharing a buffer."""
+    return max(SHARED_BYTES[x.is_cuda] // (x.nbytes or 1), 2)
 
 
 def gains_alone(view: Tensor, between: int = 0) -> bool:
