@@ -14,6 +14,8 @@ MOVED = {
     "_comparison.report": "._tools.compare.report",
     "_neighbours.query": "._ops.neighbours.reference.query",
     "_patching": "._switch.patching",
+    "distributed._mappings": ".distributed",
+    "distributed._rule": ".distributed",
 }
 
 sys.modules.update({f"tritongrad.{old}": importlib.import_module(f"tritongrad{new}") for old, new in MOVED.items()})

@@ -8,9 +8,9 @@ from typing import Any as _Any
 
 from tritongrad._core import router as _router
 from tritongrad._core.release import publish as _publish
-from tritongrad.distributed._mappings import to_mapping, to_placements
-from tritongrad.distributed._rule import Layouts, Rule
 from tritongrad.distributed._rules import (
+    Layouts,
+    Rule,
     cummax_rule,
     cummin_rule,
     diagonal_rule,
@@ -18,6 +18,8 @@ from tritongrad.distributed._rules import (
     select_rule,
     slice_rule,
     split_rule,
+    to_mapping,
+    to_placements,
 )
 
 __all__ = [

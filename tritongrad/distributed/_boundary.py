@@ -1,7 +1,8 @@
 """Differentiable steps between a DTensor and its local shard.
 
-torch's `to_local`, `from_local` and `redistribute` are used only where no gradient is recorded. Their own backward
-passes drop the graph, so that second derivatives come out silently wrong, and they hide in-place writes from autograd.
+They replace torch's `to_local`, `from_local` and `redistribute`, which are safe only where no gradient is recorded:
+their backward passes drop the graph, so that second derivatives come out silently wrong, and they hide in-place writes
+from autograd.
 
 The gradient of a DTensor is always the whole gradient of its global value, in whichever placements are at hand.
 """
@@ -17,21 +18,23 @@ from torch.distributed.tensor import DTensor
 
 from tritongrad._core.layout import dense_strides
 from tritongrad._torch.context import TorchDispatchMode
-from tritongrad.distributed._layouts import Placements, check_mesh
+from tritongrad.distributed._placements import Placements, check_mesh
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
 
-class _Answer(TorchDispatchMode):
-    def __init__(self, answer: Tensor) -> None:
+class _Returning(TorchDispatchMode):
+    """Every op returns `result`, and autograd, which runs above this mode, takes that for the op's own."""
+
+    def __init__(self, result: Tensor) -> None:
         super().__init__()
-        self.answer = answer
+        self.result = result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
-        return self.answer
+        return self.result
 
 
-def related(fresh: _Tensor, source: Tensor, by: Callable[[Tensor], Any] = Tensor.detach) -> _Tensor:
+def sharing_version(fresh: _Tensor, source: Tensor, by: Callable[[Tensor], Any] = Tensor.detach) -> _Tensor:
     """`fresh`, which autograd now takes for `by(source)`, so that a write to either counts as a write to both.
 
     A DTensor and its shard have separate version counters. Without this, changing a saved tensor or the base of a view
@@ -39,12 +42,13 @@ def related(fresh: _Tensor, source: Tensor, by: Callable[[Tensor], Any] = Tensor
     """
     if fresh.is_inference() or source.is_inference():
         return fresh
-    with _Answer(fresh):
+    with _Returning(fresh):
         return by(source)
 
 
-def outline_of(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+def meta_like(x: Tensor | None) -> Any:
+    """A tensor with the shape, strides and dtype of `x` and no data. An absent operand stays None."""
+    return None if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 def shard_of(x: DTensor) -> Tensor:
@@ -55,24 +59,24 @@ def shard_of(x: DTensor) -> Tensor:
     return (local if wait is None else wait()).detach()
 
 
-_lent: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_borrowed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def lent(grad: Tensor) -> Tensor:
+def mark_borrowed(grad: Tensor) -> Tensor:
     """Note that `grad` is the shard of an incoming gradient."""
-    _lent.add(grad.untyped_storage())
+    _borrowed.add(grad.untyped_storage())
     return grad
 
 
-def owned(grad: Tensor) -> Tensor:
-    """`grad`, or a copy where a local backward has passed on the memory that it was lent.
+def copy_if_borrowed(grad: Tensor) -> Tensor:
+    """`grad`, or a copy where a local backward has passed on the memory of an incoming gradient.
 
     Autograd would take a new DTensor around that memory for its own. Two leaves could then accumulate into one `.grad`.
     """
-    return grad.clone() if grad.untyped_storage() in _lent else grad
+    return grad.clone() if grad.untyped_storage() in _borrowed else grad
 
 
-def assembled(
+def make_dtensor(
     local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int], stride: Sequence[int] | None = None
 ) -> DTensor:
     """A DTensor, outside autograd. Without a `stride` it is contiguous, which is the same claim on every rank."""
@@ -81,13 +85,13 @@ def assembled(
     return DTensor.from_local(local.detach(), mesh, placements, shape=torch.Size(shape), stride=tuple(stride))
 
 
-class _Move(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: DTensor, placements: Placements) -> DTensor:
         ctx.set_materialize_grads(False)
         ctx.origin = x.placements
         local = shard_of(x.redistribute(placements=placements))
-        return related(assembled(local, x.device_mesh, placements, x.shape), x)
+        return sharing_version(make_dtensor(local, x.device_mesh, placements, x.shape), x)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor | None) -> tuple[DTensor | None, None]:
@@ -95,14 +99,15 @@ class _Move(torch.autograd.Function):
             return None, None
         # A sharded tensor gets its gradient in the same shards, as optimizers and FSDP expect.
         pairs = zip(ctx.origin, grad.placements, strict=True)
-        return moved(grad, tuple(now if old.is_replicate() or old.is_partial() else old for old, now in pairs)), None
+        placements = tuple(now if old.is_replicate() or old.is_partial() else old for old, now in pairs)
+        return redistribute(grad, placements), None
 
 
-def moved(x: DTensor, placements: Placements) -> DTensor:
-    return x if x.placements == placements else _Move.apply(x, placements)
+def redistribute(x: DTensor, placements: Placements) -> DTensor:
+    return x if x.placements == placements else _Redistribute.apply(x, placements)
 
 
-class Frame(NamedTuple):
+class ShardSpec(NamedTuple):
     """How the local tensors of the ranks make up a global tensor, and how their gradients make up its gradient."""
 
     mesh: DeviceMesh
@@ -110,38 +115,38 @@ class Frame(NamedTuple):
     value: Placements
     gradient: Placements
 
-    def dual(self) -> "Frame":
+    def of_gradient(self) -> "ShardSpec":
         return self._replace(value=self.gradient, gradient=self.value)
 
 
-class _Unwrap(torch.autograd.Function):
+class _ToLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: DTensor, frame: Frame) -> Tensor:
+    def forward(ctx: Any, x: DTensor, spec: ShardSpec) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.frame = frame
-        return related(shard_of(x), x)
+        ctx.spec = spec
+        return sharing_version(shard_of(x), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[DTensor | None, None]:
-        return None if grad is None else wrap(owned(grad), ctx.frame.dual()), None
+        return None if grad is None else from_local(copy_if_borrowed(grad), ctx.spec.of_gradient()), None
 
 
-class _Wrap(torch.autograd.Function):
+class _FromLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, frame: Frame) -> DTensor:
+    def forward(ctx: Any, local: Tensor, spec: ShardSpec) -> DTensor:
         ctx.set_materialize_grads(False)
-        ctx.frame = frame
-        return related(assembled(local, frame.mesh, frame.value, frame.shape), local)
+        ctx.spec = spec
+        return sharing_version(make_dtensor(local, spec.mesh, spec.value, spec.shape), local)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else lent(unwrap(grad, ctx.frame.dual())), None
+        return None if grad is None else mark_borrowed(to_local(grad, ctx.spec.of_gradient())), None
 
 
-def unwrap(x: DTensor, frame: Frame) -> Tensor:
-    check_mesh(frame.mesh, x)
-    return _Unwrap.apply(moved(x, frame.value), frame)
+def to_local(x: DTensor, spec: ShardSpec) -> Tensor:
+    check_mesh(spec.mesh, x)
+    return _ToLocal.apply(redistribute(x, spec.value), spec)
 
 
-def wrap(local: Tensor, frame: Frame) -> DTensor:
-    return _Wrap.apply(local, frame)
+def from_local(local: Tensor, spec: ShardSpec) -> DTensor:
+    return _FromLocal.apply(local, spec)

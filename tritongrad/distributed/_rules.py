@@ -1,15 +1,113 @@
-"""The rule of each op. Pure."""
+"""Sharding rules: what one is, the rule of each op, and the conversions between mappings and placements. Pure."""
 
-import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
+from tritongrad._core.arguments import is_int
 from tritongrad._core.layout import broadcast
-from tritongrad.distributed._rule import Labels, Rule
 from tritongrad.strided._region import Region
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
 
-def wrapped(dim: int, ndim: int) -> int:
+Mapping = tuple[int, ...]
+Labels = tuple[int | None, ...]
+"""A name for each axis of a tensor, as in einsum. An axis named None is never sharded, and claims no mesh dimension."""
+
+
+class Layouts(NamedTuple):
+    """The mapping that each input must have, and the mapping that each output then has."""
+
+    inputs: tuple[Mapping, ...]
+    outputs: tuple[Mapping, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the axes of an op's inputs and outputs correspond. Get one from `split_rule` or its like."""
+
+    _inputs: tuple[Labels, ...]
+    _outputs: tuple[Labels, ...]
+    _whole: frozenset[int] = frozenset()
+    """The axes of which the op needs every position on one rank."""
+
+    def infer_forward(self, *inputs: Sequence[int]) -> Layouts:
+        """The layouts that follow from a mapping for each input."""
+        return self._infer(self._inputs, inputs, "input")
+
+    def infer_backward(self, *outputs: Sequence[int]) -> Layouts:
+        """The layouts that follow from a mapping for each output. This is layout inference, not the gradient.
+
+        Mappings merge first to last. A sharded axis beats -1, and a mesh dimension stays with the first axis to claim
+        it. Only then are the axes that the op needs whole set to -1. One axis on two mesh dimensions is a ValueError.
+        """
+        return self._infer(self._outputs, outputs, "output")
+
+    def _infer(self, tensors: tuple[Labels, ...], mappings: Sequence[Sequence[int]], side: str) -> Layouts:
+        if len(mappings) != len(tensors):
+            raise ValueError(f"expected a mapping for each of {len(tensors)} {side}s, but got {len(mappings)}")
+        claims: dict[int, int] = {}
+        for at, (labels, mapping) in enumerate(zip(tensors, mappings, strict=True)):
+            if len(mapping) != len(labels):
+                raise ValueError(f"{side} {at} has {len(labels)} axes, but its mapping is {list(mapping)}")
+            for axis, (label, mesh_dim) in enumerate(zip(labels, _checked(mapping), strict=True)):
+                if label is not None and mesh_dim >= 0 and claims.setdefault(label, mesh_dim) != mesh_dim:
+                    raise ValueError(
+                        f"axis {axis} of {side} {at} is sharded on mesh dimension {mesh_dim}, "
+                        f"but an earlier {side} shards that axis on mesh dimension {claims[label]}"
+                    )
+        owners: dict[int, int] = {}
+        for label, mesh_dim in claims.items():
+            owners.setdefault(mesh_dim, label)
+        sharded: dict[int | None, int] = {label: dim for dim, label in owners.items() if label not in self._whole}
+
+        def mapped(side: tuple[Labels, ...]) -> tuple[Mapping, ...]:
+            return tuple(tuple(sharded.get(label, -1) for label in labels) for labels in side)
+
+        return Layouts(mapped(self._inputs), mapped(self._outputs))
+
+
+def _checked(mapping: Sequence[int]) -> Mapping:
+    if not all(is_int(mesh_dim) and mesh_dim >= -1 for mesh_dim in mapping):
+        raise ValueError(f"a mapping holds mesh dimensions and -1, but got {list(mapping)}")
+    used = [mesh_dim for mesh_dim in mapping if mesh_dim >= 0]
+    if len(set(used)) < len(used):
+        raise ValueError(f"a mesh dimension can shard only one axis of a tensor, but got {list(mapping)}")
+    return tuple(map(int, mapping))
+
+
+def to_mapping(placements: Sequence["Placement"], ndim: int) -> Mapping:
+    """The mapping of a tensor with `ndim` axes. `Partial` shards no axis, so it reads as `Replicate` does."""
+    from torch.distributed.tensor import Shard
+
+    mapping = [-1] * ndim
+    for mesh_dim, placement in enumerate(placements):
+        if type(placement) is Shard:
+            axis = _wrapped(placement.dim, ndim)
+            if mapping[axis] >= 0:
+                raise ValueError(
+                    f"axis {axis} is sharded on mesh dimensions {mapping[axis]} and {mesh_dim}, "
+                    "which a mapping cannot express"
+                )
+            mapping[axis] = mesh_dim
+        elif not (placement.is_replicate() or placement.is_partial()):
+            raise ValueError(f"a mapping cannot express {placement!r}")
+    return tuple(mapping)
+
+
+def to_placements(mapping: Sequence[int], mesh_ndim: int) -> tuple["Placement", ...]:
+    """A `Shard` or a `Replicate` for each dimension of the mesh."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    mapping = _checked(mapping)
+    if max(mapping, default=-1) >= mesh_ndim:
+        raise ValueError(f"the mesh has {mesh_ndim} dimensions, but the mapping is {list(mapping)}")
+    return tuple(Shard(mapping.index(dim)) if dim in mapping else Replicate() for dim in range(mesh_ndim))
+
+
+def _wrapped(dim: int, ndim: int) -> int:
     if not -ndim <= operator.index(dim) < ndim:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")
     return operator.index(dim) % ndim
@@ -23,7 +121,7 @@ def split_rule(ndim: int, dim: int, pieces: int) -> Rule:
     """For `split`, `split_with_sizes`, `chunk` and `tensor_split` into `pieces` outputs: `dim` must be whole."""
     if pieces < 0:
         raise ValueError(f"pieces must not be negative, but got {pieces}")
-    return Rule((_axes(ndim),), (_axes(ndim),) * pieces, frozenset({wrapped(dim, ndim)}))
+    return Rule((_axes(ndim),), (_axes(ndim),) * pieces, frozenset({_wrapped(dim, ndim)}))
 
 
 def slice_rule(ndim: int, dim: int) -> Rule:
@@ -32,7 +130,7 @@ def slice_rule(ndim: int, dim: int) -> Rule:
 
 
 def unbind_rule(ndim: int, dim: int, pieces: int) -> Rule:
-    dim = wrapped(dim, ndim)
+    dim = _wrapped(dim, ndim)
     return Rule((_axes(ndim),), (_axes(ndim, dim),) * pieces, frozenset({dim}))
 
 
@@ -43,7 +141,7 @@ def select_rule(ndim: int, dim: int) -> Rule:
 
 def diagonal_rule(ndim: int, dim1: int = 0, dim2: int = 1) -> Rule:
     """For `diagonal`: `dim1` and `dim2` must be whole, and so is the output's last axis."""
-    dim1, dim2 = wrapped(dim1, ndim), wrapped(dim2, ndim)
+    dim1, dim2 = _wrapped(dim1, ndim), _wrapped(dim2, ndim)
     if dim1 == dim2:
         raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
     return Rule((_axes(ndim),), ((*_axes(ndim, dim1, dim2), dim1),), frozenset({dim1, dim2}))
@@ -59,59 +157,54 @@ def region_rule(shape: Sequence[int], regions: Sequence[Region]) -> Rule:
     return Rule((_axes(len(shape)),), tuple(outputs), frozenset(whole))
 
 
-def scan_rule(ndim: int, dim: int, inputs: int, outputs: int) -> Rule:
-    return Rule((_axes(ndim),) * inputs, (_axes(ndim),) * outputs, frozenset({wrapped(dim, max(ndim, 1))}))
+def _broadcast(*shapes: Sequence[int]) -> tuple[Labels, ...]:
+    """Each operand's axes, named by their place in the broadcast shape. An axis that is stretched gets no name."""
+    common: Sequence[int] = ()
+    for shape in shapes:
+        if (both := broadcast(common, shape)) is None:
+            raise RuntimeError(
+                f"The size of tensor a {list(common)} must match the size of tensor b {list(shape)}, or broadcast"
+            )
+        common = both
+    return tuple(
+        tuple(at if size == common[at] else None for at, size in enumerate(shape, len(common) - len(shape)))
+        for shape in shapes
+    )
 
 
-def packed_scan_rule(shapes: Sequence[Sequence[int]], dim: int, outputs: int, keeps_shards: bool) -> Rule:
-    """For a scan whose operands, of these `shapes`, broadcast."""
-    shape = functools.reduce(lambda a, b: broadcast(a, b) or (), shapes)
-    whole = frozenset(() if keeps_shards else {wrapped(dim, max(len(shape), 1))})
-    return Rule(tuple([_broadcast(each, shape)[0] for each in shapes]), (_axes(len(shape)),) * outputs, whole)
+def broadcast_rule(shapes: Sequence[Sequence[int]], outputs: int = 1, whole_dim: int | None = None) -> Rule:
+    """For an op whose outputs have the broadcast shape of its operands. A scan may need its axis whole."""
+    ndim = max(map(len, shapes))
+    whole = frozenset(() if whole_dim is None else {_wrapped(whole_dim, max(ndim, 1))})
+    return Rule(_broadcast(*shapes), (_axes(ndim),) * outputs, whole)
 
 
-def linear_scan_rule(
-    a: Sequence[int], b: Sequence[int], initial: Sequence[int] | None, resets: Sequence[int] | None, dim: int
-) -> Rule:
-    """Any axis may be sharded. The initial state has no position on the scanned one."""
-    rule = packed_scan_rule([a, b] if resets is None else [a, b, resets], dim, 1, True)
-    if initial is None:
-        return rule
-    shape = broadcast(a, b) or ()
-    dim = wrapped(dim, len(shape))
-    axes = [axis for axis in range(len(shape)) if axis != dim or len(initial) == len(shape)]
-    own = zip(initial, axes[len(axes) - len(initial) :], strict=True)
-    labels = tuple([axis if axis != dim and size == shape[axis] else None for size, axis in own])
-    return Rule((*rule._inputs[:2], labels, *rule._inputs[2:]), rule._outputs)
+def linear_scan_rule(shapes: Sequence[Sequence[int]], initial: Sequence[int] | None, dim: int, last: bool) -> Rule:
+    """`shapes` are those of a, b and any resets. The initial and the `last` state have no position on `dim`."""
+    inputs, shape = _broadcast(*shapes), broadcast(shapes[0], shapes[1]) or ()
+    dim = _wrapped(dim, len(shape))
+    if initial is not None:
+        axes = [axis for axis in range(len(shape)) if axis != dim or len(initial) == len(shape)]
+        own = zip(initial, axes[len(axes) - len(initial) :], strict=True)
+        labels = tuple([axis if axis != dim and size == shape[axis] else None for size, axis in own])
+        inputs = *inputs[:2], labels, *inputs[2:]
+    return Rule(inputs, (_axes(len(shape)), _axes(len(shape), dim))[: 1 + last])
 
 
 def cummax_rule(ndim: int, dim: int) -> Rule:
     """For `cummax`, whose outputs are the values and the indices: `dim` must be whole."""
-    return scan_rule(ndim, dim, 1, 2)
+    return broadcast_rule([(1,) * ndim], 2, dim)
 
 
 def cummin_rule(ndim: int, dim: int) -> Rule:
     """For `cummin`, whose outputs are the values and the indices: `dim` must be whole."""
-    return scan_rule(ndim, dim, 1, 2)
-
-
-def _broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[Labels, Labels]:
-    """Each operand's axes, named by their place in the broadcast shape. An axis that is stretched gets no name."""
-    shape = broadcast(a, b)
-    if shape is None:
-        raise RuntimeError(f"The size of tensor a {list(a)} must match the size of tensor b {list(b)}, or broadcast")
-    first, second = ([at if n == shape[at] else None for at, n in enumerate(x, len(shape) - len(x))] for x in (a, b))
-    return tuple(first), tuple(second)
-
-
-def elementwise_rule(a: Sequence[int], b: Sequence[int]) -> Rule:
-    return Rule(_broadcast(a, b), (_axes(max(len(a), len(b))),))
+    return broadcast_rule([(1,) * ndim], 2, dim)
 
 
 def reduced_axes(ndim: int, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     """The axes that `dim` names, rising. None and no dims at all mean every axis, as in torch."""
     dims = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
-    axes = {wrapped(each, max(ndim, 1)) for each in dims}
+    axes = {_wrapped(each, max(ndim, 1)) for each in dims}
     if len(axes) < len(dims):
         raise RuntimeError(f"a dim appears multiple times in the list of dims {list(dims)}")
     return tuple(axis for axis in range(ndim) if axis in axes or not axes)

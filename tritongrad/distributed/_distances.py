@@ -1,4 +1,4 @@
-"""dist on DTensors. A p-norm is the p-norm of its parts' p-norms, so the ranks exchange only those."""
+"""The distances on shards. A p-norm is the p-norm of its parts' p-norms, so the ranks exchange only those."""
 
 import contextlib
 import math
@@ -20,14 +20,12 @@ from tritongrad._ops.distances.api.function import Norm
 from tritongrad._ops.distances.api.norms import Dist
 from tritongrad._ops.distances.reference import blocks, formulas
 from tritongrad._ops.distances.reference.problem import Problem
-from tritongrad.distributed import _layouts
-from tritongrad.distributed._boundary import Frame, assembled, moved, shard_of, unwrap, wrap
-from tritongrad.distributed._local import by_rule, frames
-from tritongrad.distributed._rule import Rule
-from tritongrad.distributed._rules import elementwise_rule, reduced_axes
+from tritongrad.distributed import _placements, _rules
+from tritongrad.distributed._boundary import ShardSpec, from_local, make_dtensor, redistribute, shard_of, to_local
+from tritongrad.distributed._local import run_local, specs_of
 
 
-class _Part(Norm):
+class _LocalNorm(Norm):
     """A rank's norm, then its number of ties if they share the gradient; and whether the kernels measured them."""
 
     op_name = "dist"
@@ -81,13 +79,13 @@ class _AcrossRanks(torch.autograd.Function):
     """The unrounded norm over axes that are sharded. Backward needs only that norm and the local operands."""
 
     @staticmethod
-    def forward(ctx: Any, a: DTensor, b: DTensor, problem: Problem, frame: Frame, mesh_dims: list[int]) -> DTensor:
-        part, ctx.kernels = route(_Part, (shard_of(a), shard_of(b), problem), True)
-        norm, *ties = _merged(_gathered(torch.stack(part), frame.mesh, mesh_dims), problem)
-        result = assembled(norm, frame.mesh, frame.value, frame.shape)
+    def forward(ctx: Any, a: DTensor, b: DTensor, problem: Problem, spec: ShardSpec, mesh_dims: list[int]) -> DTensor:
+        part, ctx.kernels = route(_LocalNorm, (shard_of(a), shard_of(b), problem), True)
+        norm, *ties = _merged(_gathered(torch.stack(part), spec.mesh, mesh_dims), problem)
+        result = make_dtensor(norm, spec.mesh, spec.value, spec.shape)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(a, b, result, *ties)
-        ctx.problem, ctx.frame = problem, frame
+        ctx.problem, ctx.spec = problem, spec
         return result
 
     @staticmethod
@@ -96,9 +94,9 @@ class _AcrossRanks(torch.autograd.Function):
         problem, wanted = ctx.problem, ctx.needs_input_grad[:2]
         if grad is None or problem.p == 0:
             return (None,) * 5
-        sides = frames((a, b), (a.placements, b.placements))
-        x, y = unwrap(a, sides[0]), unwrap(b, sides[1])
-        weight, norm = unwrap(grad, ctx.frame), unwrap(norm, ctx.frame)
+        specs = specs_of((a, b), (a.placements, b.placements))
+        x, y = to_local(a, specs[0]), to_local(b, specs[1])
+        weight, norm = to_local(grad, ctx.spec), to_local(norm, ctx.spec)
         results = None
         if ctx.kernels and checks.first_order(weight, x, y):
             saved = *problem.as_saved(x, y), norm, *ties
@@ -107,8 +105,9 @@ class _AcrossRanks(torch.autograd.Function):
         if results is None:
             calls.note_formulas()
             results = formulas.gradients(problem, weight, x, y, norm, *ties)
-        grads = zip((results[0], results[-1]), sides, wanted, strict=True)
-        return *(wrap(local, side.dual()) if want else None for local, side, want in grads), None, None, None
+        parts = zip((results[0], results[-1]), specs, wanted, strict=True)
+        grads = [from_local(local, spec.of_gradient()) if want else None for local, spec, want in parts]
+        return *grads, None, None, None
 
 
 def _miniature(x: Tensor) -> Tensor:
@@ -117,29 +116,36 @@ def _miniature(x: Tensor) -> Tensor:
 
 def _magnitudes(a: DTensor, b: DTensor) -> tuple[DTensor, DTensor]:
     """Real operands that are as far apart as the complex ones."""
-    d = by_rule(lambda x, y: (x - y).abs(), elementwise_rule(a.shape, b.shape), (a, b), ())
+    d = run_local(lambda x, y: (x - y).abs(), _rules.broadcast_rule([a.shape, b.shape]), (a, b))
     everywhere = (Replicate(),) * d.device_mesh.ndim
-    return d, assembled(shard_of(d).new_zeros(()), d.device_mesh, everywhere, ())
+    return d, make_dtensor(shard_of(d).new_zeros(()), d.device_mesh, everywhere, ())
 
 
-def across_ranks(function: type[Dist], run: Callable[..., Tensor], rule_of: Callable[..., Rule], *args: Any) -> DTensor:
-    a, b, p, dim, keepdim = args
+def dist(function: Any, run: Callable[..., Tensor], a: DTensor, b: DTensor, p: float, dim: Any, keepdim: bool) -> Any:
     # torch checks the arguments here, so that every rank raises, and before any collective.
     dtype = checks.autocast_result(a, function.reference(_miniature(a), _miniature(b), p, dim, keepdim).dtype)
-    rule = rule_of(*args)
-    inputs, (output,) = _layouts.forward(rule, (a, b))
-    partial = _layouts.of_gradient(output, inputs)
+    rule = _rules.dist_rule(a.shape, b.shape, dim, keepdim)
+    inputs, (output,) = _placements.for_forward(rule, (a, b))
+    partial = _placements.of_gradient(output, inputs)
     mesh_dims = [mesh_dim for mesh_dim, each in enumerate(partial) if each.is_partial()]
     if not mesh_dims:
-        return by_rule(run, rule, (a, b), (p, dim, keepdim))
+        return run_local(run, rule, (a, b), p, dim, keepdim)
 
     mesh, shape = a.device_mesh, broadcast(a.shape, b.shape) or ()
-    a, b = moved(a, inputs[0]), moved(b, inputs[1])
+    a, b = redistribute(a, inputs[0]), redistribute(b, inputs[1])
     if a.is_complex() or b.is_complex():
         a, b = _magnitudes(a, b)
-    problem = Problem(float(p), checks.precise(dtype), (True, True), reduced_axes(len(shape), dim), keepdim)
-    frame = Frame(mesh, problem.result_shape(shape), output, partial)
-    result = _AcrossRanks.apply(a, b, problem, frame, mesh_dims)
-    if calls.listening.logs and calls.listening.latest:  # that of `_Part`, which has no node of its own
+    problem = Problem(float(p), checks.precise(dtype), (True, True), _rules.reduced_axes(len(shape), dim), keepdim)
+    spec = ShardSpec(mesh, problem.result_shape(shape), output, partial)
+    result = _AcrossRanks.apply(a, b, problem, spec, mesh_dims)
+    if calls.listening.logs and calls.listening.latest:  # that of `_LocalNorm`, which has no node of its own
         outcomes.follow(result, calls.listening.latest)
     return result.to(dtype)
+
+
+def cdist(function: Any, run: Callable[..., Tensor], a: DTensor, b: DTensor, *options: Any) -> Any:
+    return run_local(run, _rules.cdist_rule(a.shape, b.shape), (a, b), *options)
+
+
+def pdist(function: Any, run: Callable[..., Tensor], x: DTensor, *options: Any) -> Any:
+    return run_local(run, _rules.whole_rule((x.ndim,), 1), (x,), *options)

@@ -10,15 +10,14 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tritongrad.distributed._mappings import to_mapping, to_placements
-from tritongrad.distributed._rule import Mapping, Rule
+from tritongrad.distributed._rules import Mapping, Rule, to_mapping, to_placements
 
 Placements = tuple[Placement, ...]
 
 
 def check_mesh(mesh: DeviceMesh, *grads: Any) -> None:
     for grad in grads:
-        if mesh_of([grad]) != mesh:
+        if grad is not None and mesh_of([grad]) != mesh:
             raise RuntimeError(f"a result and its gradient are on different meshes: {mesh} and {grad.device_mesh}")
 
 
@@ -33,7 +32,7 @@ def mesh_of(operands: Sequence[Any]) -> DeviceMesh:
     return operands[0].device_mesh
 
 
-def known(x: DTensor) -> Placements:
+def supported(x: DTensor) -> Placements:
     """x's placements, with Replicate for those that no rule describes."""
     if all(type(each) in (Shard, Replicate) or each.is_partial() for each in x.placements):
         return tuple(each if type(each) in (Shard, Partial) else Replicate() for each in x.placements)
@@ -46,9 +45,9 @@ def _placed(columns: Sequence[Sequence[Mapping]]) -> list[Placements]:
     return [tuple(to_placements(mapping, 1)[0] for mapping in row) for row in zip(*columns, strict=True)]
 
 
-def forward(rule: Rule, operands: Sequence[DTensor]) -> tuple[list[Placements], list[Placements]]:
+def for_forward(rule: Rule, operands: Sequence[DTensor]) -> tuple[list[Placements], list[Placements]]:
     """The placements of the inputs and of the outputs, none of them Partial."""
-    given = [known(x) for x in operands]
+    given = [supported(x) for x in operands]
     unsharded = [(-1,) * x.ndim for x in operands]
     # Where operands disagree, the largest stays where it is.
     order = sorted(range(len(operands)), key=lambda at: -operands[at].numel())
@@ -63,14 +62,14 @@ def forward(rule: Rule, operands: Sequence[DTensor]) -> tuple[list[Placements], 
     return _placed([each.inputs for each in chosen]), _placed([each.outputs for each in chosen])
 
 
-def backward(
+def for_backward(
     rule: Rule, grads: Sequence[DTensor | None], earlier: Placements | None
 ) -> tuple[Placements, list[Placements]]:
     """The placements of the gradients of a view's base and of its outputs, which may be any that the rule allows.
 
     The base keeps the shards of `earlier`, its layout in forward. Elsewhere it follows the incoming gradients.
     """
-    given = [None if grad is None else known(grad) for grad in grads]
+    given = [None if grad is None else supported(grad) for grad in grads]
     used = [each for each in given if each is not None]
     chosen = []
     partials: list[Placement | None] = []
