@@ -16,7 +16,7 @@ from tritongrad._ops.distances.plan import tiling as norms
 from tritongrad._ops.neighbours.plan import tiling as neighbours
 from tritongrad._ops.scans.plan import tiling as scans
 from tritongrad.strided import Backend
-from tritongrad.strided import _tiling as copies
+from tritongrad.strided import _plans as copies
 from tritongrad.strided._backend import PortableBackend
 
 ROOT = Path(__file__).parent.parent

@@ -52,8 +52,8 @@ class _Stateless(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A model that an earlier release saved gets the default of each argument that came later."""
-        ours = next(each for each in type(self).__mro__ if each.__module__ == __name__)
-        defaults = vars(ours)["__init__"].__kwdefaults__ or {}
+        ours: Any = next(each for each in type(self).__mro__ if each.__module__ == __name__)
+        defaults = ours.__init__.__kwdefaults__ or {}
         later = {name: value for name, value in defaults.items() if name not in state}
         super().__setstate__({**later, **state, "_arguments": (*state["_arguments"], *later)})
 
@@ -174,33 +174,28 @@ class TensorSplit(_Stateless):
         return splitting.tensor_split(input, **self._keywords())
 
 
-class CumMax(_Stateless):
-    """`tritongrad.cummax` with fixed arguments."""
-
+class _Extremum(_Stateless):
     def __init__(
         self, dim: int, *, reverse: bool = False, return_indices: bool = True, keep_shards: bool = False
     ) -> None:
         super().__init__(dim=dim, reverse=reverse, return_indices=return_indices, keep_shards=keep_shards)
+
+
+class CumMax(_Extremum):
+    """`tritongrad.cummax` with fixed arguments."""
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Any:
         return extrema.cummax(input, resets=resets, **self._keywords())
 
 
-class CumMin(_Stateless):
+class CumMin(_Extremum):
     """`tritongrad.cummin` with fixed arguments."""
-
-    def __init__(
-        self, dim: int, *, reverse: bool = False, return_indices: bool = True, keep_shards: bool = False
-    ) -> None:
-        super().__init__(dim=dim, reverse=reverse, return_indices=return_indices, keep_shards=keep_shards)
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Any:
         return extrema.cummin(input, resets=resets, **self._keywords())
 
 
-class CumSum(_Stateless):
-    """`tritongrad.cumsum` with fixed arguments."""
-
+class _Accumulation(_Stateless):
     def __init__(
         self,
         dim: int,
@@ -211,24 +206,17 @@ class CumSum(_Stateless):
         keep_shards: bool = False,
     ) -> None:
         super().__init__(dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive, keep_shards=keep_shards)
+
+
+class CumSum(_Accumulation):
+    """`tritongrad.cumsum` with fixed arguments."""
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
         return cumulative.cumsum(input, resets=resets, **self._keywords())
 
 
-class CumProd(_Stateless):
+class CumProd(_Accumulation):
     """`tritongrad.cumprod` with fixed arguments."""
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        dtype: torch.dtype | None = None,
-        reverse: bool = False,
-        exclusive: bool = False,
-        keep_shards: bool = False,
-    ) -> None:
-        super().__init__(dim=dim, dtype=dtype, reverse=reverse, exclusive=exclusive, keep_shards=keep_shards)
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
         return cumulative.cumprod(input, resets=resets, **self._keywords())

@@ -43,7 +43,7 @@ def memory(x):
     return torch.tensor([], dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
 
 
-def twin(x):
+def clone_with_gaps(x):
     return memory(x).clone().view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
@@ -52,7 +52,7 @@ def test_fill(shape, layout, dtype, tiles, rig, tune):
     tune(**tiles)
     dst = random(shape, dtype, rig, layout)
     for value in (0, 3, True, *((-0.0, -1.7, math.inf) if dtype.is_floating_point else (2 - 1j,) * dtype.is_complex)):
-        expected = twin(dst).fill_(value)
+        expected = clone_with_gaps(dst).fill_(value)
         assert fill(dst, value) is dst
         assert torch.equal(memory(dst), memory(expected))
     assert rig.work
@@ -65,7 +65,7 @@ def test_strided_copy(shape, layouts, dtype, tiles, rig, tune):
     src = random(shape, dtype, rig, list(LAYOUTS)[layouts])
     kept = memory(src).clone()
     for accumulate in (True, False):
-        expected = twin(dst).add_(src) if accumulate else twin(dst).copy_(src)
+        expected = clone_with_gaps(dst).add_(src) if accumulate else clone_with_gaps(dst).copy_(src)
         assert strided_copy(dst, src, accumulate) is dst
         assert torch.equal(memory(dst), memory(expected))
     assert torch.equal(memory(src), kept) and rig.work

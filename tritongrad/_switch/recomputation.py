@@ -1,7 +1,7 @@
 """Carrying the switch into the recomputation of a checkpoint.
 
-A checkpoint runs its function again in backward, when a switch around it is long gone. The reentrant kind would then
-take its gradient from torch's ops. The other kind pairs the saved tensors of the two passes by their order, and would
+A checkpoint runs its function again in backward, when a switch around it is long gone. A reentrant one would then
+take its gradient from torch's ops. A non-reentrant one pairs the saved tensors of the two passes by order, and would
 hand our backward what torch's op saved. So a rerouted call finds each checkpoint that began inside its switch, and
 makes it recompute inside one too.
 
@@ -53,27 +53,24 @@ def carry_through_hooks(switch: Switch, entered: Place) -> bool:
     A hook that we do not know may be another library's checkpoint.
     """
     hooks = itertools.takewhile(lambda hook: hook is not entered.hook, context.pack_hooks())
-    frames = [checkpoints.checkpoint_of(hook) for hook in hooks if not checkpoints.saves_on_cpu(hook)]
-    if frames and not (all(frames) and checkpoints.can_recompute()):
+    found = [checkpoints.checkpoint_of(hook) for hook in hooks if not checkpoints.saves_on_cpu(hook)]
+    if found and not (all(found) and checkpoints.can_recompute()):
         return False
-    for frame in frames:
-        _carry(switch, frame)
+    for checkpoint in found:
+        _carry(switch, checkpoint)
     return True
 
 
-def _carry(switch: Switch, frame: Any) -> None:
-    if not isinstance(frame.recompute_fn, _Recomputation):
-        frame.recompute_fn = _Recomputation(frame.recompute_fn, switch, ())
+def _carry(switch: Switch, checkpoint: Any) -> None:
+    if not isinstance(checkpoint.recompute_fn, _Recomputation):
+        checkpoint.recompute_fn = _Recomputation(checkpoint.recompute_fn, switch, ())
 
 
 def in_both_passes(op: str, differentiable: bool) -> bool:
     """Note a call that is about to be rerouted. False if a checkpoint recomputes it, and first left it to torch."""
     pack = context.pack_hooks()[0]
-    if not (
-        checkpoints.is_checkpoints(pack)
-        and checkpoints.can_recompute()
-        and (progress := checkpoints.progress_under(pack))
-    ):
+    progress = checkpoints.is_checkpoints(pack) and checkpoints.can_recompute() and checkpoints.progress_under(pack)
+    if not progress:
         return True
     known, call = _rerouted.setdefault(progress.frame, set()), (progress.saved, op, differentiable)
     if progress.first_pass:
@@ -84,17 +81,14 @@ def in_both_passes(op: str, differentiable: bool) -> bool:
 def carry_into_waiting(switch: Switch) -> None:
     """For when a switch goes, which the checkpoints that have yet to recompute may rely on."""
     for known in _rerouted.keyrefs():
-        if frame := known():
-            _carry(switch, frame)
+        if checkpoint := known():
+            _carry(switch, checkpoint)
 
 
 def carry_into_reentrant(switch: Switch, entered: Place) -> None:
-    """There the second pass builds the graph, so it is the one that `record()` must hear."""
+    """There the second pass builds the graph, so it is the one that `record()` must list."""
     for node in checkpoints.reentrant_checkpoints():
-        if (
-            node is entered.reentrant
-            or not checkpoints.can_recompute()
-            or isinstance(node.run_function, _Recomputation)
-        ):
+        carried = isinstance(getattr(node, "run_function", None), _Recomputation)
+        if node is entered.reentrant or carried or not checkpoints.can_recompute():
             return
         node.run_function = _Recomputation(node.run_function, switch, calls.listening.logs)

@@ -21,7 +21,7 @@ Name = TypeVar("Name")
 
 
 class Provider(NamedTuple):
-    """One way to run a step. `scope` is entered around each sample, outside the clock."""
+    """One implementation of a step. `scope` is entered around each sample, outside the clock."""
 
     step: Callable[[], Any]
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext

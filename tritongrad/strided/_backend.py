@@ -11,7 +11,7 @@ from tritongrad.strided._region import Region
 
 
 class Backend(abc.ABC):
-    """The three primitives for one kind of device.
+    """The three primitives for one type of device.
 
     They are called with checked arguments: strided tensors of any rank, perhaps empty, of one shape, dtype and device.
     A destination overlaps neither itself nor the source. A source may have zero strides and must not be written.
@@ -39,7 +39,7 @@ class Backend(abc.ABC):
 
     def _copy_into(self, base: Tensor, region: Region, src: Tensor, accumulate: bool) -> None:
         """`strided_copy` into a region of the fresh row-major `base`."""
-        self.strided_copy(region.of(base), src, accumulate)
+        self.strided_copy(base.as_strided(region.view_shape, region.strides, region.offset), src, accumulate)
 
     def _embed(self, region: Region, src: Tensor) -> Tensor:
         """A new row-major base with `src` inside the region and zeros outside."""

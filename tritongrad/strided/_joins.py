@@ -8,9 +8,8 @@ from typing import NamedTuple
 from tritongrad._core import layout
 from tritongrad._core.layout import PLANS, Dim, Ints, cdiv, divisor
 from tritongrad._core.plan import Buffer, Kernel, Launch, Plan
-from tritongrad.strided import _kernels, _tiling
-from tritongrad.strided._plans import INTEGERS, plan_copy, plan_fill
-from tritongrad.strided._tiling import WARPS, tile_for
+from tritongrad.strided import _kernels, _plans
+from tritongrad.strided._plans import INTEGERS, WARPS, plan_copy, plan_fill, tile_for
 
 
 class _Piece(NamedTuple):
@@ -48,7 +47,7 @@ def plan_join(buffer: Buffer, dim: int, start: int, lengths: Ints, sources: tupl
         return None if len(down) > 1 or len(across) > 1 or transposed else (down[0].strides[0], across[0].strides[0])
 
     runs: list[list[_Piece]] = [[]]
-    steps: list[Launch] = []
+    launches: list[Launch] = []
     inputs, position = itertools.count(), start
     for length, src in zip(lengths, sources, strict=True):
         number = base if src is None else next(inputs)  # a slot for zeros is never read
@@ -61,13 +60,13 @@ def plan_join(buffer: Buffer, dim: int, start: int, lengths: Ints, sources: tupl
             runs[-1].append(piece)
         elif length:  # no matrix, or a transposed one
             (copy,) = plan_copy((*shape[:dim], length, *shape[dim + 1 :]), dst, src, dtype, False).launches
-            steps.append(copy.on(base, number, start=position * dst[dim]))
+            launches.append(copy.on(base, number, start=position * dst[dim]))
             runs.append([])
         position += length
 
-    large = sum(lengths) == shape[dim] and rows * shape[dim] * unit > _tiling.SMALL
+    large = sum(lengths) == shape[dim] and rows * shape[dim] * unit > _plans.SMALL
     if large and (rest := _beside_gap(runs, shape[dim] * unit, dtype.itemsize)):
-        runs, steps = rest, [plan_fill(shape, dst, dtype.itemsize, 0).launches[0].on(base), *steps]
+        runs, launches = rest, [plan_fill(shape, dst, dtype.itemsize, 0).launches[0].on(base), *launches]
     for run in filter(None, runs):
         if len(run) > 8 and all(piece.width == 1 for piece in run):
             plan, slots = _interleave, 64 if dtype.itemsize < 8 else 32
@@ -77,8 +76,8 @@ def plan_join(buffer: Buffer, dim: int, start: int, lengths: Ints, sources: tupl
             pieces = run[at : at + slots]
             launch = plan(pieces, slots, rows, shape[dim] * unit, dtype.itemsize)
             spare = len(launch.kernel.dtypes) - 1 - len(pieces)
-            steps.append(launch.on(base, *(piece.number for piece in pieces + pieces[-1:] * spare)))
-    return Plan((), steps)
+            launches.append(launch.on(base, *(piece.number for piece in pieces + pieces[-1:] * spare)))
+    return Plan((), launches)
 
 
 def _beside_gap(runs: list[list[_Piece]], width: int, itemsize: int) -> list[list[_Piece]] | None:
@@ -100,7 +99,7 @@ def _join(pieces: list[_Piece], slots: int, rows: int, width: int, itemsize: int
     total = stop - pieces[0].start
     tile, vector = tile_for(rows * total, itemsize)
     widths = [piece.width for piece in pieces]
-    mixed = total * itemsize < len(pieces) * min(256, tile) or rows * total <= _tiling.SMALL
+    mixed = total * itemsize < len(pieces) * min(256, tile) or rows * total <= _plans.SMALL
     if mixed:  # every column searches the pieces, so a thread should have one column and many rows
         columns = min(32 * WARPS, tile)
         span = min(total, columns)

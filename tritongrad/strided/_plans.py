@@ -1,6 +1,6 @@
 """Pure planning: from sizes and strides to kernel launches.
 
-The primitives and fusion come here on every call, without the router, so their planners have caches of their own.
+The primitives and the gradients of views come here on every call, without the router, so the planners cache.
 """
 
 import functools
@@ -12,12 +12,23 @@ import torch
 from tritongrad._core import layout
 from tritongrad._core.layout import PLANS, Dim, Ints, cdiv, divisor
 from tritongrad._core.plan import Bits, Kernel, Launch, Plan
-from tritongrad.strided import _kernels, _tiling
+from tritongrad.strided import _kernels
 from tritongrad.strided._region import Region
-from tritongrad.strided._tiling import TRANSPOSE_SIDE, WARPS, tile_for
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """The type in which elements of each size are moved."""
+TILE_BYTES, WARPS, TRANSPOSE_SIDE = 8192, 4, 64
+"""Measured on an H100 and an H200."""
+SMALL = 1 << 16
+"""Up to so many elements no access has a vector and no tile fits the sizes, so that few kernels serve them all."""
+
+
+def tile_for(elements: int, itemsize: int) -> tuple[int, int]:
+    """A tile's elements, and the most that one access may move."""
+    if elements <= SMALL:  # they may still lie far apart, as on a diagonal, so they are spread over many programs
+        return min(32 * WARPS, layout.MAX_TILE), 1
+    tile = min(TILE_BYTES // itemsize, layout.MAX_TILE)
+    return tile, min(layout.VECTOR_BYTES // itemsize, tile)
 
 
 def _in_memory_order(shape: Ints, *strides: Ints) -> list[Dim]:
@@ -37,12 +48,12 @@ def plan_fill(shape: Ints, strides: Ints, itemsize: int, bits: int) -> Plan:
 def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate: bool) -> Plan:
     dims = _in_memory_order(shape, dst, src)
     tile, vector = tile_for(layout.count(dims), dtype.itemsize)
-    turn = layout.fastest(dims, 1) or 0
-    if turn:
-        columns, rows = dims[:turn], dims[turn:]
+    src_dim = layout.fastest(dims, 1) or 0  # where the source is fastest: past 0, the copy transposes
+    if src_dim:
+        columns, rows = dims[:src_dim], dims[src_dim:]
         tile = min(TRANSPOSE_SIDE**2, layout.MAX_TILE)
         width = height = 1 << (tile.bit_length() - 1) // 2
-        if layout.count(dims) > _tiling.SMALL:
+        if layout.count(dims) > SMALL:
             height = layout.extent_for(layout.count(rows), height)
             width = layout.extent_for(layout.count(columns), tile // height)
     else:
@@ -51,18 +62,18 @@ def plan_copy(shape: Ints, dst: Ints, src: Ints, dtype: torch.dtype, accumulate:
     column_tiles = cdiv(layout.count(columns), width)
     vectors = (
         layout.vector_width(dims, 0, 0, min(vector, width)),
-        layout.vector_width(dims, turn, 1, min(vector, height if turn else width)),
+        layout.vector_width(dims, src_dim, 1, min(vector, height if src_dim else width)),
     )
     kernel = Kernel(
         _kernels.copy_kernel,
         (dtype if accumulate else INTEGERS[dtype.itemsize],) * 2,
         wide=layout.needs_wide(dims),
-        warps=WARPS * (2 if turn else 1),
+        warps=WARPS * (2 if src_dim else 1),
         packed=[at for at in (0, 1) if vectors[at] > 1],
         ROWS=height,
         COLUMNS=width,
         DST_VECTOR=vectors[0],
-        SRC_AXIS=0 if turn else 1,
+        SRC_AXIS=0 if src_dim else 1,
         SRC_VECTOR=vectors[1],
         ACCUMULATE=accumulate,
     )
@@ -111,14 +122,14 @@ def _cuts(region: Region, src: Ints) -> list[_Cut]:
 @functools.lru_cache(PLANS)
 def plan_embed(region: Region, src: Ints, dtype: torch.dtype) -> Plan:
     """From a view's gradient to its base's."""
-    steps: list[Launch] = []
+    launches: list[Launch] = []
     if launch := _embed_launch(region, src, dtype.itemsize):
-        steps.append(launch.on(1, 0))
+        launches.append(launch.on(1, 0))
     elif 0 not in region.shape:
-        steps.append(plan_fill(region.shape, region.base_strides, dtype.itemsize, 0).launches[0].on(1))
+        launches.append(plan_fill(region.shape, region.base_strides, dtype.itemsize, 0).launches[0].on(1))
         if 0 not in region.view_shape:
-            steps.append(plan_copy_into(region, src, dtype, False).launches[0].on(1, 0, start=region.offset))
-    return Plan([(region.shape, region.base_strides, dtype)], steps)
+            launches.append(plan_copy_into(region, src, dtype, False).launches[0].on(1, 0, start=region.offset))
+    return Plan([(region.shape, region.base_strides, dtype)], launches)
 
 
 def _embed_launch(region: Region, src: Ints, itemsize: int) -> Launch | None:

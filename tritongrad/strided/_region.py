@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
-
 from tritongrad._core.layout import Ints, dense_strides
 
 
@@ -37,21 +35,18 @@ class Region:
     """The view's strides, and below its offset, in a row-major base."""
     offset: int
     band: Band | None
+    """Set if the view cuts just one dim, and takes neighbouring positions of it."""
     whole: bool
-
-    def of(self, base: Tensor) -> Tensor:
-        """Take the view of a fresh row-major `base`."""
-        return base.as_strided(self.view_shape, self.strides, self.offset)
 
 
 def region(shape: Sequence[int], view_shape: Sequence[int], extents: Sequence[Extent]) -> Region:
-    empty = 0 in view_shape
+    base_strides, empty = dense_strides(shape), 0 in view_shape
     strides, offset = [0] * len(view_shape), 0
-    cuts, tidy = [], []
-    for dim, (size, stride, (start, step, axis)) in enumerate(zip(shape, dense_strides(shape), extents, strict=True)):
+    cuts, normalized = [], []
+    for dim, (size, stride, (start, step, axis)) in enumerate(zip(shape, base_strides, extents, strict=True)):
         length = 1 if axis is None else view_shape[axis]
         step = step if length > 1 else 1  # a step past the end may not even fit 64 bits
-        tidy.append(Extent(start, step, axis))
+        normalized.append(Extent(start, step, axis))
         offset += 0 if empty else start * stride
         if axis is not None:
             strides[axis] += step * stride
@@ -60,6 +55,4 @@ def region(shape: Sequence[int], view_shape: Sequence[int], extents: Sequence[Ex
     axes = [extent.axis for extent in extents if extent.axis is not None]
     band = cuts[0] if len(cuts) == 1 and len(set(axes)) == len(axes) and not empty else None
     whole = math.prod(view_shape) == math.prod(shape)
-    return Region(
-        tuple(shape), dense_strides(shape), tuple(view_shape), tuple(tidy), tuple(strides), offset, band, whole
-    )
+    return Region(tuple(shape), base_strides, tuple(view_shape), tuple(normalized), tuple(strides), offset, band, whole)

@@ -1,4 +1,4 @@
-"""The user's training step, and the ways in which it can be run."""
+"""The user's training step, and the variants in which it is run."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from tritongrad._tools.compare.snapshot import Snapshot
 
 
 class Variant(NamedTuple):
-    """One way to run the step. By default only the code's own calls of tritongrad reach it."""
+    """Where tritongrad is switched on. By default only the code's own calls reach it."""
 
     patched: tuple[str, ...] = ()
     whole_step: bool = False
