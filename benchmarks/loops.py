@@ -74,10 +74,10 @@ LOOPS: dict[str, tuple[Forward, Forward, list[Shape]]] = {
 }
 
 
-def loop_case(loop: str, real: Shape, pick: Pick, peers: tuple[str, ...] = ("eager", "rewritten")) -> Case:
+def loop_case(loop: str, real: Shape, pick: Pick) -> Case:
     plain, by_hand, _ = LOOPS[loop]
     name, shape = f"{loop} {'x'.join(map(str, real))}", pick(real, (2, 12, 2))
-    switched = tritongrad.enabled()(plain)
+    switched, peers = tritongrad.enabled()(plain), ("eager", "rewritten")
     return tensor_case(name, "loop", [shape], switched, plain, rewritten=by_hand, peers=peers, memory_bound=False)
 
 

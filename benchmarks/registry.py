@@ -175,7 +175,6 @@ def _cpu(pick: Pick) -> Iterator[Case]:
     # Eager's time is quadratic in the number of calls, and would be minutes here.
     yield _case("select 16x2000x2048 2000 calls", [long], _selects(long[1]), peers=("rewritten",), **common)
     yield loop_case("out[:, t] = h", (16, 200, 2048), pick)
-    yield loop_case("out[:, t] = h", (16, 2000, 2048), pick, peers=("rewritten",))
 
 
 def table_cases(toy: bool = False) -> list[Case]:
