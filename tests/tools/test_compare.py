@@ -648,6 +648,40 @@ def test_no_hook_stays_on_a_node_from_before(clock):
     assert clock.now == now
 
 
+@pytest.mark.parametrize("had_one", [False, True])
+@pytest.mark.parametrize(
+    ("is_leaf", "method"),
+    [(True, "register_hook"), (False, "register_hook"), (True, "register_post_accumulate_grad_hook")],
+)
+def test_a_tensor_keeps_its_own_hooks_and_none_that_the_loss_gave_it(is_leaf, method, had_one):
+    x, fired = torch.ones(2, 2, requires_grad=True), []
+    held = x if is_leaf else x.t()
+    earlier = [getattr(held, method)(lambda _: fired.append("own"))] if had_one else []
+
+    def loss():
+        for handle in earlier:
+            handle.remove()
+        getattr(held, method)(lambda _: fired.append("of the loss"))
+        return held.sin()
+
+    compare(x, loss, max_calls=9)
+    held.sum().backward()
+    assert fired == ["own"] * had_one
+
+
+def test_a_hook_that_changes_the_gradient_counts_once_on_each_side():
+    x = torch.ones(2, requires_grad=True)
+    assert compare(x, lambda: (x.register_hook(lambda grad: grad * 2), x.sin())[1], max_calls=8).gradient_error == 0
+
+
+def test_state_that_only_a_tensors_hook_reaches_goes_back():
+    x = torch.ones(2, requires_grad=True)
+    outside = mock.Mock(optimizer=torch.optim.SGD([x], momentum=0.9))
+    x.register_post_accumulate_grad_hook(lambda _, optimizer=outside.optimizer: optimizer.step())
+    compare(x, x.exp, max_calls=8)
+    assert x.tolist() == [1, 1] and not outside.optimizer.state
+
+
 def test_a_selective_checkpoint_sees_nothing_of_the_snapshot(monkeypatch):
     monkeypatch.setattr(torch, "held_by_a_library", nn.BatchNorm1d(4).eval(), raising=False)
     x, policy = torch.randn(3, 4, requires_grad=True), mock.Mock(return_value=CheckpointPolicy.MUST_SAVE)

@@ -45,6 +45,12 @@ def hooks_of(node: Any) -> list[dict[int, Any]]:
         return [before.hooks_dict_ref(), after.hooks_dict_ref()]
 
 
+def tensor_hooks(x: torch.Tensor) -> list[dict[int, Any]]:
+    """The live tables of `register_hook` and `register_post_accumulate_grad_hook`. Each is made on first use."""
+    tables = (getattr(x, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return [{} if table is None else table for table in tables]
+
+
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from tritongrad._torch.engine import tensor_hooks
+
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, *weakref.ProxyTypes}
 _NOT_THE_USERS = {*sys.stdlib_module_names, "numpy", "torch", "triton", "tritongrad"}
 _PLAIN_DATA = {"argparse", "builtins", "collections", "functools", "types"}
@@ -225,7 +227,8 @@ class Snapshot:
             return [item for part in parts for item in (part.values() if type(part) is dict else [part])]
         if issubclass(cls, Tensor):
             self._keep_tensor(obj)
-        elif cls in (bytearray, array.array):
+            return self._keep_hooks(obj)
+        if cls in (bytearray, array.array):
             self._rewinds.append(functools.partial(operator.setitem, obj, slice(None), obj[:]))
         elif issubclass(cls, numpy.ndarray) and obj.flags.writeable:
             copy = obj.copy()
@@ -294,6 +297,17 @@ class Snapshot:
         else:
             undo = functools.partial(generator.setstate, generator.getstate())
         self._generators.append(undo)
+
+    def _keep_hooks(self, x: Tensor) -> list[object]:
+        saved = list(map(dict, tensor_hooks(x)))
+
+        def put_back() -> None:
+            for table, hooks in zip(tensor_hooks(x), saved, strict=True):
+                table.clear()
+                table.update(hooks)
+
+        self._rewinds.append(put_back)
+        return [hook for hooks in saved for hook in hooks.values()]
 
     def _keep_tensor(self, x: Tensor) -> None:
         if torch.nn.parameter.is_lazy(x) or x.is_meta or torch.func.debug_unwrap(x) is not x:
