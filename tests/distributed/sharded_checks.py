@@ -467,8 +467,13 @@ def in_place_writes_raise_or_are_right(mesh):
     base.mul_(2)
     with pytest.raises(RuntimeError, match="modified inplace"):
         view.sum()
-    for op in (lambda x: tg.cumprod(x, 1), lambda x: tg.dist(x, fresh()), lambda x: tg.cdist(x, fresh())):
+    cumprod = functools.partial(tg.cumprod, dim=1)
+    for op in (cumprod, lambda x: tg.dist(x, fresh()), lambda x: tg.cdist(x, fresh())):
         for target in (0, 1):
+            if (op, target) == (cumprod, 1) and not compiler.has_kernels(fresh().device):  # it saves only its input
+                doubled = (lambda x: cumprod(x).mul_(2)), (lambda x: x.cumprod(1) * 2)
+                agree(mesh, *doubled, [randn(4, 2, 2)], [everywhere(mesh, S0)])
+                continue
             x = fresh()
             y = op(x)
             (x, y)[target].mul_(2)

@@ -19,7 +19,7 @@ def test_the_public_names():
 
 
 def test_the_documented_example():
-    results = doctest.testfile("../docs/distributed.md")
+    results = doctest.testfile("../../docs/distributed.md")
     assert results.attempted and not results.failed
 
 

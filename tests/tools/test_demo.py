@@ -47,7 +47,8 @@ def test_the_exit_status_shows_a_mismatch():
     program = f"""
 import sys, torch, tritongrad
 sys.modules["triton"] = None
-torch.dist = lambda a, b, p, right=torch.dist: right(a, b, p) * (1.001 if a.dtype == torch.float32 else 1)
+right = tritongrad.Dist.reference
+tritongrad.Dist.reference = lambda a, *rest: right(a, *rest) * (1.001 if a.dtype == torch.float32 else 1)
 try:
     {_RUN}
 except SystemExit as exit:
