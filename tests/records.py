@@ -23,7 +23,7 @@ from support import (
 )
 
 import tritongrad
-from tritongrad._ops.neighbours.reference.query import Neighbours
+from tritongrad._ops.neighbours.reference import Neighbours
 
 aten = torch.ops.aten
 WIDE = {**CUT, "wide_from": 0}

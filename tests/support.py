@@ -11,9 +11,8 @@ import torch
 
 from tritongrad._core import layout, router
 from tritongrad._core.plan import Plan, allocate
-from tritongrad._ops.distances.plan import product_tiling
 from tritongrad._ops.distances.plan import tiling as norms
-from tritongrad._ops.neighbours.plan import tiling as neighbours
+from tritongrad._ops.neighbours import tiling as neighbours
 from tritongrad._ops.scans.plan import tiling as scans
 from tritongrad.strided import Backend
 from tritongrad.strided import _plans as copies
@@ -59,9 +58,9 @@ _LIMITS = {
     "norm_serial_tiles": (norms, "SERIAL_TILES"),
     "norm_programs": (norms, "PROGRAMS"),
     "norm_cached": (norms, "CACHED"),
-    "products_from": (product_tiling, "LEAST_TERMS"),
-    "products_rows": (product_tiling, "LEAST_ROWS"),
-    "products_programs": (product_tiling, "PROGRAMS"),
+    "products_from": (norms, "LEAST_TERMS"),
+    "products_rows": (norms, "LEAST_ROWS"),
+    "products_programs": (norms, "PRODUCT_PROGRAMS"),
     "search_from": (neighbours, "LEAST_TERMS"),
     "search_queries": (neighbours, "LEAST_QUERIES"),
     "search_span": (neighbours, "LEAST_SPAN"),

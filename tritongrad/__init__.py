@@ -6,8 +6,7 @@ from tritongrad._core.calls import Call, Calls, record
 from tritongrad._core.modes import routing
 from tritongrad._core.release import VERSION as _VERSION
 from tritongrad._core.release import publish as _publish
-from tritongrad._ops.distances.api.norms import Dist, dist
-from tritongrad._ops.distances.api.pairwise import CDist, PDist, cdist, pdist
+from tritongrad._ops.distances.api import CDist, Dist, PDist, cdist, dist, pdist
 from tritongrad._ops.neighbours.api import KNN, chamfer, knn
 from tritongrad._ops.scans.api.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
 from tritongrad._ops.scans.api.extrema import CumMax, CumMin, cummax, cummin

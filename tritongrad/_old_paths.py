@@ -12,7 +12,7 @@ _PUBLIC = """
 MOVED = {
     **dict.fromkeys(_PUBLIC.split(), ""),
     "_comparison.report": "._tools.compare.report",
-    "_neighbours.query": "._ops.neighbours.reference.query",
+    "_neighbours.query": "._ops.neighbours.reference",
     "_patching": "._switch.patching",
     "distributed._mappings": ".distributed",
     "distributed._rule": ".distributed",

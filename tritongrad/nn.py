@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._ops.distances.api import norms, pairwise
-from tritongrad._ops.neighbours import api
-from tritongrad._ops.neighbours.reference.query import Neighbours
+from tritongrad._ops.distances import api as distances
+from tritongrad._ops.neighbours import api as neighbours
+from tritongrad._ops.neighbours.reference import Neighbours
 from tritongrad._ops.scans.api import cumulative, extrema, linear
 from tritongrad._ops.views.api import diagonals, many, slicing, splitting
 
@@ -251,7 +251,7 @@ class Dist(_Stateless):
         super().__init__(p=p, dim=dim, keepdim=keepdim)
 
     def forward(self, input: Tensor, other: Tensor) -> Tensor:
-        return norms.dist(input, other, **self._keywords())
+        return distances.dist(input, other, **self._keywords())
 
 
 class CDist(_Stateless):
@@ -263,7 +263,7 @@ class CDist(_Stateless):
         super().__init__(p=p, compute_mode=compute_mode, squared=squared)
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
-        return pairwise.cdist(x1, x2, **self._keywords())
+        return distances.cdist(x1, x2, **self._keywords())
 
 
 class PDist(_Stateless):
@@ -273,7 +273,7 @@ class PDist(_Stateless):
         super().__init__(p=p, squared=squared)
 
     def forward(self, input: Tensor) -> Tensor:
-        return pairwise.pdist(input, **self._keywords())
+        return distances.pdist(input, **self._keywords())
 
 
 class KNN(_Stateless):
@@ -285,7 +285,7 @@ class KNN(_Stateless):
     def forward(
         self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
     ) -> Neighbours:
-        return api.knn(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+        return neighbours.knn(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
 
 
 class Chamfer(_Stateless):
@@ -295,4 +295,4 @@ class Chamfer(_Stateless):
         super().__init__(p=p, squared=squared)
 
     def forward(self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None) -> Tensor:
-        return api.chamfer(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+        return neighbours.chamfer(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tritongrad._core.function import Function
-from tritongrad._ops.distances.api import norms, pairwise
-from tritongrad._ops.neighbours import api
+from tritongrad._ops.distances import api as distances
+from tritongrad._ops.neighbours import api as neighbours
 from tritongrad._ops.scans.api import cumulative, extrema, linear
 from tritongrad._ops.views.api import diagonals, many, slicing, splitting
 
@@ -41,8 +41,8 @@ OPS = [
     Op(cumulative.cumprod, cumulative.CumProd, _MATRIX, [(1,)]),
     Op(cumulative.logcumsumexp, cumulative.LogCumSumExp, _MATRIX, [(1,)]),
     Op(linear.linear_scan, linear.LinearScan, _MATRIX * 2, [(1,)]),
-    Op(norms.dist, norms.Dist, _MATRIX * 2, [(2,)]),
-    Op(pairwise.cdist, pairwise.CDist, [(200, 40), (120, 40)], [(1,)]),
-    Op(pairwise.pdist, pairwise.PDist, [(200, 40)], [(2,)]),
-    Op(api.knn, api.KNN, [(200, 40), (1200, 40)], [(3,)]),
+    Op(distances.dist, distances.Dist, _MATRIX * 2, [(2,)]),
+    Op(distances.cdist, distances.CDist, [(200, 40), (120, 40)], [(1,)]),
+    Op(distances.pdist, distances.PDist, [(200, 40)], [(2,)]),
+    Op(neighbours.knn, neighbours.KNN, [(200, 40), (1200, 40)], [(3,)]),
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritongrad._core.arguments import is_int
 from tritongrad._core.function import Function
-from tritongrad._ops.distances.api.norms import PairwiseDistance, pairwise_distance
+from tritongrad._ops.distances.api import PairwiseDistance, pairwise_distance
 from tritongrad._ops.registry import OPS
 from tritongrad._ops.views.api.diagonals import Diagonal, diagonal
 from tritongrad._ops.views.api.routing import ViewOp

@@ -16,8 +16,7 @@ from tritongrad._core.compiler import KernelFailure
 from tritongrad._core.layout import broadcast
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
-from tritongrad._ops.distances.api.function import Norm
-from tritongrad._ops.distances.api.norms import Dist
+from tritongrad._ops.distances.api import Dist, Norm
 from tritongrad._ops.distances.reference import blocks, formulas
 from tritongrad._ops.distances.reference.problem import Problem
 from tritongrad.distributed import _placements, _rules
@@ -34,7 +33,7 @@ class _LocalNorm(Norm):
     def reference(cls, a: Tensor, b: Tensor, problem: Problem) -> tuple[Sequence[Tensor], bool]:
         shape = broadcast(a.shape, b.shape) or ()
         if 0 not in shape:
-            return blocks.measure(problem, a, b), False
+            return blocks.forward(problem, a, b), False
         norm = a.new_full(problem.result_shape(shape), math.inf if problem.p < 0 else 0, dtype=problem.real)
         return [norm, torch.zeros_like(norm)][: 1 + problem.shares_ties], False
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tritongrad._core.layout import cdiv
-from tritongrad._ops.neighbours.reference.query import Neighbours
+from tritongrad._ops.neighbours.reference import Neighbours
 from tritongrad.distributed import _placements
 from tritongrad.distributed._boundary import ShardSpec, from_local, make_dtensor, meta_like, shard_of, to_local
 from tritongrad.distributed._placements import Placements, sharded_axes

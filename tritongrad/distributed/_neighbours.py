@@ -11,8 +11,7 @@ from torch.distributed.tensor import Replicate
 from tritongrad._core.checks import precise
 from tritongrad._core.function import tensors_in
 from tritongrad._ops.distances.reference.problem import cdist_dtype
-from tritongrad._ops.neighbours.reference.formulas import as_scores, first_of
-from tritongrad._ops.neighbours.reference.query import Neighbours, fault_in
+from tritongrad._ops.neighbours.reference import Neighbours, as_scores, fault_in, first_of
 from tritongrad.distributed import _placements
 from tritongrad.distributed._local import AxisShard, axis_shard, run_local
 from tritongrad.distributed._rules import knn_rule

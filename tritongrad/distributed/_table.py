@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tritongrad._core.function import Function, tensors_in
-from tritongrad._ops.distances.api.norms import Dist
-from tritongrad._ops.distances.api.pairwise import CDist, PDist
+from tritongrad._ops.distances.api import CDist, Dist, PDist
 from tritongrad._ops.neighbours.api import KNN
 from tritongrad._ops.scans.api.cumulative import Cumulative
 from tritongrad._ops.scans.api.extrema import Extremum

@@ -257,7 +257,7 @@ def test_a_compiled_graph_holds_no_differences(name, dynamic):
     fast = torch.compile(lambda x, y: ours(x, y, 2), fullgraph=True, dynamic=dynamic, backend="aot_eager")
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
         found = eagerly(fast, x, y, incoming)
-    assert max(sizes) <= y.numel()
+    assert sizes and set(sizes) <= {x.numel(), y.numel(), incoming.numel()}  # the operands and the result
     torch.testing.assert_close(found, eagerly(lambda x, y: theirs(x, y, 2), x, y, incoming))
 
 

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tritongrad
 from tritongrad._core.plan import Plan
 from tritongrad._ops.distances.reference import blocks
-from tritongrad._ops.neighbours.plan import tiling
-from tritongrad._ops.neighbours.plan.forward import plan_search
-from tritongrad._ops.neighbours.reference.query import Query
+from tritongrad._ops.neighbours import tiling
+from tritongrad._ops.neighbours.plan import plan_forward
+from tritongrad._ops.neighbours.reference import Query
 
 WAYS = {
     "ranking": (3, {}),
@@ -74,7 +74,7 @@ def test_spare_groups_are_ranked_only_where_they_come_close(rig, tune):
     tune(**SEARCH)
     x, y = torch.randn(2, 64, device=rig.device), torch.randn(512, 64, device=rig.device)
     y[::64] = x[1] + 0.1
-    plan = plan_search(Query(1, 2.0, False, torch.float32, False, False, (False, False)), x, y)
+    plan = plan_forward(Query(1, 2.0, False, torch.float32, False, False, (False, False)), x, y)
     _, indices, groups, *_ = Plan(plan.outputs + plan.scratch, plan.launches).run(x, y)
     assert (groups >= 0).sum((1, 2)).tolist() == [1, 1 + tiling.SPARE]
     assert indices.tolist() == nearest(x.double(), y.double(), 1).indices.tolist()

@@ -16,10 +16,9 @@ from tritongrad._core.function import Function, tensors_in
 from tritongrad._core.plan import Runnable, packing
 from tritongrad._core.router import any_dtensor, route
 from tritongrad._core.specialization import Specialization
-from tritongrad._ops.distances.api.function import is_exponent, is_plain_call
-from tritongrad._ops.distances.reference.problem import cdist_dtype
-from tritongrad._ops.neighbours.reference import formulas
-from tritongrad._ops.neighbours.reference.query import Neighbours, Query, batch_of, fault_in
+from tritongrad._ops.distances.api import is_exponent, is_plain_call
+from tritongrad._ops.distances.reference.problem import batch_shape, cdist_dtype
+from tritongrad._ops.neighbours.reference import Neighbours, Query, fault_in, gradients, nearest
 from tritongrad._torch import context
 
 MOST = 64
@@ -58,7 +57,7 @@ class KNN(Function):
             args = x, pad(y, (0, 0, 0, 1)), x_lengths, torch.zeros_like(y_lengths), *options
         query, operands = cls.settings_for(*args), tensors_in(cls, args)
         if not is_plain_call(*operands):
-            return Neighbours(*formulas.nearest(query, *operands, differentiable=True)[:2])
+            return Neighbours(*nearest(query, *operands, differentiable=True)[:2])
         # Our own node saves only the operands and the results.
         spec = Specialization(cls, query, any(query.wanted), kernels=False)
         return context.outside_transforms(cls.run, spec, *args[: cls.operands])
@@ -82,28 +81,28 @@ class KNN(Function):
 
     @classmethod
     def forward_in_torch(cls, query: Query, *operands: Tensor) -> list[Tensor]:
-        return formulas.nearest(query, *operands)[: len(query.dtypes())]
+        return nearest(query, *operands)[: len(query.dtypes())]
 
     @classmethod
     def plan_forward(cls, query: Query, *operands: Tensor) -> Runnable:
-        from tritongrad._ops.neighbours.plan.forward import plan_search
+        from tritongrad._ops.neighbours.plan import plan_forward
 
-        return packing(plan_search(query, *operands), operands, range(2, len(operands)))
+        return packing(plan_forward(query, *operands), operands, range(2, len(operands)))
 
     @classmethod
     def plan_backward(cls, query: Query, grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> Runnable:
-        from tritongrad._ops.neighbours.plan.backward import plan_gradients
+        from tritongrad._ops.neighbours.plan import plan_backward
 
         # A compiled graph has no note of what was saved, so that must agree with the incoming gradient.
-        shape, kinds = (*batch_of(x, y), x.shape[-2], query.k), [(each.shape, each.dtype) for each in results]
+        shape, kinds = (*batch_shape(x, y), x.shape[-2], query.k), [(each.shape, each.dtype) for each in results]
         fits = grad.shape == shape and kinds == [(shape, query.problem.real), (shape, torch.int64)]
         if not fits or x.shape[-1] != y.shape[-1] or any(each.device != grad.device for each in (x, y, *results)):
             raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
-        return packing(plan_gradients(query, grad, x, y, *results), (grad, x, y, *results), (0, 3, 4))
+        return packing(plan_backward(query, grad, x, y, *results), (grad, x, y, *results), (0, 3, 4))
 
     @classmethod
     def backward_in_torch(cls, query: Query, grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> list[Tensor]:
-        return list(compress(formulas.gradients(query, grad, x, y, results[1]), query.wanted))
+        return list(compress(gradients(query, grad, x, y, results[1]), query.wanted))
 
     @classmethod
     def empty_results(cls, query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> list[Tensor]:
@@ -144,7 +143,7 @@ class KNN(Function):
 
 
 def _too_many(x: Tensor, y: Tensor) -> bool:
-    return math.prod(batch_of(x, y)) * max(x.shape[-2], y.shape[-2]) >= _ROWS
+    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _ROWS
 
 
 def _with_batches(rows: Tensor, lengths: Tensor | None) -> Tensor:

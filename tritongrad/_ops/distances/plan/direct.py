@@ -150,7 +150,7 @@ def _norm(problem: Problem, a: Like, b: Like) -> tuple[_Reduction, Ints, Dtypes]
     return reduction, tuple(compress(range(3), every)), tuple(filter(None, every))
 
 
-def plan_norm(problem: Problem, a: Tensor, b: Tensor) -> Plan:
+def plan_forward(problem: Problem, a: Tensor, b: Tensor) -> Plan:
     """From any operands laid out like these to a tensor for each of `problem.result_dtypes` that is not None."""
     shape = broadcast(*problem.aligned_dims(a.shape, b.shape)) or ()
     result = problem.result_shape(shape)
@@ -202,20 +202,7 @@ def _passes(
     return passes
 
 
-def check_saved(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> None:
-    """Neither a compiled graph nor a shard has a note of what was saved, so it must agree with the gradient."""
-    shape = broadcast(*problem.aligned_dims(*problem.as_saved(first.shape, second.shape)))
-    if (
-        shape is None
-        or problem.result_shape(shape) != grad.shape
-        or (problem.pairs and first.shape[-1] != second.shape[-1])
-        or any(x.device != grad.device for x in (first, second, *norms))
-        or any(x.shape != grad.shape or x.dtype != problem.real for x in norms)
-    ):
-        raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
-
-
-def plan_gradients(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> Plan:
+def plan_backward(problem: Problem, grad: Tensor, first: Tensor, second: Tensor, *norms: Tensor) -> Plan:
     """From an incoming gradient and saved tensors like these to the wanted gradients, laid out as the operands."""
     given, places, real, result = problem.as_saved(first, second), problem.as_saved(1, 2), problem.real, grad.shape
     shape = broadcast(*problem.aligned_dims(given[0].shape, given[1].shape)) or ()

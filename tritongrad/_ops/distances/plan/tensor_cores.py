@@ -8,27 +8,22 @@ import torch
 from torch import Tensor
 
 from tritongrad._core.builder import PlanBuilder
-from tritongrad._core.layout import Ints, broadcast, cdiv
+from tritongrad._core.layout import Ints, cdiv
 from tritongrad._core.plan import Plan, Runnable
 from tritongrad._ops.distances.kernels import products, repairs, rows
 from tritongrad._ops.distances.kernels.halves import Wanted, plan_halves
 from tritongrad._ops.distances.kernels.products import Access
-from tritongrad._ops.distances.plan import product_tiling
-from tritongrad._ops.distances.plan.product_tiling import PADDING, Tile
-from tritongrad._ops.distances.reference.problem import Problem
-
-
-def _batch(a: Tensor, b: Tensor) -> Ints:
-    return broadcast(a.shape[:-2], b.shape[:-2]) or ()
+from tritongrad._ops.distances.plan.tiling import BACKWARD_TILE, FORWARD_TILE, PADDING, rows_per_split
+from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
 
 def _halves(
-    steps: PlanBuilder, problem: Problem, tile: Tile, first: int, a: Tensor, b: Tensor
+    steps: PlanBuilder, problem: Problem, columns: int, first: int, a: Tensor, b: Tensor
 ) -> tuple[list[Any], Ints]:
     """Each side's halves, scales and squares, and its padded number of rows."""
     padded = tuple([cdiv(x.shape[-2], PADDING) * PADDING for x in (a, b)])
     operands = list(map(Wanted, (a, b), (first, first + 1), padded))
-    made = plan_halves(steps, tile.columns, *operands[problem.triangle :])
+    made = plan_halves(steps, columns, *operands[problem.triangle :])
     return [made[:3], made[-3:]], padded
 
 
@@ -42,11 +37,11 @@ def _pairs(problem: Problem, x: Tensor, turned: bool = False) -> tuple[tuple[Any
     return strides, Access(axis, rows.vector_of(x, axis - 2), False)
 
 
-def plan_distances(problem: Problem, a: Tensor, b: Tensor) -> Plan:
-    batch, n, m, tile = _batch(a, b), a.shape[-2], b.shape[-2], product_tiling.DISTANCES.fitted(a.shape[-1])
+def plan_forward(problem: Problem, a: Tensor, b: Tensor) -> Plan:
+    batch, n, m, tile = batch_shape(a, b), a.shape[-2], b.shape[-2], FORWARD_TILE.fitted(a.shape[-1])
     shape = problem.result_shape((*batch, n, m, 1))
     steps = PlanBuilder((a.dtype, b.dtype), [(shape, dtype) for dtype in problem.result_dtypes() if dtype])
-    made, padded = _halves(steps, problem, tile, 0, a, b)
+    made, padded = _halves(steps, problem, tile.columns, 0, a, b)
     programs, sides = math.prod(batch) * cdiv(n, tile.rows) * cdiv(m, tile.others), rows.sides_of(a, b, batch)
     written = steps.buffer((programs,), torch.int32), *steps.outputs
     strides, access = _pairs(problem, torch.empty(shape, device="meta"))
@@ -58,20 +53,20 @@ def plan_distances(problem: Problem, a: Tensor, b: Tensor) -> Plan:
     return steps.plan()
 
 
-def plan_slopes(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, distances: Tensor) -> Runnable:
-    batch, width, operands = _batch(a, b), a.shape[-1], (a, b)
-    tile, batches = product_tiling.SLOPES.fitted(width), math.prod(batch)
+def plan_backward(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, distances: Tensor) -> Runnable:
+    batch, width, operands = batch_shape(a, b), a.shape[-1], (a, b)
+    tile, batches = BACKWARD_TILE.fitted(width), math.prod(batch)
     wanted = list(compress(enumerate(operands), problem.wanted))
     # The kernels give each batch a row-major gradient of its own. For any other operand, torch finishes it.
     whole = all(x.is_contiguous() and math.prod(x.shape[:-2]) == batches for _, x in wanted)
     outputs = [(x.shape, x.dtype) if whole else ((*batch, *x.shape[-2:]), torch.float32) for _, x in wanted]
     steps = PlanBuilder([x.dtype for x in (grad, a, b, distances)], outputs)
-    made, padded = _halves(steps, problem, tile, 1, a, b)
+    made, padded = _halves(steps, problem, tile.columns, 1, a, b)
     dense = torch.empty(distances.shape, device="meta")
     for (own, mine), (shape, dtype), target in zip(wanted, outputs, steps.outputs, strict=True):
         theirs, count = operands[1 - own], mine.shape[-2]
         programs = batches * cdiv(count, tile.rows) * cdiv(width, tile.columns)
-        share = product_tiling.share(theirs.shape[-2], programs)
+        share = rows_per_split(theirs.shape[-2], programs)
         splits = cdiv(theirs.shape[-2], share)
         sums = target if (splits, dtype) == (1, torch.float32) else steps.buffer((splits, *shape), torch.float32)
         strides, access = zip(*[_pairs(problem, x, own == 1) for x in (grad, dense)], strict=True)

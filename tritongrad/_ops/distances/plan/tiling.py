@@ -1,10 +1,18 @@
-"""The tile rule of the distance kernels. Dims are in memory order, with strides for both operands and then TARGET."""
+"""The tile rules: first for direct differences, and then for tensor cores.
+
+Dims are in memory order, with strides for both operands and then TARGET.
+"""
 
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from tritongrad._core import layout
 from tritongrad._core.layout import Dim, cdiv, extent_for, power_of_two
+from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
 TARGET = 2
 """The operand that a kernel writes, after the two that it subtracts. It reduces wherever this one stands still."""
@@ -31,12 +39,8 @@ class NormTile(NamedTuple):
     """Whether memory sets the pace. An outer product needs its registers for arithmetic."""
 
 
-def moving(dims: list[Dim], operand: int) -> list[Dim]:
-    return [dim for dim in dims if dim.strides[operand]]
-
-
 def size_of(dims: list[Dim], operand: int) -> int:
-    return layout.count(moving(dims, operand))
+    return layout.count(dim for dim in dims if dim.strides[operand])
 
 
 def _filled(extents: dict[int, int], grow: list[int], dims: list[Dim], budget: int, least: int = 32) -> dict[int, int]:
@@ -127,3 +131,40 @@ def leading_dim(dims: list[Dim], tiles: list[int]) -> int:
         if tiles[at] > 1 and not dim.strides[operand]
     ]
     return max(reread)[1] if reread else len(dims) - 1
+
+
+@dataclass(frozen=True)
+class ProductTile:
+    """A tile on tensor cores. It must fit the 99 KiB of shared memory that smaller cards have."""
+
+    rows: int
+    others: int
+    columns: int
+    warps: int
+    stages: int
+
+    def fitted(self, width: int) -> "ProductTile":
+        return replace(self, columns=min(self.columns, max(power_of_two(width), 16)))
+
+
+LEAST_TERMS, LEAST_ROWS, LEAST_WIDTH = 1 << 28, 32, 16
+"""A smaller problem is done sooner by direct differences, which need fewer launches."""
+FORWARD_TILE, BACKWARD_TILE = ProductTile(128, 64, 32, 4, 3), ProductTile(64, 64, 128, 4, 2)
+PRODUCT_PROGRAMS = 512
+"""A gradient is split until it has about this many programs."""
+PADDING = 128
+"""Rows are padded to a multiple of this, which every tile divides."""
+
+
+def uses_tensor_cores(problem: Problem, a: Tensor, b: Tensor) -> bool:
+    if not (problem.products and problem.p == 2 and problem.real == torch.float32):
+        return False
+    (n, width), m, batches = a.shape[-2:], b.shape[-2], math.prod(batch_shape(a, b))
+    # Direct differences skip half of a triangle, and tensor cores must read its gradient without vectors.
+    terms = batches * n * m * width // (4 if problem.triangle else 1)
+    return min(n, m) >= LEAST_ROWS and width >= LEAST_WIDTH and terms >= LEAST_TERMS
+
+
+def rows_per_split(others: int, programs: int) -> int:
+    """How many of the `others` one split of a gradient takes, where a split has so many `programs`."""
+    return cdiv(others, PADDING * max(PRODUCT_PROGRAMS // programs, 1)) * PADDING

@@ -1,14 +1,13 @@
 """Any distance and its gradient in torch ops, with cdist and pdist in blocks of rows so that memory stays bounded."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tritongrad._core.layout import broadcast
 from tritongrad._ops.distances.reference import formulas, host_products
-from tritongrad._ops.distances.reference.problem import Problem
+from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
 BLOCK = 1 << 20
 """How many numbers a block holds, unless one row in each batch, or the other operand, has more."""
@@ -29,20 +28,18 @@ def row_blocks(a: Tensor, b: Tensor, each: int) -> list[tuple[int, int]]:
     """
     if not all(map(_is_fixed, (*a.shape, *b.shape, each))):
         return [(0, a.shape[-2])]
-    batches = math.prod(broadcast(a.shape[:-2], b.shape[:-2]) or ())
+    batches = math.prod(batch_shape(a, b))
     step = max(max(BLOCK, b.numel()) // max(batches * each, 1), 1)
     return [(start, min(step, a.shape[-2] - start)) for start in range(0, max(a.shape[-2], 1), step)]
 
 
 def pairs(measure: Callable[..., Tensor], problem: Problem, a: Tensor, b: Tensor, each: int) -> Tensor:
     """cdist or pdist, from a `measure` that gives the matrix of one block's distances."""
-
-    def parts() -> Iterator[Tensor]:
-        for rows in row_blocks(a, b, each):
-            matrix = measure(problem, a.narrow(-2, *rows), b[rows[0] :] if problem.triangle else b)
-            yield formulas.triangle_of(matrix) if problem.triangle else matrix
-
-    return torch.cat(list(parts()), 0 if problem.triangle else -2)
+    parts = []
+    for rows in row_blocks(a, b, each):
+        matrix = measure(problem, a.narrow(-2, *rows), b[rows[0] :] if problem.triangle else b)
+        parts.append(formulas.triangle_of(matrix) if problem.triangle else matrix)
+    return torch.cat(parts, 0 if problem.triangle else -2)
 
 
 def _directly(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
@@ -56,7 +53,7 @@ def distances(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
     return pairs(_directly, problem, a.to(problem.real), b.to(problem.real), b.shape[-2] * b.shape[-1])
 
 
-def measure(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
+def forward(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
     """The result, with all that backward needs beside it. It is not differentiable."""
     tied = []
     if problem.pairs:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tritongrad._core.checks import precise
-from tritongrad._core.layout import Ints
+from tritongrad._core.layout import Ints, broadcast
 
 _Any = TypeVar("_Any")
+DIRECT = "donot_use_mm_for_euclid_dist"
+"""The `compute_mode` in which cdist takes direct differences."""
 
 
 def cdist_dtype(x: Tensor) -> torch.dtype:
@@ -20,7 +22,14 @@ def cdist_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32) if autocast else x.dtype
 
 
+def batch_shape(a: Tensor, b: Tensor) -> Ints:
+    """The broadcast batch dims of two tensors of rows."""
+    return broadcast(a.shape[:-2], b.shape[:-2]) or ()
+
+
 class Problem(NamedTuple):
+    """The settings of one call."""
+
     p: float
     dtype: torch.dtype
     """The result's."""
@@ -53,7 +62,7 @@ class Problem(NamedTuple):
         """How the kernels take the power. Every p of one method shares a compiled kernel.
 
         A precise logarithm takes longer than the memory traffic of a half type or of fp64. So half types take a "rough"
-        one, good to about 1e-6, and small "whole" exponents multiply. Below 1, a slope may be out of range.
+        one, good to about 1e-6, and small "whole" exponents multiply. Below 1, a derivative may be out of range.
         """
         count = "count_or_nan" if self.pairs else "count"  # as torch has them
         special = {0: count, 1: "sum", 2: "squared" if self.squared else "square", math.inf: "max", -math.inf: "min"}

@@ -19,8 +19,8 @@ from tritongrad._core.tiles import loop, zeros
 from tritongrad._ops.distances.kernels import halves, terms
 from tritongrad._ops.distances.kernels.halves import load_halves, load_run, row_at
 from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, load_columns, own_batch
+from tritongrad._ops.neighbours import tiling
 from tritongrad._ops.neighbours.kernels import best
-from tritongrad._ops.neighbours.plan import tiling
 
 SPARE = tl.constexpr(tiling.SPARE)
 

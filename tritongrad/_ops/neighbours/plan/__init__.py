@@ -1,1 +1,0 @@
-"""Pure planning: from settings, shapes and strides to buffers and launches."""
