@@ -137,7 +137,7 @@ def check(record, sample, operands, rig, *, op=None, lay=None, use=None, idle=Fa
         operands = [*operands, *incoming]
     for x, copy in zip(operands, before, strict=True):
         assert_same_bits(x, copy)
-    on_tensor_cores = {"products", "distance", "slopes"} if operands[0].dtype == torch.float64 else set()
+    on_tensor_cores = {"products", "distance", "distance_gradient"} if operands[0].dtype == torch.float64 else set()
     assert rig.backend != "triton" or sample.reaches - on_tensor_cores <= reached(rig.work)
 
 
@@ -504,8 +504,8 @@ RECORDS = [
             S([(4, 1), (3, 1)], p=3),
             wide([(2, 3, 6), (2, 6)], inf),
             S([(9, 5), (11, 5)], squared=True, tiles={"max_tile": 256}, reaches="outer"),
-            S([(2, 9, 40), (12, 40)], tiles=PRODUCTS, reaches="distance slopes"),
-            S([(7, 17), (131, 17)], squared=True, tiles=PRODUCTS, reaches="distance slopes"),
+            S([(2, 9, 40), (12, 40)], tiles=PRODUCTS, reaches="distance distance_gradient"),
+            S([(7, 17), (131, 17)], squared=True, tiles=PRODUCTS, reaches="distance distance_gradient"),
         ],
         [
             S([(3, 4), (3, 5)]),
@@ -532,7 +532,7 @@ RECORDS = [
             S((5, 1), p=1.5),
             wide((5, 6), 3),
             S((6, 3), squared=True),
-            S((70, 20), tiles=PRODUCTS, reaches="distance slopes"),
+            S((70, 20), tiles=PRODUCTS, reaches="distance distance_gradient"),
         ],
         [S((3,)), S((2, 3, 4)), S((3, 4), -1), S((3, 4), nan), S((3, 4), "fro")],
         real=lambda n: S((24, n // 8)),

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate
 from tritongrad._core.checks import precise
 from tritongrad._core.function import tensors_in
 from tritongrad._ops.distances.reference.problem import cdist_dtype
-from tritongrad._ops.neighbours.reference import Neighbours, as_scores, fault_in, first_of
+from tritongrad._ops.neighbours.reference import Neighbours, argument_error, as_scores, first_of
 from tritongrad.distributed import _placements
 from tritongrad.distributed._local import AxisShard, axis_shard, run_local
 from tritongrad.distributed._rules import knn_rule
@@ -31,8 +31,8 @@ def _merged(shard: AxisShard, found: Neighbours, k: int) -> Neighbours:
 
 
 def knn(function: Any, run: Callable[..., Neighbours], *args: Any) -> Neighbours:
-    if fault := fault_in("knn", *args):  # on every rank, and before any collective
-        raise fault
+    if error := argument_error("knn", *args):  # on every rank, and before any collective
+        raise error
     given = tensors_in(function, args)
     rule = knn_rule(*[each.shape for each in given])
     points = zip(given[:2], _placements.for_forward(rule, given)[0], strict=False)

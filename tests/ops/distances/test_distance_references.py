@@ -283,11 +283,11 @@ def test_autocast_on_the_cpu_gives_fp32_as_for_cdist():
     with torch.autocast("cpu", torch.bfloat16):
         found = tritongrad.knn(x, y, 2).distances, tritongrad.chamfer(x, y), tritongrad.cdist(x, y)
         assert {each.dtype for each in (*found, torch.cdist(x, y), tritongrad.chamfer(x, x))} == {torch.float32}
-    twins = doubles([x, y])
-    matrix = exact(*twins)
+    in_double = doubles([x, y])
+    matrix = exact(*in_double)
     expected = matrix.topk(2, largest=False).values, matrix.amin(0).mean() + matrix.amin(1).mean(), matrix
     for each, wanted in zip(found, expected, strict=True):
         assert_accurate(each, wanted)
     grads = torch.autograd.grad(found[0].sum(), [x, y])
-    for grad, wanted in zip(grads, torch.autograd.grad(expected[0].sum(), twins), strict=True):
+    for grad, wanted in zip(grads, torch.autograd.grad(expected[0].sum(), in_double), strict=True):
         assert_accurate(grad, wanted)

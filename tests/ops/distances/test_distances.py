@@ -129,15 +129,15 @@ _QUICKER = [(torch.bfloat16, p, "rough") for p in (1.01, 1.5, 3, 64)]
 _QUICKER += [(torch.float32, p, "whole") for p in range(3, 8)]
 
 
-@pytest.mark.parametrize("dtype, p, kind", thinned(_QUICKER, len(_QUICKER)), ids=name_of)
-def test_the_quicker_powers_are_as_accurate(dtype, p, kind, norm, rig):
+@pytest.mark.parametrize("dtype, p, method", thinned(_QUICKER, len(_QUICKER)), ids=name_of)
+def test_the_quicker_powers_are_as_accurate(dtype, p, method, norm, rig):
     lines = [*_LINES, *_RANGES, [2.0**-130, 0, -(2.0**-131)], [1, 0.996, -1.008], [inf, 1, 0]]
     for d in [torch.randn(51).to(dtype), *(spread(line, dtype) for line in lines)]:
         (result, grad), (expected, gradient) = norm(d, p), in_float64(d.double() / (top := _peak(d)), p)
         assert_accurate(result, expected * top)
         if not d.isinf().any():
             assert_accurate(grad, gradient, slack=4)
-        assert rig.work[0].kernel.constants["METHOD"] == kind
+        assert rig.work[0].kernel.constants["METHOD"] == method
 
 
 def _peak(d):
@@ -161,11 +161,11 @@ def test_the_tiles_of_large_inputs_at_their_real_size(shapes, dim, layout, dtype
     tune(norm_programs=2, norm_cached=2, norm_small=0)
     a, b = (torch.randn(shape).to(rig.device, dtype) for shape in shapes)
     operands = LAYOUTS[layout](a).requires_grad_(), b.requires_grad_()
-    twins = doubles(operands)
-    ours, stock = tritongrad.dist(*operands, dim=dim), torch.linalg.vector_norm(twins[0] - twins[1], dim=dim)
+    in_double = doubles(operands)
+    ours, stock = tritongrad.dist(*operands, dim=dim), torch.linalg.vector_norm(in_double[0] - in_double[1], dim=dim)
     incoming = torch.randn_like(ours)
     found = ours, *torch.autograd.grad(ours, operands, incoming)
-    for each, expected in zip(found, (stock, *torch.autograd.grad(stock, twins, incoming.to(stock))), strict=True):
+    for each, expected in zip(found, (stock, *torch.autograd.grad(stock, in_double, incoming.to(stock))), strict=True):
         assert_accurate(each, expected)
     assert rig.work
 
@@ -260,7 +260,7 @@ def test_a_distance_that_is_not_used_may_be_infinite(name, p, far, create_graph,
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("name", _PAIRWISE)
 @pytest.mark.parametrize("dtype, scale", [(torch.float32, 1), (torch.float64, 8)], ids=name_of)
-def test_a_gradient_fits_although_its_slope_does_not(dtype, scale, name, create_graph, rig):
+def test_a_gradient_fits_although_its_derivative_does_not(dtype, scale, name, create_graph, rig):
     a = torch.full((1, 8), 2.0 ** (-30 * scale), dtype=dtype, device=rig.device, requires_grad=True)
     result = _PAIRWISE[name](a, torch.zeros_like(a), 1 / (48 * scale)).sum()
     (grad,) = torch.autograd.grad(result, a, a.new_tensor(2.0 ** (-40 * scale)), create_graph=create_graph)
@@ -271,7 +271,7 @@ def test_a_gradient_fits_although_its_slope_does_not(dtype, scale, name, create_
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_a_gradient_fits_although_its_slope_underflows(create_graph, rig):
+def test_a_gradient_fits_although_its_derivative_underflows(create_graph, rig):
     a = torch.full((8,), 2.0**30, device=rig.device, requires_grad=True)
     result = tritongrad.dist(a, torch.zeros_like(a), -1 / 48)
     (grad,) = torch.autograd.grad(result, a, a.new_tensor(2.0**40), create_graph=create_graph)
@@ -303,11 +303,11 @@ def test_cdist_multiplies_when_asked_to(rig):
 @pytest.mark.parametrize("name", ["dist", "cdist"])
 def test_one_tensor_on_both_sides(name, rig):
     x = torch.randn(3, 4, device=rig.device, requires_grad=True)
-    twin = x.detach().cpu().double().requires_grad_()
-    for leaf, function in ((x, getattr(tritongrad, name)), (twin, BY_NAME[name].reference)):
+    double = x.detach().cpu().double().requires_grad_()
+    for leaf, function in ((x, getattr(tritongrad, name)), (double, BY_NAME[name].reference)):
         result = function(leaf, leaf)
         result.backward(torch.ones_like(result))
-    assert_accurate(x.grad, twin.grad)
+    assert_accurate(x.grad, double.grad)
     assert rig.work
 
 
@@ -333,15 +333,15 @@ _MIXED = [
 def test_dtypes_promote_as_in_subtraction(case, rig):
     a, b = ((torch.rand(shape, device=rig.device) * 9).to(dtype) for shape, dtype in (case[:2], case[2:]))
     operands = [x.requires_grad_(x.is_floating_point()) for x in (a, b)]
-    twins = doubles(operands)
-    result, expected = tritongrad.dist(a, b), torch.dist(*twins)
+    in_double = doubles(operands)
+    result, expected = tritongrad.dist(a, b), torch.dist(*in_double)
     assert result.dtype == torch.dist(a, b).dtype
     assert_accurate(result, expected)
     (result + expected.to(rig.device)).backward()
-    for x, twin in zip(operands, twins, strict=True):
+    for x, double in zip(operands, in_double, strict=True):
         if x.requires_grad:
             # The arithmetic follows the result's dtype, so an fp64 scalar beside a narrower tensor gets fp32's digits.
-            assert_accurate(x.grad.float() if x.dtype == torch.float64 != result.dtype else x.grad, twin.grad)
+            assert_accurate(x.grad.float() if x.dtype == torch.float64 != result.dtype else x.grad, double.grad)
     assert rig.work
 
 

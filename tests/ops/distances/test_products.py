@@ -32,7 +32,7 @@ def assert_exact(found, expected, operands, rig):
     for grad, second, each in zip(grads, again, wanted, strict=True):
         assert_accurate(grad, each.double())
         assert_same_bits(grad, second)
-    assert {"distance", "slopes"} <= reached(rig.work)
+    assert {"distance", "distance_gradient"} <= reached(rig.work)
 
 
 @pytest.mark.parametrize("data", DATA)
@@ -93,7 +93,7 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_pairs(rig, tune):
     assert_accurate(found, exact(x, y))
     (wanted,) = torch.autograd.grad(exact(x, y[1:4]).sum(), x)
     assert_accurate(torch.autograd.grad(found[:, 1:4].sum(), x)[0], wanted.double())
-    assert "slopes" in reached(rig.work)
+    assert "distance_gradient" in reached(rig.work)
 
 
 @pytest.mark.parametrize("needs_grad", [False, True])

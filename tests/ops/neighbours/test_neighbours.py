@@ -42,13 +42,13 @@ def leaves(rig, *tensors):
 def assert_nearest(x, y, k, p=2.0):
     """Each neighbour is at the distance given, which is that of the true one. Then the gradients of those pairs."""
     distances, indices = tritongrad.knn(x, y, k, p)
-    twins = doubles([x, y])
-    chosen = torch.linalg.vector_norm(twins[0][:, None] - twins[1][indices.cpu()], p, -1)
-    for expected in (nearest(*twins, k, p).distances, chosen):
+    in_double = doubles([x, y])
+    chosen = torch.linalg.vector_norm(in_double[0][:, None] - in_double[1][indices.cpu()], p, -1)
+    for expected in (nearest(*in_double, k, p).distances, chosen):
         torch.testing.assert_close(distances.cpu().double(), expected, rtol=1e-5, atol=0)
     assert (indices.sort().values.diff() > 0).all()
     incoming = torch.randn_like(distances)
-    wanted = torch.autograd.grad(chosen, twins, incoming.cpu().double())
+    wanted = torch.autograd.grad(chosen, in_double, incoming.cpu().double())
     for grad, each in zip(torch.autograd.grad(distances, [x, y], incoming), wanted, strict=True):
         assert_accurate(grad, each)
 
@@ -112,9 +112,9 @@ def test_a_row_that_is_not_chosen_cannot_spoil_a_gradient(width, rig):
     y[0], y[7, 1], y[70, 0] = nan, inf, 3e38
     x, y = leaves(rig, x, y)
     grads = torch.autograd.grad(tritongrad.knn(x, y, 2).distances.sum(), [x, y])
-    twins = doubles([x, y.nan_to_num(99, 99).clamp(max=99)])
+    in_double = doubles([x, y.nan_to_num(99, 99).clamp(max=99)])
     torch.testing.assert_close(
-        doubles(grads), torch.autograd.grad(nearest(*twins, 2)[0].sum(), twins), rtol=0, atol=1e-5
+        doubles(grads), torch.autograd.grad(nearest(*in_double, 2)[0].sum(), in_double), rtol=0, atol=1e-5
     )
 
 
@@ -170,11 +170,11 @@ def test_padding_is_never_read_into_a_result(create_graph, width, rig):
     x_lengths, y_lengths = [2, 99, 1, -4, 1], [75, 2, 0, 999, 140]
     operands, lengths = _padded(rig, width, x_lengths, y_lengths)
     distances, indices = tritongrad.knn(*operands, 3, **lengths)
-    twins, total = doubles(operands), 0
+    in_double, total = doubles(operands), 0
     expected = torch.full((5, 3, 3), inf, dtype=torch.float64), torch.full((5, 3, 3), -1)
     for batch, (queries, rows) in enumerate(zip(x_lengths, y_lengths, strict=True)):
         if queries > 0 and rows > 0:
-            found = nearest(twins[0][batch, :queries], twins[1][batch, :rows], min(rows, 3))
+            found = nearest(in_double[0][batch, :queries], in_double[1][batch, :rows], min(rows, 3))
             total += found.distances.sum()
             for whole, part in zip(expected, found, strict=True):
                 whole[batch, :queries, :rows] = part.detach()
@@ -182,7 +182,7 @@ def test_padding_is_never_read_into_a_result(create_graph, width, rig):
     assert indices.tolist() == expected[1].tolist()
     incoming = torch.ones_like(distances).masked_fill(indices < 0, nan)
     grads = torch.autograd.grad(distances, operands, incoming, create_graph=create_graph)
-    for grad, wanted in zip(grads, torch.autograd.grad(total, twins), strict=True):
+    for grad, wanted in zip(grads, torch.autograd.grad(total, in_double), strict=True):
         assert_accurate(grad, wanted)
         assert not grad[(wanted == 0).to(rig.device)].any()
 
@@ -242,10 +242,10 @@ def test_the_error_bound_covers_each_cards_tensor_cores(capability):
 def test_shared_rows_may_have_a_length_in_each_batch(width, rig):
     x, y = leaves(rig, torch.randn(2, 2, width), torch.randn(140, width))
     distances, indices = tritongrad.knn(x, y, 2, y_lengths=torch.tensor([5, 0, 100], device=rig.device)[::2])
-    twins = doubles([x, y])
-    expected = [nearest(twins[0][batch], twins[1][:rows], 2) for batch, rows in enumerate((5, 100))]
+    in_double = doubles([x, y])
+    expected = [nearest(in_double[0][batch], in_double[1][:rows], 2) for batch, rows in enumerate((5, 100))]
     assert indices.tolist() == [each.indices.tolist() for each in expected]
-    wanted = torch.autograd.grad(sum(each.distances.sum() for each in expected), twins)
+    wanted = torch.autograd.grad(sum(each.distances.sum() for each in expected), in_double)
     for grad, each in zip(torch.autograd.grad(distances.sum(), [x, y]), wanted, strict=True):
         assert_accurate(grad, each)
 
@@ -346,12 +346,14 @@ def test_squares_have_curvature_at_equal_rows(routing, rig):
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=name_of)
 def test_chamfer(options, dtype, rig):
     operands = leaves(rig, torch.randn(2, 1, 4, 3).to(dtype), torch.randn(2, 3, 3).to(dtype))
-    twins, found = doubles(operands), tritongrad.chamfer(*operands, **options)
-    expected = sum(nearest(*sides, 1, **options).distances.mean((-2, -1)) for sides in (twins, twins[::-1]))
+    in_double, found = doubles(operands), tritongrad.chamfer(*operands, **options)
+    expected = sum(nearest(*sides, 1, **options).distances.mean((-2, -1)) for sides in (in_double, in_double[::-1]))
     assert found.dtype == dtype and rig.work
     assert_same_bits(tritongrad.nn.Chamfer(**options)(*operands), found)
     tolerance = 4 * torch.finfo(dtype).eps
-    ours, theirs = (torch.autograd.grad(result.sum(), each) for result, each in ((found, operands), (expected, twins)))
+    ours, theirs = (
+        torch.autograd.grad(result.sum(), each) for result, each in ((found, operands), (expected, in_double))
+    )
     torch.testing.assert_close(doubles([found, *ours]), [expected, *theirs], rtol=tolerance, atol=tolerance)
 
 

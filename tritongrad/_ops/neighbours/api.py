@@ -18,12 +18,12 @@ from tritongrad._core.router import any_dtensor, route
 from tritongrad._core.specialization import Specialization
 from tritongrad._ops.distances.api import is_exponent, is_plain_call
 from tritongrad._ops.distances.reference.problem import batch_shape, cdist_dtype
-from tritongrad._ops.neighbours.reference import Neighbours, Query, fault_in, gradients, nearest
+from tritongrad._ops.neighbours.reference import Neighbours, Query, argument_error, gradients, nearest
 from tritongrad._torch import context
 
-MOST = 64
+MAX_K = 64
 """The largest k that the kernels serve. What a query keeps must fit in registers."""
-_ROWS = 1 << 30
+_MAX_ROWS = 1 << 30
 """The kernels number rows in 32 bits."""
 
 
@@ -50,8 +50,8 @@ class KNN(Function):
 
     @classmethod
     def reference(cls, *args: Any) -> Neighbours:
-        if fault := fault_in("knn", *args):
-            raise fault
+        if error := argument_error("knn", *args):
+            raise error
         x, y, x_lengths, y_lengths, *options = args
         if y.shape[-2] == 0:  # a row of padding gives the gathers something to read
             args = x, pad(y, (0, 0, 0, 1)), x_lengths, torch.zeros_like(y_lengths), *options
@@ -66,9 +66,9 @@ class KNN(Function):
     def choose(cls, sized: bool, x: Tensor, y: Tensor, *args: Any) -> checks.Decision:
         if obstacle := kernel_obstacle(x) or kernel_obstacle(y):
             return "torch", obstacle
-        if fault_in("knn", x, y, *args):
+        if argument_error("knn", x, y, *args):
             return "torch", "the arguments are not valid"
-        if args[2] > MOST or not is_exponent(args[3]) or _too_many(x, y):
+        if args[2] > MAX_K or not is_exponent(args[3]) or _too_many(x, y):
             return "torch", "no kernel for so many rows, or such a k or p"
         return checks.at_any_size(x, y)
 
@@ -94,8 +94,8 @@ class KNN(Function):
         from tritongrad._ops.neighbours.plan import plan_backward
 
         # A compiled graph has no note of what was saved, so that must agree with the incoming gradient.
-        shape, kinds = (*batch_shape(x, y), x.shape[-2], query.k), [(each.shape, each.dtype) for each in results]
-        fits = grad.shape == shape and kinds == [(shape, query.problem.real), (shape, torch.int64)]
+        shape, saved = (*batch_shape(x, y), x.shape[-2], query.k), [(each.shape, each.dtype) for each in results]
+        fits = grad.shape == shape and saved == [(shape, query.problem.real), (shape, torch.int64)]
         if not fits or x.shape[-1] != y.shape[-1] or any(each.device != grad.device for each in (x, y, *results)):
             raise RuntimeError("a tensor that was saved for backward came back with another shape, dtype or device")
         return packing(plan_backward(query, grad, x, y, *results), (grad, x, y, *results), (0, 3, 4))
@@ -143,7 +143,7 @@ class KNN(Function):
 
 
 def _too_many(x: Tensor, y: Tensor) -> bool:
-    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _ROWS
+    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _MAX_ROWS
 
 
 def _with_batches(rows: Tensor, lengths: Tensor | None) -> Tensor:
@@ -199,8 +199,8 @@ def chamfer(
 
     The keywords are those of `knn`. Two clouds of length 0 are 0 apart, and one is inf from any other.
     """
-    if fault := fault_in("chamfer", x, y, x_lengths, y_lengths, 1, p, squared):
-        raise fault
+    if error := argument_error("chamfer", x, y, x_lengths, y_lengths, 1, p, squared):
+        raise error
     dtype = cdist_dtype(x)
     if dtype == torch.float16:  # too narrow for a distance whose mean fits, and for its share of the gradient
         x, y = x.float(), y.float()

@@ -11,8 +11,7 @@ from torch import Tensor
 from tritongrad._core.builder import PlanBuilder
 from tritongrad._core.layout import cdiv
 from tritongrad._core.plan import Plan, Runnable
-from tritongrad._ops.distances.kernels import rows
-from tritongrad._ops.distances.kernels.halves import Wanted, plan_halves
+from tritongrad._ops.distances.plan.operands import SplitOperand, plan_halves, row_spec, sides_of
 from tritongrad._ops.distances.reference.problem import batch_shape
 from tritongrad._ops.neighbours import tiling
 from tritongrad._ops.neighbours.kernels import gradients, ranking, search
@@ -26,32 +25,34 @@ def _capability(x: Tensor) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(x.device) if x.is_cuda and torch.version.hip is None else None
 
 
-class _Planner:
+class _Search:
+    """The launches of one forward pass: a search that narrows the candidates, if it pays, and their exact ranking."""
+
     def __init__(self, query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> None:
         self.query, self.x, self.y, self.problem = query, x, y, query.problem
         batch = batch_shape(x, y)
-        self.batches, self.sides = math.prod(batch), rows.sides_of(x, y, batch)
+        self.batches, self.sides = math.prod(batch), sides_of(x, y, batch)
         self.queries, (self.count, self.width) = self.batches * x.shape[-2], y.shape[-2:]
         results = [((*batch, x.shape[-2], query.k), dtype) for dtype in query.dtypes()]
-        self.steps = PlanBuilder([each.dtype for each in (x, y, *lengths)], results)
+        self.builder = PlanBuilder([each.dtype for each in (x, y, *lengths)], results)
         self.lengths = [2 if query.x_padded else None, 2 + query.x_padded if query.y_padded else None]
 
     def launch(self, function: Any, programs: int, tensors: Sequence[int], *scalars: Any, **constants: Any) -> None:
         """With both sides' layouts, and any lengths after the `tensors`."""
         places = tuple([None if at is None else len(tensors) + at - 2 for at in self.lengths])
         given = *tensors, *[at for at in self.lengths if at is not None]
-        self.steps.launch(function, programs, given, self.sides, *scalars, **constants, LENGTHS=places)
+        self.builder.launch(function, programs, given, self.sides, *scalars, **constants, LENGTHS=places)
 
-    def rank(self, source: Any, read: Sequence[int], splits: int, span: int, listed: int = 0, group: int = 1) -> None:
+    def rank(self, source: Any, inputs: Sequence[int], splits: int, span: int, listed: int = 0, group: int = 1) -> None:
         """The last step. The best of each split are ranked once more."""
-        k, (distances, indices, *unrounded) = self.query.k, self.steps.outputs
+        k, (distances, indices, *unrounded) = self.query.k, self.builder.outputs
         written = [indices, distances, *unrounded]
         if splits > 1:
-            written = [self.steps.buffer((self.queries, splits, k), torch.int32)]
-        form = rows.form_of(self.problem, 1 if self.width <= FEW_COLUMNS else tiling.RANKED_COLUMNS, self.x, self.y)
-        tensors, scalars = (0, 1, *read, *written), (k, splits, span, listed, group, self.problem.p)
-        shape = {"SOURCE": source.value, "PAIRS": tiling.RANKED, "SLOTS": tiling.slots(k), "FORM": form}
-        places = tuple(range(2 + len(read), len(tensors)))
+            written = [self.builder.buffer((self.queries, splits, k), torch.int32)]
+        spec = row_spec(self.problem, 1 if self.width <= FEW_COLUMNS else tiling.RANKED_COLUMNS, self.x, self.y)
+        tensors, scalars = (0, 1, *inputs, *written), (k, splits, span, listed, group, self.problem.p)
+        shape = {"SOURCE": source.value, "PAIRS": tiling.RANKED, "SLOTS": tiling.slots(k), "SPEC": spec}
+        places = tuple(range(2 + len(inputs), len(tensors)))
         self.launch(ranking.ranking_kernel, self.queries * splits, tensors, *scalars, warps=1, **shape, WRITES=places)
         if splits > 1:
             self.rank(ranking.LISTED, written, 1, self.count, splits * k)
@@ -64,27 +65,27 @@ class _Planner:
         group = cdiv(count, splits * tile.groups * share)
         blocks = cdiv(count, group * tile.groups)
         sizes = Blocks(group, blocks * group * tile.groups, splits := cdiv(blocks, share), share, kept)
-        return sizes, tiles * splits, self.steps.buffer((self.queries, splits, kept), torch.int32)
+        return sizes, tiles * splits, self.builder.buffer((self.queries, splits, kept), torch.int32)
 
-    def rank_groups(self, source: Any, read: Sequence[int], tile: Tile, sizes: Blocks) -> None:
-        self.rank(source, read, sizes.splits, sizes.share * sizes.group * tile.groups, sizes.kept, sizes.group)
+    def rank_groups(self, source: Any, inputs: Sequence[int], tile: Tile, sizes: Blocks) -> None:
+        self.rank(source, inputs, sizes.splits, sizes.share * sizes.group * tile.groups, sizes.kept, sizes.group)
 
     def pack(self, tile: Tile, sizes: Blocks) -> int:
         y, lengths = self.y, [at for at in self.lengths[1:] if at is not None]
-        batches, form = math.prod(y.shape[:-2]), rows.form_of(self.problem, 16, y)
-        packed = self.steps.buffer((batches, sizes.padded, self.width), self.problem.real)
-        scalars = rows.sides_of(y, y, tuple(y.shape[:-2])), sizes.padded, sizes.group
-        shape: dict[str, Any] = {"GROUPS": tile.groups, "FORM": form, "LENGTHS": 2 if lengths else None}
+        batches, spec = math.prod(y.shape[:-2]), row_spec(self.problem, 16, y)
+        packed = self.builder.buffer((batches, sizes.padded, self.width), self.problem.real)
+        scalars = sides_of(y, y, tuple(y.shape[:-2])), sizes.padded, sizes.group
+        shape: dict[str, Any] = {"GROUPS": tile.groups, "SPEC": spec, "LENGTHS": 2 if lengths else None}
         programs = batches * sizes.padded // tile.groups
-        self.steps.launch(search.pack_kernel, programs, (1, packed, *lengths), *scalars, **shape)
+        self.builder.launch(search.pack_kernel, programs, (1, packed, *lengths), *scalars, **shape)
         return packed
 
     def by_differences(self) -> None:
         tile = tiling.for_differences(self.width, self.query.k, self.problem.real.itemsize)
         sizes, programs, groups = self.blocks(tile, self.query.k)
-        held, form = self.width if self.width <= FEW_COLUMNS else 0, rows.form_of(self.problem, 1, self.x)
+        held, spec = self.width if self.width <= FEW_COLUMNS else 0, row_spec(self.problem, 1, self.x)
         tensors, scalars = (0, self.pack(tile, sizes), groups), (tuple(sizes), self.problem.p)
-        shape = {"TILE": tile, "SLOTS": tiling.slots(sizes.kept), "WIDTH": held, "FORM": form}
+        shape = {"TILE": tile, "SLOTS": tiling.slots(sizes.kept), "WIDTH": held, "SPEC": spec}
         self.launch(search.differences_kernel, programs, tensors, *scalars, warps=tile.warps, **shape)
         self.rank_groups(ranking.IN_RANGE, [groups], tile, sizes)
 
@@ -92,10 +93,10 @@ class _Planner:
         tile = tiling.for_products(self.width, kept := self.query.k + tiling.SPARE)
         sizes, programs, groups = self.blocks(tile, kept)
         padded = cdiv(self.x.shape[-2], tile.queries) * tile.queries
-        queries = Wanted(self.x, 0, padded, self.lengths[0])
-        others = Wanted(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
-        made = plan_halves(self.steps, tile.columns, queries, others, groups=tile.groups)
-        bounds = self.steps.buffer((self.queries, sizes.splits), torch.float32)
+        queries = SplitOperand(self.x, 0, padded, self.lengths[0])
+        others = SplitOperand(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
+        made = plan_halves(self.builder, tile.columns, queries, others, groups=tile.groups)
+        bounds = self.builder.buffer((self.queries, sizes.splits), torch.float32)
         scalars = tuple(sizes), padded, tiling.product_error(self.width, _capability(self.x))
         shape = {"TILE": tile, "SLOTS": tiling.slots(kept), "ONE_CHUNK": self.width <= tile.columns}
         self.launch(search.products_kernel, programs, (*made, groups, bounds), *scalars, warps=tile.warps, **shape)
@@ -104,7 +105,7 @@ class _Planner:
 
 def plan_forward(query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> Plan:
     """From operands laid out like these, and dense lengths, to a tensor for each of `query.dtypes`."""
-    planner, (count, width) = _Planner(query, x, y, *lengths), y.shape[-2:]
+    planner, (count, width) = _Search(query, x, y, *lengths), y.shape[-2:]
     if not tiling.searches(planner.batches, x.shape[-2], count, width, query.k):
         span = cdiv(count, tiling.splits(planner.queries, count, query.k))
         planner.rank(ranking.ALL, (), cdiv(count, span), span)
@@ -112,56 +113,58 @@ def plan_forward(query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> Plan:
         planner.by_products()
     else:
         planner.by_differences()
-    return planner.steps.plan()
+    return planner.builder.plan()
 
 
-def plan_backward(query: Query, *read: Tensor) -> Runnable:
+def plan_backward(query: Query, *inputs: Tensor) -> Runnable:
     """From the incoming gradient, both operands, the distances and the indices to the wanted gradients.
 
     All but the operands must be row-major.
     """
-    _, x, y, _, indices = read
+    _, x, y, _, indices = inputs
     batch, problem, wanted = batch_shape(x, y), query.problem, list(compress((0, 1), query.wanted))
     batches, pairs, width = math.prod(batch), indices.numel(), x.shape[-1]
-    sides, form, each = rows.sides_of(x, y, batch), rows.form_of(problem, 64, x, y), pairs // batches
+    sides, spec, each = sides_of(x, y, batch), row_spec(problem, 64, x, y), pairs // batches
     shared = [math.prod(own.shape[:-2]) < batches for own in (x, y)]
-    by_torch = [side for side in wanted if shared[side] or (side == 1 and pairs * each > tiling.COUNTED)]
+    # A counting kernel sorts few pairs within one batch. For the sides that it cannot serve, torch sorts them.
+    sorted_sides = [side for side in wanted if shared[side] or (side == 1 and pairs * each > tiling.COUNTED)]
 
-    naming = PlanBuilder([torch.int64], [((pairs,), torch.int32) for _ in by_torch])
-    for side, owners in zip(by_torch, naming.outputs, strict=True):
-        naming.launch(gradients.owners_kernel, cdiv(pairs, 512), (0, owners), sides, query.k, SIDE=side, PAIRS=512)
-    dtypes = [own.dtype for own in read] + [torch.int32, torch.int64] * len(by_torch)
-    steps = PlanBuilder(dtypes, [(read[1 + side].shape, read[1 + side].dtype) for side in wanted])
+    find_owners = PlanBuilder([torch.int64], [((pairs,), torch.int32) for _ in sorted_sides])
+    for side, owners in zip(sorted_sides, find_owners.outputs, strict=True):
+        find_owners.launch(gradients.owners_kernel, cdiv(pairs, 512), (0, owners), sides, query.k, SIDE=side, PAIRS=512)
+    dtypes = [own.dtype for own in inputs] + [torch.int32, torch.int64] * len(sorted_sides)
+    builder = PlanBuilder(dtypes, [(inputs[1 + side].shape, inputs[1 + side].dtype) for side in wanted])
 
-    def add_up(whose: Any, side: int, count: int, *tensors: int) -> None:
-        lanes = 1 if whose is gradients.QUERIES or (whose is gradients.SORTED and 4 * pairs < count) else 8
-        tile = max(min(1024 // form.columns, 128) // lanes, 1)
-        shape = {"WHOSE": whose.value, "SIDE": side, "ROWS": tile, "PAIRS": lanes, "CHUNK": tiling.CHUNK, "FORM": form}
-        programs, scalars = cdiv(count, tile) * cdiv(width, form.columns), (sides, query.k, count, problem.p)
-        steps.launch(gradients.pairs_kernel, programs, (1, 2, 0, 3, 4, *tensors), *scalars, **shape)
+    def sum_pairs(mode: Any, side: int, count: int, *tensors: int) -> None:
+        lanes = 1 if mode is gradients.QUERIES or (mode is gradients.SORTED and 4 * pairs < count) else 8
+        tile = max(min(1024 // spec.columns, 128) // lanes, 1)
+        shape = {"MODE": mode.value, "SIDE": side, "ROWS": tile, "PAIRS": lanes, "CHUNK": tiling.CHUNK, "SPEC": spec}
+        programs, scalars = cdiv(count, tile) * cdiv(width, spec.columns), (sides, query.k, count, problem.p)
+        builder.launch(gradients.pairs_kernel, programs, (1, 2, 0, 3, 4, *tensors), *scalars, **shape)
 
-    for side, target in zip(wanted, steps.outputs, strict=True):
-        count = read[1 + side].numel() // width
-        if side in by_torch:
-            order = [len(read) + 2 * by_torch.index(side) + at for at in range(2)]
+    for side, target in zip(wanted, builder.outputs, strict=True):
+        count = inputs[1 + side].numel() // width
+        if side in sorted_sides:
+            order = [len(inputs) + 2 * sorted_sides.index(side) + at for at in range(2)]
         elif side == 1:
-            order = [steps.buffer((pairs,), dtype) for dtype in (torch.int32, torch.int64)]
-            tensors, programs = (len(read) - 1, *order), batches * cdiv(each, 16)
-            steps.launch(gradients.counting_kernel, programs, tensors, each, y.shape[-2], PAIRS=16, OTHERS=128)
+            order = [builder.buffer((pairs,), dtype) for dtype in (torch.int32, torch.int64)]
+            tensors, programs = (len(inputs) - 1, *order), batches * cdiv(each, 16)
+            builder.launch(gradients.counting_kernel, programs, tensors, each, y.shape[-2], PAIRS=16, OTHERS=128)
         else:
-            add_up(gradients.QUERIES, side, count, target)
+            sum_pairs(gradients.QUERIES, side, count, target)
             continue
-        sums = steps.buffer((chunks := cdiv(pairs, tiling.CHUNK), width), problem.real)
-        add_up(gradients.CHUNKS, side, chunks, sums, *order)
-        add_up(gradients.SORTED, side, count, target, *order, sums)
-    return _SortedByTorch(naming.plan(), steps.plan()) if by_torch else steps.plan()
+        sums = builder.buffer((chunks := cdiv(pairs, tiling.CHUNK), width), problem.real)
+        sum_pairs(gradients.CHUNKS, side, chunks, sums, *order)
+        sum_pairs(gradients.SORTED, side, count, target, *order, sums)
+    return _SortThenSum(find_owners.plan(), builder.plan()) if sorted_sides else builder.plan()
 
 
-class _SortedByTorch(NamedTuple):
+class _SortThenSum(NamedTuple):
     """Name the row that owns each pair, sort the pairs by that, and then sum each row's."""
 
-    naming: Plan
-    summing: Plan
+    find_owners: Plan
+    sum_pairs: Plan
 
-    def run(self, *read: Tensor) -> Sequence[Tensor]:
-        return self.summing.run(*read, *[x for owners in self.naming.run(read[-1]) for x in owners.sort(stable=True)])
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        orders = [x for owners in self.find_owners.run(inputs[-1]) for x in owners.sort(stable=True)]
+        return self.sum_pairs.run(*inputs, *orders)

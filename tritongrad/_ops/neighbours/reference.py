@@ -51,7 +51,7 @@ class Query(NamedTuple):
         return [self.dtype, torch.int64, *[precise(self.dtype)] * any(self.wanted)]
 
 
-def _fault_in_points(op: str, x: Any, y: Any) -> Exception | None:
+def _points_error(op: str, x: Any, y: Any) -> Exception | None:
     for name, each in (("x", x), ("y", y)):
         if not isinstance(each, Tensor):
             return TypeError(f"{op}(): {name} must be a tensor, not {type(each).__name__}")
@@ -72,7 +72,7 @@ def _fault_in_points(op: str, x: Any, y: Any) -> Exception | None:
     return None
 
 
-def _fault_in_lengths(op: str, name: str, lengths: Any, own: Tensor, batch: Ints) -> Exception | None:
+def _lengths_error(op: str, name: str, lengths: Any, own: Tensor, batch: Ints) -> Exception | None:
     if lengths is None:
         return None
     if not isinstance(lengths, Tensor):
@@ -90,12 +90,12 @@ def _fault_in_lengths(op: str, name: str, lengths: Any, own: Tensor, batch: Ints
     return None
 
 
-def fault_in(
+def argument_error(
     op: str, x: Any, y: Any, x_lengths: Any, y_lengths: Any, k: Any, p: Any, squared: bool
 ) -> Exception | None:
-    """The error that these arguments deserve."""
-    if (fault := _fault_in_points(op, x, y)) is not None:
-        return fault
+    """The error to raise for these arguments, if any."""
+    if (error := _points_error(op, x, y)) is not None:
+        return error
     if not is_int(k) and not isinstance(k, torch.SymInt):
         return TypeError(f"{op}(): k must be an int, not {type(k).__name__}")
     if y_lengths is not None or op == "chamfer":  # these have an answer for too few rows
@@ -111,8 +111,8 @@ def fault_in(
         return RuntimeError(f"{op}(): p must not be negative, but is {p}")
     if squared and p != 2:
         return RuntimeError(f"{op}(): squared=True needs p=2, but p is {p}")
-    fault = _fault_in_lengths(op, "x_lengths", x_lengths, x, batch_shape(x, y))
-    return _fault_in_lengths(op, "y_lengths", y_lengths, y, batch_shape(x, y)) if fault is None else fault
+    error = _lengths_error(op, "x_lengths", x_lengths, x, batch_shape(x, y))
+    return _lengths_error(op, "y_lengths", y_lengths, y, batch_shape(x, y)) if error is None else error
 
 
 def _within(count: int, lengths: Tensor) -> Tensor:
@@ -196,8 +196,8 @@ def gradients(query: Query, grad: Tensor, x: Tensor, y: Tensor, indices: Tensor)
     sums, parts = y.new_zeros(math.prod(y.shape[:-1]), y.shape[-1], dtype=query.problem.real), []
     for own, weights, chosen in _blocks(query, x, y, grad, indices):
         d, places = _differences(query, own, y, chosen), _places(y, chosen)
-        slopes = formulas.slopes(query.problem, weights.masked_fill(chosen < 0, 0), d) if d.shape[-1] else d
-        pulls = -slopes.reshape(places.shape[0], y.shape[-1])
-        sums = sums.index_add(0, places, pulls) if y.is_cpu else sums.index_put((places,), pulls, accumulate=True)
-        parts.append(slopes.sum(-2))
+        grads = formulas.difference_gradient(query.problem, weights.masked_fill(chosen < 0, 0), d) if d.shape[-1] else d
+        of_y = -grads.reshape(places.shape[0], y.shape[-1])
+        sums = sums.index_add(0, places, of_y) if y.is_cpu else sums.index_put((places,), of_y, accumulate=True)
+        parts.append(grads.sum(-2))
     return [torch.cat(parts, -2).sum_to_size(x.shape).to(x.dtype), sums.reshape(y.shape).to(y.dtype)]

@@ -8,18 +8,10 @@ A row that cannot be split gets halves of zero. Its square is inf if it is paddi
 too large or too small.
 """
 
-import math
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tritongrad._core.builder import PlanBuilder
-from tritongrad._core.layout import cdiv
 from tritongrad._core.tiles import loop, zeros
-from tritongrad._ops.distances.kernels import rows
 from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, load_columns
 
 INF = tl.constexpr(float("inf"))
@@ -50,7 +42,7 @@ def product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def added(total: tl.tensor, term: tl.tensor) -> tl.tuple:
+def two_sum(total: tl.tensor, term: tl.tensor) -> tl.tuple:
     """The sum, and what it rounded away. Over a wide row of like terms, that would add up."""
     rounded = total + term
     return rounded, term - (rounded - total)
@@ -81,20 +73,20 @@ def row_at(position: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr) -> tl.te
 def centre_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     LENGTHS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """`ptrs` are the rows, the centres and any lengths."""
     sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
-    chunks = tl.cdiv(sides.width, FORM.columns)
+    chunks = tl.cdiv(sides.width, SPEC.columns)
     batch, chunk = program // chunks, program % chunks
     length = length_of(ptrs, LENGTHS, batch, sides.rows[0])
     sample = (tl.arange(0, SAMPLE) * length // SAMPLE)[:, None]
-    x = load_columns(ptrs, sides, chosen(sides, batch, sample, sample < length, 0), chunk, 0, FORM, ALIGNED)
+    x = load_columns(ptrs, sides, chosen(sides, batch, sample, sample < length, 0), chunk, 0, SPEC, ALIGNED)
     centre = tl.sum(tl.where(tl.abs(x) < INF, x / SAMPLE, 0.0), 0)
-    tl.store(ptrs[1] + program * FORM.columns + tl.arange(0, FORM.columns), centre)
+    tl.store(ptrs[1] + program * SPEC.columns + tl.arange(0, SPEC.columns), centre)
 
 
 @triton.jit
@@ -103,42 +95,42 @@ def _split(
     program: tl.tensor,
     scalars: tl.tuple,
     GROUPS: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """`ptrs` are the rows, the centres, the halves, the scales, the squares and any lengths."""
     LENGTHS: tl.constexpr = 5 if len(ptrs) > 5 else None
     fields, padded, centre_stride, group = scalars
     sides, first = Sides(*fields), program * ROWS
-    batch, chunks = first // padded, tl.cdiv(sides.width, FORM.columns)
+    batch, chunks = first // padded, tl.cdiv(sides.width, SPEC.columns)
     positions = (first % padded + tl.arange(0, ROWS))[:, None]
     numbers = row_at(positions, group, GROUPS)
     own = chosen(sides, batch, numbers, numbers < length_of(ptrs, LENGTHS, batch, sides.rows[0]), 0)
-    columns = tl.arange(0, FORM.columns)[None, :]
+    columns = tl.arange(0, SPEC.columns)[None, :]
     centres = ptrs[1] + batch * centre_stride + columns
 
-    squares = zeros(ROWS, FORM.columns, tl.float32)
+    squares = zeros(ROWS, SPEC.columns, tl.float32)
     lost = squares
     for chunk in loop(chunks):
-        x = load_columns(ptrs, sides, own, chunk, 0, FORM, ALIGNED)
-        centred = x - tl.load(centres + chunk * FORM.columns)
+        x = load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED)
+        centred = x - tl.load(centres + chunk * SPEC.columns)
         term = tl.where(tl.abs(x) < INF, tl.minimum(centred * centred, 2.0**80), float("nan"))
-        squares, lost = added(squares, term + lost)
+        squares, lost = two_sum(squares, term + lost)
     square = tl.sum(squares, 1, keep_dims=True)
-    tame = own.wanted & (square <= 2.0**60) & ((square >= 2.0**-60) | (square == 0))
+    in_range = own.valid & (square <= 2.0**60) & ((square >= 2.0**-60) | (square == 0))
     # A row of zeros gets the least scale, or it would crowd the others out of a gradient's weights.
-    exponent = (exponent_of(tl.where(tame, tl.maximum(square, 2.0**-60), 2.0**-60)) >> 1) - 13
+    exponent = (exponent_of(tl.where(in_range, tl.maximum(square, 2.0**-60), 2.0**-60)) >> 1) - 13
     tl.store(ptrs[3] + batch * padded + positions, power_of_two(exponent))
-    square = tl.where(tame, square, tl.where(own.wanted & (square == square), -INF, INF))
+    square = tl.where(in_range, square, tl.where(own.valid & (square == square), -INF, INF))
     tl.store(ptrs[4] + batch * padded + positions, square)
 
     for chunk in loop(chunks):
-        centred = load_columns(ptrs, sides, own, chunk, 0, FORM, ALIGNED) - tl.load(centres + chunk * FORM.columns)
-        high, low = halved(tl.where(tame, centred * power_of_two(-exponent), 0.0))
-        tile = tl.multiple_of(ptrs[2] + ((batch * chunks + chunk) * padded + first % padded) * (2 * FORM.columns), 16)
-        places = tile + tl.arange(0, ROWS)[:, None] * (2 * FORM.columns) + columns
+        centred = load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED) - tl.load(centres + chunk * SPEC.columns)
+        high, low = halved(tl.where(in_range, centred * power_of_two(-exponent), 0.0))
+        tile = tl.multiple_of(ptrs[2] + ((batch * chunks + chunk) * padded + first % padded) * (2 * SPEC.columns), 16)
+        places = tile + tl.arange(0, ROWS)[:, None] * (2 * SPEC.columns) + columns
         tl.store(places, high)
-        tl.store(places + FORM.columns, low)
+        tl.store(places + SPEC.columns, low)
 
 
 @triton.jit
@@ -148,60 +140,12 @@ def halves_kernel(
     scalars: tl.tuple,
     POINTERS: tl.constexpr,
     GROUPS: tl.constexpr,
-    FORMS: tl.constexpr,
+    SPECS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """All operands in one launch. Each has the programs from one of the `starts` to the next, and likewise POINTERS."""
     program = tl.program_id(0).to(INDEX)
-    for at in tl.static_range(len(FORMS)):
+    for at in tl.static_range(len(SPECS)):
         if (program >= starts[at]) & (program < starts[at + 1]):
-            _split(ptrs[POINTERS[at] : POINTERS[at + 1]], program - starts[at], scalars[at], GROUPS, FORMS[at], ALIGNED)
-
-
-class Wanted(NamedTuple):
-    """How one operand is to be split."""
-
-    x: Tensor
-    number: int
-    padded: int
-    """Its rows, in whole tiles."""
-    lengths: int | None = None
-    """The number of that tensor."""
-    group: int = 1
-
-    def layout(self) -> tuple[Any, ...]:
-        return rows.sides_of(self.x, self.x, tuple(self.x.shape[:-2]))
-
-    def form(self, columns: int) -> rows.Form:
-        return rows.Form(tl.constexpr("square"), tl.float32, columns, (rows.vector_of(self.x),))
-
-    def around(self, *others: int) -> tuple[int, ...]:
-        return self.number, *others, *([] if self.lengths is None else [self.lengths])
-
-
-def plan_halves(steps: PlanBuilder, columns: int, *operands: Wanted, groups: int = 1) -> list[int]:
-    """Each operand's halves, scales and squares, in chunks of `columns`, around a centre that the last one gives."""
-    last = operands[-1]
-    chunks, apart = cdiv(last.x.shape[-1], columns), all(each.x.shape[:-2] == last.x.shape[:-2] for each in operands)
-    count = math.prod(last.x.shape[:-2]) if apart else 1  # batches that broadcast share one centre
-    centres = steps.buffer((count, chunks, columns), torch.float32)
-    reading: dict[str, Any] = {"FORM": last.form(columns), "LENGTHS": None if last.lengths is None else 2}
-    steps.launch(centre_kernel, count * chunks, last.around(centres), last.layout(), **reading)
-
-    made: list[int] = []
-    tensors: list[int] = []
-    starts, pointers = [0], [0]
-    for each in operands:
-        batches = math.prod(each.x.shape[:-2])
-        made.append(steps.buffer((batches, chunks, each.padded, 2, columns), torch.float16))
-        made += [steps.buffer((batches, each.padded), torch.float32) for _ in range(2)]
-        tensors += each.around(centres, *made[-3:])
-        starts.append(starts[-1] + batches * each.padded // ROWS.value)
-        pointers.append(len(tensors))
-    scalars = tuple([(each.layout(), each.padded, chunks * columns * apart, each.group) for each in operands])
-    forms = tuple([each.form(columns) for each in operands])
-    steps.launch(
-        halves_kernel, starts[-1], tensors, tuple(starts), scalars, POINTERS=tuple(pointers), GROUPS=groups, FORMS=forms
-    )
-    return made
+            _split(ptrs[POINTERS[at] : POINTERS[at + 1]], program - starts[at], scalars[at], GROUPS, SPECS[at], ALIGNED)

@@ -95,7 +95,7 @@ def distance_kernel(
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`ptrs` are each side's halves, scales and squares, a mark for each tile with a close pair, and the results."""
+    """`ptrs` are each side's halves, scales and squares, a flag for each tile with a close pair, and the results."""
     sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
     batch, top, left = tile_of(program, sides, TILE)
     x, y, chunks = own_batch(sides, batch, 0), own_batch(sides, batch, 1), tl.cdiv(sides.width, TILE.columns)
@@ -106,7 +106,7 @@ def distance_kernel(
         own = load_halves(ptrs[0], (x * chunks + chunk) * padded[0] + top, TILE.rows, TILE.columns)
         other = load_halves(ptrs[3], (y * chunks + chunk) * padded[1] + left, TILE.others, TILE.columns)
         # The running sum stays out of the tensor cores, whose truncations would add up over a wide row.
-        dots, lost = halves.added(dots, halves.product(own, (other[0].T, other[1].T), lost))
+        dots, lost = halves.two_sum(dots, halves.product(own, (other[0].T, other[1].T), lost))
 
     x, y = x * padded[0] + top, y * padded[1] + left
     dots *= load_run(ptrs[1], x, TILE.rows)[:, None] * load_run(ptrs[4], y, TILE.others)[None, :]
@@ -132,7 +132,7 @@ def part_of(program: tl.tensor, sides: Sides, ROWS: tl.constexpr, COLUMNS: tl.co
 
 
 @triton.jit
-def slopes_kernel(
+def distance_gradient_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
     padded: tl.tuple,
@@ -146,15 +146,15 @@ def slopes_kernel(
 ) -> None:
     """Side 0's gradient, the sum of w * (x - y), as x * sum(w) - w @ y. Each split takes a `share` of the other rows.
 
-    After each side's halves, scales and squares, `ptrs` are the incoming gradient, the distances, a mark for each row
+    After each side's halves, scales and squares, `ptrs` are the incoming gradient, the distances, a flag for each row
     with a close pair, and the gradient. Those two are for each split.
     """
     sides = Sides(*fields)
     split, batch, top, chunk = part_of(tl.program_id(0).to(INDEX), sides, TILE.rows, TILE.columns)
     x, y, chunks = own_batch(sides, batch, 0), own_batch(sides, batch, 1), tl.cdiv(sides.width, TILE.columns)
     rows, own_squares = top + tl.arange(0, TILE.rows), load_run(ptrs[2], x * padded[0] + top, TILE.rows)[:, None]
-    pulls = zeros(TILE.rows, TILE.columns, tl.float32)
-    total, marks = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
+    weighted = zeros(TILE.rows, TILE.columns, tl.float32)
+    total, flags = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
     for step in loop(tl.cdiv(tl.minimum(share, sides.rows[1] - split * share), TILE.others), num_stages=TILE.stages):
         left = split * share + step * TILE.others
         others = left + tl.arange(0, TILE.others)
@@ -164,24 +164,22 @@ def slopes_kernel(
         close = is_close(distances if SQUARED else distances * distances, own_squares, other_squares)
         weights = tl.where(close, 0.0, 2 * grad if SQUARED else grad / distances)
         total += tl.sum(weights, 1)
-        marks += tl.sum(tl.where(close, distances, 0.0), 1)  # equal rows need no repair
+        flags += tl.sum(tl.where(close, distances, 0.0), 1)  # equal rows need no repair
 
         # The weights are split as the rows were, with a scale for each row of this tile.
         weights *= load_run(ptrs[4], y * padded[1] + left, TILE.others)[None, :]
         exponent = tl.maximum(halves.exponent_of(tl.max(tl.abs(weights), 1)) - 14, -126)[:, None]
         other = load_halves(ptrs[3], (y * chunks + chunk) * padded[1] + left, TILE.others, TILE.columns)
-        part = halves.product(halves.halved(weights * halves.power_of_two(-exponent)), other, tl.zeros_like(pulls))
-        pulls += part * halves.power_of_two(exponent)
+        part = halves.product(halves.halved(weights * halves.power_of_two(-exponent)), other, tl.zeros_like(weighted))
+        weighted += part * halves.power_of_two(exponent)
 
     high, low = load_halves(ptrs[0], (x * chunks + chunk) * padded[0] + top, TILE.rows, TILE.columns)
     own = (high.to(tl.float32) + low.to(tl.float32)) * load_run(ptrs[1], x * padded[0] + top, TILE.rows)[:, None]
-    places, columns = (
-        (split * sides.batches[0] + batch) * sides.rows[0] + rows,
-        chunk * TILE.columns + tl.arange(0, TILE.columns),
-    )
-    tl.store(ptrs[8] + places, (marks != 0).to(tl.int32), only_if(rows < sides.rows[0], chunk == 0))
+    places = (split * sides.batches[0] + batch) * sides.rows[0] + rows
+    columns = chunk * TILE.columns + tl.arange(0, TILE.columns)
+    tl.store(ptrs[8] + places, (flags != 0).to(tl.int32), only_if(rows < sides.rows[0], chunk == 0))
     mask = (rows < sides.rows[0])[:, None] & (columns < sides.width)[None, :]
-    store(ptrs[9], places[:, None] * sides.width + columns[None, :], own * total[:, None] - pulls, mask, 1, 1, False)
+    store(ptrs[9], places[:, None] * sides.width + columns[None, :], own * total[:, None] - weighted, mask, 1, 1, False)
 
 
 @triton.jit

@@ -314,13 +314,8 @@ def merge_kernel(
 
 
 @triton.jit
-def _load_for_slope(
-    ptrs: tl.tuple,
-    tile: Position,
-    space: Space,
-    ACCESS: tl.constexpr,
-    TIES: tl.constexpr,
-    ALIGNED: tl.constexpr,
+def _load_for_gradient(
+    ptrs: tl.tuple, tile: Position, space: Space, ACCESS: tl.constexpr, TIES: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """Both operands, the incoming gradient, the norm and any ties."""
     loaded = (
@@ -364,15 +359,15 @@ def gradient_kernel(
     kept, first, count = work.kept, work.first, work.steps
     totals = tl.full(TILING.extents, 0, REAL)
     if AHEAD:
-        upcoming = _load_for_slope(ptrs, _tile(kept, first, space, TILING), space, ACCESS, TIES, ALIGNED)
+        upcoming = _load_for_gradient(ptrs, _tile(kept, first, space, TILING), space, ACCESS, TIES, ALIGNED)
     # Around a loop the compiler keeps every address in registers, which leaves none for loads in flight.
     for step in loop(count if SUMS else 1):
         tile = _tile(kept, first + step, space, TILING)
         if AHEAD:
             loaded, later = upcoming, _tile(kept, first + tl.minimum(step + 1, count - 1), space, TILING)
-            upcoming = _load_for_slope(ptrs, later, space, ACCESS, TIES, ALIGNED)
+            upcoming = _load_for_gradient(ptrs, later, space, ACCESS, TIES, ALIGNED)
         else:
-            loaded = _load_for_slope(ptrs, tile, space, ACCESS, TIES, ALIGNED)
+            loaded = _load_for_gradient(ptrs, tile, space, ACCESS, TIES, ALIGNED)
         a, b, incoming, norm = loaded[:4]
         weight = convert(incoming, REAL)
         if TIES:
@@ -381,7 +376,7 @@ def gradient_kernel(
         for axis in tl.static_range(3):
             if _is_summed(TILING, axis):
                 weight = tl.where(tile.inside[axis], weight, 0.0)
-        gradient = terms.slope(convert(a, REAL) - convert(b, REAL), norm, weight, tl.full((), p, REAL), METHOD)
+        gradient = terms.derivative(convert(a, REAL) - convert(b, REAL), norm, weight, tl.full((), p, REAL), METHOD)
         if len(ptrs) == 7:
             offsets, mask = _locate(tile, space, ACCESS[B_TARGET])
             store(ptrs[6], offsets, -gradient, mask, ACCESS[B_TARGET].axis, ACCESS[B_TARGET].vector, ALIGNED)

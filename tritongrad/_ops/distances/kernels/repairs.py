@@ -32,11 +32,11 @@ def close_distances_kernel(
     strides: tl.tuple,
     TILE: tl.constexpr,
     RESULT: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`ptrs` are both operands, and then the marks and the results of `distance_kernel`."""
+    """`ptrs` are both operands, and then the flags and the results of `distance_kernel`."""
     sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
     batch, top, left = products.tile_of(program, sides, TILE)
     others = left + tl.arange(0, TILE.others)
@@ -48,14 +48,14 @@ def close_distances_kernel(
         for _ in loop(_most(pending)):
             place, found, pending = _take(pending)
             pairs = chosen(sides, batch, rows[:, None], found, 0), chosen(sides, batch, left + place, found, 1)
-            distances = norms(ptrs, sides, pairs, 2.0, FORM, ALIGNED)
+            distances = norms(ptrs, sides, pairs, 2.0, SPEC, ALIGNED)
             offsets = locate(strides, sides, batch, rows[:, None], left + place, RESULT)[0]
             for at in tl.static_range(3, len(ptrs)):
                 tl.store(ptrs[at] + offsets, convert(distances, ptrs[at].dtype.element_ty), found)
 
 
 @triton.jit
-def close_slopes_kernel(
+def close_gradient_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
     padded: tl.tuple,
@@ -63,34 +63,33 @@ def close_slopes_kernel(
     share: tl.tensor,
     OTHERS: tl.constexpr,
     ACCESS: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Adds to the gradient. `ptrs` are both operands, their squares, and the last four of `slopes_kernel`."""
+    """Adds to the gradient. `ptrs` are both operands, their squares, and the last four of the product's kernel."""
     sides = Sides(*fields)
-    split, batch, top, chunk = products.part_of(tl.program_id(0).to(INDEX), sides, ROWS, FORM.columns)
+    split, batch, top, chunk = products.part_of(tl.program_id(0).to(INDEX), sides, ROWS, SPEC.columns)
     rows = top + tl.arange(0, ROWS)
     places, inside = (split * sides.batches[0] + batch) * sides.rows[0] + rows, rows < sides.rows[0]
     if tl.max(tl.load(ptrs[6] + places, inside, other=0)) > 0:
         own_squares = load_run(ptrs[2], own_batch(sides, batch, 0) * padded[0] + top, ROWS)[:, None]
-        own = load_columns(
-            ptrs, sides, chosen(sides, batch, rows[:, None], inside[:, None], 0), chunk, 0, FORM, ALIGNED
-        )
+        own_rows = chosen(sides, batch, rows[:, None], inside[:, None], 0)
+        own = load_columns(ptrs, sides, own_rows, chunk, 0, SPEC, ALIGNED)
         total = tl.zeros_like(own)
         for step in loop(tl.cdiv(tl.minimum(share, sides.rows[1] - split * share), OTHERS)):
             left = split * share + step * OTHERS
             tile = load_pairs(ptrs[5], strides[1], sides, batch, rows, left + tl.arange(0, OTHERS), ACCESS[1], ALIGNED)
             other_squares = load_run(ptrs[3], own_batch(sides, batch, 1) * padded[1] + left, OTHERS)[None, :]
-            squares = tile if FORM.method == "squared" else tile * tile
+            squares = tile if SPEC.method == "squared" else tile * tile
             pending = products.is_close(squares, own_squares, other_squares) & (tile != 0)
             for _ in loop(_most(pending)):
                 place, found, pending = _take(pending)
                 grads = ptrs[4] + locate(strides[0], sides, batch, rows[:, None], left + place, ACCESS[0])[0]
                 distances = ptrs[5] + locate(strides[1], sides, batch, rows[:, None], left + place, ACCESS[1])[0]
                 grad, distance = convert(tl.load(grads, found, other=0), tl.float32), tl.load(distances, found, other=0)
-                other = load_columns(ptrs, sides, chosen(sides, batch, left + place, found, 1), chunk, 1, FORM, ALIGNED)
-                total += terms.slope(own - other, distance, grad, grad, FORM.method)
-        columns = (chunk * FORM.columns + tl.arange(0, FORM.columns))[None, :]
+                other = load_columns(ptrs, sides, chosen(sides, batch, left + place, found, 1), chunk, 1, SPEC, ALIGNED)
+                total += terms.derivative(own - other, distance, grad, grad, SPEC.method)
+        columns = (chunk * SPEC.columns + tl.arange(0, SPEC.columns))[None, :]
         targets, mask = ptrs[7] + places[:, None] * sides.width + columns, inside[:, None] & (columns < sides.width)
         tl.store(targets, tl.load(targets, mask, other=0) + total, mask)

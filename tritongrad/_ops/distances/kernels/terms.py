@@ -1,4 +1,4 @@
-"""The p-norm, defined once for every kernel: its terms, how partial results merge, its root and its slope.
+"""The p-norm, defined once for every kernel: its terms, how partial results merge, its root and its derivative.
 
 A partial result is (scale, total). For a finite p the norm is scale * total ** (1 / p), and the scale keeps the total
 in range. For p = inf or -inf the scale is the norm and the total counts the ties. METHOD is `Problem.method`.
@@ -113,7 +113,7 @@ def accumulate(peak: tl.tensor, total: tl.tensor, size: tl.tensor, p: tl.tensor,
 
 @triton.jit
 def usable(peak: tl.tensor) -> tl.tensor:
-    """The peak as a scale. A peak of zero, inf or NaN settles the norm without one."""
+    """The peak as a scale. A peak of zero, inf or NaN decides the norm without one."""
     return tl.where((peak > 0) & (peak < INF), peak, 1.0)
 
 
@@ -157,7 +157,7 @@ def root(scale: tl.tensor, total: tl.tensor, p: tl.tensor, METHOD: tl.constexpr)
 
 
 @triton.jit
-def slope(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+def derivative(d: tl.tensor, norm: tl.tensor, weight: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
     """weight times the derivative of the norm by one difference. Zero where there is none, or the norm is not used."""
     if METHOD == "square":
         gradient = tl.where((norm == 0) | (weight == 0), 0.0, d / norm * weight)

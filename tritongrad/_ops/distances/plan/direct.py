@@ -1,4 +1,4 @@
-"""Pure planning for the distance kernels. What a stand-in decides is cached, so new sizes cost only arithmetic."""
+"""Pure planning for direct differences. Schedules are cached by rounded sizes, so a new size costs only arithmetic."""
 
 import functools
 import math
@@ -16,27 +16,34 @@ from tritongrad._core.plan import Buffer, Kernel, Launch, Plan
 from tritongrad._core.tiles import triton_type
 from tritongrad._ops.distances.kernels import reductions
 from tritongrad._ops.distances.plan import tiling
-from tritongrad._ops.distances.plan.schedule import Pattern, close_to, general, pattern_of, schedule_for, strides_like
+from tritongrad._ops.distances.plan.schedule import (
+    Pattern,
+    pattern_of,
+    round_coarsely,
+    round_finely,
+    schedule_for,
+    strides_like,
+)
 from tritongrad._ops.distances.plan.tiling import TARGET
 from tritongrad._ops.distances.reference.problem import Problem
 
 Dtypes = tuple[torch.dtype, ...]
-Like = tuple[Ints, Pattern | None, torch.dtype]
-"""A stand-in for an operand: its shape, the pattern of its strides and its dtype."""
+OperandKey = tuple[Ints, Pattern | None, torch.dtype]
+"""The cache key of an operand: its rounded shape, the pattern of its strides and its dtype."""
 
 
-def _stand_ins(problem: Problem, a: Tensor, b: Tensor, shape: Ints) -> list[Like]:
+def _keys(problem: Problem, a: Tensor, b: Tensor, shape: Ints) -> list[OperandKey]:
     if problem.pairs:
         small = max(a.nbytes, b.nbytes, math.prod(problem.result_shape(shape)) * a.itemsize) < tiling.SMALL_PAIRS
     else:
         small = math.prod(shape) * a.itemsize < tiling.SMALL
-    rounded = general if small else close_to
-    found: list[Like] = []
+    rounded = round_coarsely if small else round_finely
+    found: list[OperandKey] = []
     for x in (a, b):
         sizes = x.shape
         # The length of the rows that make pairs seldom changes, and each is read many times.
-        like = (*map(rounded, sizes[:-1]), close_to(sizes[-1])) if problem.pairs else tuple(map(rounded, sizes))
-        found.append((like, _pattern(x), x.dtype))
+        key = (*map(rounded, sizes[:-1]), round_finely(sizes[-1])) if problem.pairs else tuple(map(rounded, sizes))
+        found.append((key, _pattern(x), x.dtype))
     return found
 
 
@@ -45,7 +52,7 @@ def _pattern(x: Tensor) -> Pattern | None:
 
 
 class _Operand(NamedTuple):
-    """A stand-in along the broadcast shape."""
+    """An operand with rounded sizes, along the broadcast shape."""
 
     strides: Ints
     dims: Ints
@@ -73,6 +80,8 @@ def _result(problem: Problem, shape: Ints, pattern: Pattern | None) -> _Operand:
 
 
 class _Work(NamedTuple):
+    """The part of a launch that depends on the exact sizes."""
+
     wide: bool
     programs: int
     splits: int
@@ -80,7 +89,7 @@ class _Work(NamedTuple):
 
 
 class _Reduction:
-    """`norm_kernel` or `gradient_kernel`, for all tensors that are like some stand-ins."""
+    """`norm_kernel` or `gradient_kernel`, for all tensors with the same cache keys."""
 
     def __init__(self, problem: Problem, shape: Ints, operands: list[_Operand], itemsize: int) -> None:
         triangular: Ints = () if not problem.triangle else (TARGET,) if len(operands) == 3 else (3, 4)
@@ -142,7 +151,7 @@ def _merge(work: _Work, method: str, dtypes: Dtypes, writes: Ints, outputs: int,
 
 
 @functools.lru_cache(PLANS)
-def _norm(problem: Problem, a: Like, b: Like) -> tuple[_Reduction, Ints, Dtypes]:
+def _norm(problem: Problem, a: OperandKey, b: OperandKey) -> tuple[_Reduction, Ints, Dtypes]:
     """The reduction, which of `problem.result_dtypes` it writes, and those dtypes."""
     shape, every = broadcast(*problem.aligned_dims(a[0], b[0])) or (), problem.result_dtypes()
     reads = _operands(problem, shape, (a[0], b[0]), (strides_like(*a[:2]), strides_like(*b[:2])))
@@ -155,7 +164,7 @@ def plan_forward(problem: Problem, a: Tensor, b: Tensor) -> Plan:
     shape = broadcast(*problem.aligned_dims(a.shape, b.shape)) or ()
     result = problem.result_shape(shape)
     outputs, dense = math.prod(result), layout.dense_strides(result)
-    reduction, writes, dtypes = _norm(problem, *_stand_ins(problem, a, b, shape))
+    reduction, writes, dtypes = _norm(problem, *_keys(problem, a, b, shape))
     work = reduction.work(shape, (a.stride(), b.stride(), dense), outputs)
     results, reals, split = [(result, dense, dtype) for dtype in dtypes], (problem.real,) * 2, work.splits > 1
     norm = reduction.kernels.get((work.wide, split)) or reduction.kernel(
@@ -169,8 +178,8 @@ def plan_forward(problem: Problem, a: Tensor, b: Tensor) -> Plan:
         return Plan(results, [Launch(norm, work.programs, work.scalars)])
     partials = 2 + len(results), 3 + len(results)
     merge = _merge(work, problem.method, reals + dtypes, writes, outputs, *partials, *range(2, partials[0]))
-    steps = Launch(norm, work.programs, work.scalars, (0, 1, *partials)), merge
-    return Plan(results, steps, [((work.splits * outputs,), (1,), problem.real)] * 2)
+    launches = Launch(norm, work.programs, work.scalars, (0, 1, *partials)), merge
+    return Plan(results, launches, [((work.splits * outputs,), (1,), problem.real)] * 2)
 
 
 class _Pass(NamedTuple):
@@ -185,7 +194,12 @@ class _Pass(NamedTuple):
 
 @functools.lru_cache(PLANS)
 def _passes(
-    problem: Problem, a: Like, b: Like, dtype: torch.dtype, incoming: Pattern | None, *targets: Pattern | None
+    problem: Problem,
+    a: OperandKey,
+    b: OperandKey,
+    dtype: torch.dtype,
+    incoming: Pattern | None,
+    *targets: Pattern | None,
 ) -> list[_Pass]:
     """`dtype` is the incoming gradient's, on which the kernels that each reduction keeps depend."""
     shape, shapes = broadcast(*problem.aligned_dims(a[0], b[0])) or (), (a[0], b[0])
@@ -207,12 +221,12 @@ def plan_backward(problem: Problem, grad: Tensor, first: Tensor, second: Tensor,
     given, places, real, result = problem.as_saved(first, second), problem.as_saved(1, 2), problem.real, grad.shape
     shape = broadcast(*problem.aligned_dims(given[0].shape, given[1].shape)) or ()
     targets = [x if x.is_contiguous() else torch.empty_like(x, device="meta") for x in given]
-    stand_ins = _stand_ins(problem, *given, shape)
+    keys = _keys(problem, *given, shape)
     gradients = [(tuple(x.shape), x.stride(), x.dtype) for x in compress(targets, problem.wanted)]
     results, inputs = (grad.stride(), layout.dense_strides(result)), 3 + len(norms)
-    steps: list[Launch] = []
+    launches: list[Launch] = []
     partials: list[Buffer] = []
-    for own, both, sums, reduction in _passes(problem, *stand_ins, grad.dtype, *map(_pattern, (grad, *targets))):
+    for own, both, sums, reduction in _passes(problem, *keys, grad.dtype, *map(_pattern, (grad, *targets))):
         mine, theirs, number = given[own], given[1 - own], inputs + (own and problem.wanted[0])
         strides = (mine.stride(), theirs.stride(), targets[own].stride(), *results, targets[1 - own].stride())
         work = reduction.work(shape, strides[: 5 + both], count := mine.numel())
@@ -228,8 +242,8 @@ def plan_backward(problem: Problem, grad: Tensor, first: Tensor, second: Tensor,
         )
         totals = inputs + len(gradients) + len(partials) if split else number
         tensors = (places[own], places[1 - own], totals, 0, 3, inputs - 1, inputs + 1 - own)[: 6 + both]
-        steps.append(Launch(kernel, work.programs, work.scalars, tensors))
+        launches.append(Launch(kernel, work.programs, work.scalars, tensors))
         if split:
             partials.append(((work.splits * count,), (1,), real))
-            steps.append(_merge(work, "sum", (real, real, mine.dtype), (0,), count, totals, totals, number))
-    return Plan(gradients, steps, partials)
+            launches.append(_merge(work, "sum", (real, real, mine.dtype), (0,), count, totals, totals, number))
+    return Plan(gradients, launches, partials)

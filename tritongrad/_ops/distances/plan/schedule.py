@@ -1,7 +1,7 @@
-"""How a reduction is tiled and accessed. That is worked out once for all layouts that are alike, on a stand-in.
+"""How a reduction is tiled and accessed. That is worked out on rounded sizes, once for all layouts that round alike.
 
-The stand-in has rounded sizes, and claims no more than any of those layouts: it joins two dims, or allows a vector,
-only where each of them does.
+The rounded layout claims no more than any of the real ones: it joins two dims, or allows a vector, only where each of
+them does.
 """
 
 import functools
@@ -27,7 +27,7 @@ def pattern_of(shape: Ints, strides: Ints) -> Pattern:
 
 
 def strides_like(shape: Ints, pattern: Pattern | None) -> Ints:
-    """A stand-in's strides. No pattern is the row-major one."""
+    """The strides of a rounded shape. With no pattern, they are row-major."""
     if pattern is None:
         return layout.dense_strides(shape)
     strides, even = [0] * len(shape), 1
@@ -38,16 +38,16 @@ def strides_like(shape: Ints, pattern: Pattern | None) -> Ints:
 
 
 @functools.lru_cache(PLANS)
-def close_to(size: int) -> int:
-    """A stand-in for a size of a large problem, which is as well aligned."""
+def round_finely(size: int) -> int:
+    """The rounded size in a large problem. It is as well aligned as the real one."""
     if size <= 32:
         return size
     return cdiv(layout.rounded_up(size), 16) * 16 - {16: 0, 4: 4, 1: 1}[layout.coarse(size)]
 
 
 @functools.lru_cache(PLANS)
-def general(size: int) -> int:
-    """A stand-in for a size of a small problem. It is odd, so that no access has a vector."""
+def round_coarsely(size: int) -> int:
+    """The rounded size in a small problem. It is odd, so that no access has a vector."""
     return 1 if size == 1 else 3 if size <= 4 else 31 if size <= 32 else 255 if size <= 256 else 2047
 
 
@@ -80,7 +80,7 @@ def _accesses(dims: list[Dim], extents: list[int], triangular: Ints, most: int) 
 
 
 def schedule_for(shape: Ints, strides: list[Ints], pairs: bool, triangular: Ints, itemsize: int) -> Schedule:
-    """For stand-ins with these `strides` along `shape`. The `triangular` ones hold the upper triangle of a matrix."""
+    """For operands with these `strides` along a rounded `shape`. The `triangular` ones hold an upper triangle."""
     operands, apart = len(strides), layout.dims_of(shape, *strides)
     # Rows against rows keep one order, whichever side has more of them.
     larger = 0 if pairs and min(shape[-3:-1]) >= 8 else max((0, 1), key=lambda operand: size_of(apart, operand))

@@ -10,78 +10,79 @@ from torch import Tensor
 from tritongrad._core.builder import PlanBuilder
 from tritongrad._core.layout import Ints, cdiv
 from tritongrad._core.plan import Plan, Runnable
-from tritongrad._ops.distances.kernels import products, repairs, rows
-from tritongrad._ops.distances.kernels.halves import Wanted, plan_halves
+from tritongrad._ops.distances.kernels import products, repairs
 from tritongrad._ops.distances.kernels.products import Access
+from tritongrad._ops.distances.plan import operands
 from tritongrad._ops.distances.plan.tiling import BACKWARD_TILE, FORWARD_TILE, PADDING, rows_per_split
 from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
 
 def _halves(
-    steps: PlanBuilder, problem: Problem, columns: int, first: int, a: Tensor, b: Tensor
+    builder: PlanBuilder, problem: Problem, columns: int, first: int, a: Tensor, b: Tensor
 ) -> tuple[list[Any], Ints]:
     """Each side's halves, scales and squares, and its padded number of rows."""
     padded = tuple([cdiv(x.shape[-2], PADDING) * PADDING for x in (a, b)])
-    operands = list(map(Wanted, (a, b), (first, first + 1), padded))
-    made = plan_halves(steps, columns, *operands[problem.triangle :])
+    split = list(map(operands.SplitOperand, (a, b), (first, first + 1), padded))
+    made = operands.plan_halves(builder, columns, *split[problem.triangle :])
     return [made[:3], made[-3:]], padded
 
 
-def _pairs(problem: Problem, x: Tensor, turned: bool = False) -> tuple[tuple[Any, ...], Access]:
-    """The strides of a tensor with an element for each pair, and its access. If `turned`, side 0 is its columns."""
+def _pairs(problem: Problem, x: Tensor, transposed: bool = False) -> tuple[tuple[Any, ...], Access]:
+    """The strides of a tensor with an element for each pair, and its access. If `transposed`, side 0 is its columns."""
     if problem.triangle:
         return (0, 0, x.stride(0)), Access(1, 1, True)
-    x, batch = x.mT if turned else x, tuple(x.shape[:-2])
+    x, batch = x.mT if transposed else x, tuple(x.shape[:-2])
     axis = int(not 0 < x.stride(-2) < x.stride(-1))
-    strides = rows.batch_axis(batch, rows.along(batch, x)), *x.stride()[-2:]
-    return strides, Access(axis, rows.vector_of(x, axis - 2), False)
+    strides = operands.batch_axis(batch, operands.batch_strides(batch, x)), *x.stride()[-2:]
+    return strides, Access(axis, operands.vector_of(x, axis - 2), False)
 
 
 def plan_forward(problem: Problem, a: Tensor, b: Tensor) -> Plan:
     batch, n, m, tile = batch_shape(a, b), a.shape[-2], b.shape[-2], FORWARD_TILE.fitted(a.shape[-1])
     shape = problem.result_shape((*batch, n, m, 1))
-    steps = PlanBuilder((a.dtype, b.dtype), [(shape, dtype) for dtype in problem.result_dtypes() if dtype])
-    made, padded = _halves(steps, problem, tile.columns, 0, a, b)
-    programs, sides = math.prod(batch) * cdiv(n, tile.rows) * cdiv(m, tile.others), rows.sides_of(a, b, batch)
-    written = steps.buffer((programs,), torch.int32), *steps.outputs
+    builder = PlanBuilder((a.dtype, b.dtype), [(shape, dtype) for dtype in problem.result_dtypes() if dtype])
+    made, padded = _halves(builder, problem, tile.columns, 0, a, b)
+    programs, sides = math.prod(batch) * cdiv(n, tile.rows) * cdiv(m, tile.others), operands.sides_of(a, b, batch)
+    written = builder.buffer((programs,), torch.int32), *builder.outputs
     strides, access = _pairs(problem, torch.empty(shape, device="meta"))
-    tensors, form = (*made[0], *made[1], *written), rows.form_of(problem, 128, a, b)
+    tensors, spec = (*made[0], *made[1], *written), operands.row_spec(problem, 128, a, b)
     shared: dict[str, Any] = {"TILE": tile, "RESULT": access}
     own = {**shared, "warps": tile.warps, "SQUARED": problem.squared}
-    steps.launch(products.distance_kernel, programs, tensors, sides, padded, strides, **own)
-    steps.launch(repairs.close_distances_kernel, programs, (0, 1, *written), sides, strides, **shared, FORM=form)
-    return steps.plan()
+    builder.launch(products.distance_kernel, programs, tensors, sides, padded, strides, **own)
+    builder.launch(repairs.close_distances_kernel, programs, (0, 1, *written), sides, strides, **shared, SPEC=spec)
+    return builder.plan()
 
 
 def plan_backward(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, distances: Tensor) -> Runnable:
-    batch, width, operands = batch_shape(a, b), a.shape[-1], (a, b)
+    batch, width, inputs = batch_shape(a, b), a.shape[-1], (a, b)
     tile, batches = BACKWARD_TILE.fitted(width), math.prod(batch)
-    wanted = list(compress(enumerate(operands), problem.wanted))
+    wanted = list(compress(enumerate(inputs), problem.wanted))
     # The kernels give each batch a row-major gradient of its own. For any other operand, torch finishes it.
     whole = all(x.is_contiguous() and math.prod(x.shape[:-2]) == batches for _, x in wanted)
     outputs = [(x.shape, x.dtype) if whole else ((*batch, *x.shape[-2:]), torch.float32) for _, x in wanted]
-    steps = PlanBuilder([x.dtype for x in (grad, a, b, distances)], outputs)
-    made, padded = _halves(steps, problem, tile.columns, 1, a, b)
+    builder = PlanBuilder([x.dtype for x in (grad, a, b, distances)], outputs)
+    made, padded = _halves(builder, problem, tile.columns, 1, a, b)
     dense = torch.empty(distances.shape, device="meta")
-    for (own, mine), (shape, dtype), target in zip(wanted, outputs, steps.outputs, strict=True):
-        theirs, count = operands[1 - own], mine.shape[-2]
+    for (own, mine), (shape, dtype), target in zip(wanted, outputs, builder.outputs, strict=True):
+        theirs, count = inputs[1 - own], mine.shape[-2]
         programs = batches * cdiv(count, tile.rows) * cdiv(width, tile.columns)
         share = rows_per_split(theirs.shape[-2], programs)
         splits = cdiv(theirs.shape[-2], share)
-        sums = target if (splits, dtype) == (1, torch.float32) else steps.buffer((splits, *shape), torch.float32)
+        sums = target if (splits, dtype) == (1, torch.float32) else builder.buffer((splits, *shape), torch.float32)
         strides, access = zip(*[_pairs(problem, x, own == 1) for x in (grad, dense)], strict=True)
-        scalars = rows.sides_of(mine, theirs, batch), (padded[own], padded[1 - own]), strides, share
-        common = 0, 3, steps.buffer((splits, batches, count), torch.int32), sums
-        tensors, form = (*made[own], *made[1 - own], *common), rows.form_of(problem, 128, mine, theirs)
-        constants: dict[str, Any] = {"TILE": tile, "ACCESS": access, "SQUARED": problem.squared}
-        steps.launch(products.slopes_kernel, programs * splits, tensors, *scalars, warps=tile.warps, **constants)
-        programs = splits * batches * cdiv(count, repairs.ROWS.value) * cdiv(width, form.columns)
+        scalars = operands.sides_of(mine, theirs, batch), (padded[own], padded[1 - own]), strides, share
+        common = 0, 3, builder.buffer((splits, batches, count), torch.int32), sums
+        tensors, spec = (*made[own], *made[1 - own], *common), operands.row_spec(problem, 128, mine, theirs)
+        constants: dict[str, Any] = {"warps": tile.warps, "TILE": tile, "ACCESS": access, "SQUARED": problem.squared}
+        builder.launch(products.distance_gradient_kernel, programs * splits, tensors, *scalars, **constants)
+        programs = splits * batches * cdiv(count, repairs.ROWS.value) * cdiv(width, spec.columns)
         tensors = 1 + own, 2 - own, made[own][2], made[1 - own][2], *common
-        steps.launch(repairs.close_slopes_kernel, programs, tensors, *scalars, OTHERS=PADDING, ACCESS=access, FORM=form)
+        constants = {"OTHERS": PADDING, "ACCESS": access, "SPEC": spec}
+        builder.launch(repairs.close_gradient_kernel, programs, tensors, *scalars, **constants)
         if sums != target:
             elements = math.prod(shape)
-            steps.launch(products.splits_kernel, cdiv(elements, 512), (sums, target), splits, elements, BLOCK=512)
-    return steps.plan() if whole else _SummedOverBatches(steps.plan(), problem.wanted)
+            builder.launch(products.splits_kernel, cdiv(elements, 512), (sums, target), splits, elements, BLOCK=512)
+    return builder.plan() if whole else _SummedOverBatches(builder.plan(), problem.wanted)
 
 
 class _SummedOverBatches(NamedTuple):

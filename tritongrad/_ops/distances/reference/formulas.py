@@ -61,7 +61,7 @@ def finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
-def with_slopes(exact: Tensor, smooth: Tensor) -> Tensor:
+def with_derivatives_of(exact: Tensor, smooth: Tensor) -> Tensor:
     """`exact`, with the derivatives of `smooth`, which is the same for operands that were made `finite`.
 
     Where `exact` is not finite the gradient overflows, unless the incoming one is zero. A NaN would not spare that.
@@ -81,7 +81,7 @@ def differentiable_norm(d: Tensor, problem: Problem) -> Tensor:
     if p == 0 or abs(p) == math.inf:
         return torch.linalg.vector_norm(d, p, dims, keepdim=True)
     if problem.squared:
-        return with_slopes(norm(d.detach(), problem), norm(finite(d), problem))
+        return with_derivatives_of(norm(d.detach(), problem), norm(finite(d), problem))
     # Backward passes through products of the incoming gradient and a power of the norm, which need the wider range.
     d = d.to(widest(d))
     exact = norm(d.detach(), problem)
@@ -93,7 +93,7 @@ def differentiable_norm(d: Tensor, problem: Problem) -> Tensor:
         smooth = norm(torch.where((exact != 0) & exact.isfinite(), d, 1), problem)
     # Through the plain sum, a norm that is not finite spoils the gradient of all its terms if it is used.
     smooth = torch.where(exact.isfinite(), smooth.masked_fill(exact == 0, 0), d.sum(dims, keepdim=True))
-    return with_slopes(exact, smooth).to(dtype)
+    return with_derivatives_of(exact, smooth).to(dtype)
 
 
 def triangle_of(matrix: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def triangle_of(matrix: Tensor) -> Tensor:
     return matrix[rows, torch.arange(rows.shape[0], device=matrix.device) + (width - lengths.cumsum(0))[rows]]
 
 
-def _slope(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, problem: Problem) -> Tensor:
+def _derivative(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, problem: Problem) -> Tensor:
     """`weight` times the derivative of the norm `r` by each difference."""
     p = problem.p
     if problem.squared:
@@ -125,7 +125,7 @@ def _slope(d: Tensor, r: Tensor, tied: Tensor | None, weight: Tensor, problem: P
     return (d.sign() * (size / divisor).masked_fill(flat, 1) ** (p - 1)).masked_fill(flat, 0) * weight
 
 
-def slopes(problem: Problem, grad: Tensor, d: Tensor, *norms: Tensor) -> Tensor:
+def difference_gradient(problem: Problem, grad: Tensor, d: Tensor, *norms: Tensor) -> Tensor:
     """The gradient of the differences. `norms` are the unrounded norm and any ties, else worked out afresh."""
     if problem.p == 0:
         return torch.zeros_like(d)
@@ -135,14 +135,15 @@ def slopes(problem: Problem, grad: Tensor, d: Tensor, *norms: Tensor) -> Tensor:
         r = norm(d, problem)
         tied = [ties(d, r, problem)] if problem.shares_ties else []
     grad = grad.reshape(r.shape)
-    if problem.p != 1 and abs(problem.p) != math.inf:  # for those, every slope is finite
+    if problem.p != 1 and abs(problem.p) != math.inf:  # for those, every derivative is finite
         unused = (grad == 0) & ~r.isfinite()  # as when a minimum has passed over it
         d, r = torch.where(unused, 0, d), torch.where(unused, 0, r)
-    return _slope(d, r, tied[0] if tied else None, grad if problem.squared else torch.where(r == 0, 0, grad), problem)
+    weight = grad if problem.squared else torch.where(r == 0, 0, grad)
+    return _derivative(d, r, tied[0] if tied else None, weight, problem)
 
 
 def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, *norms: Tensor) -> list[Tensor]:
     """The gradients of `a` and `b`. For pdist, `grad` is a matrix."""
-    each = slopes(problem, grad, difference(a, b, problem), *norms)
+    each = difference_gradient(problem, grad, difference(a, b, problem), *norms)
     sums = [each.sum_to_size(x.shape) for x in problem.aligned(a, b)]
     return [sums[0].reshape(a.shape).to(a.dtype), (-sums[1]).reshape(b.shape).to(b.dtype)]

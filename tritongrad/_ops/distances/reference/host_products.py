@@ -6,7 +6,6 @@ Listing them reads the data, which costs nothing on the host.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,15 +26,8 @@ def suits(problem: Problem, a: Tensor, b: Tensor, *grads: Tensor) -> bool:
     return checks.readable(a, b, *grads) and max(a.numel() * b.shape[-2], b.numel() * a.shape[-2]) >= LEAST_TERMS
 
 
-class _Products(NamedTuple):
-    x: Tensor
-    y: Tensor
-    """The centred rows, with zero in place of what is not finite."""
-    squares: Tensor
-    close: Tensor
-
-
-def _products(problem: Problem, a: Tensor, b: Tensor) -> _Products:
+def _products(problem: Problem, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Both operands centred, with zero for what is not finite; the squared distances; and which pairs are close."""
     centre = formulas.finite(b).double().mean(-2, keepdim=True)
     x, y = a - centre, b - centre
     # A row that is not finite, or so large that its products may overflow, is close to all.
@@ -43,7 +35,7 @@ def _products(problem: Problem, a: Tensor, b: Tensor) -> _Products:
     sums = own.where(own < 2.0**1000, math.inf) + other.where(other < 2.0**1000, math.inf).mT
     x, y = formulas.finite(x), formulas.finite(y)
     squares = (-2 * x @ y.mT).add_(sums)
-    return _Products(x, y, squares, (squares > sums.mul_(CLOSE[problem.real]).add_(2.0**-900)).logical_not_())
+    return x, y, squares, (squares > sums.mul_(CLOSE[problem.real]).add_(2.0**-900)).logical_not_()
 
 
 def _close_pairs(close: Tensor, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -75,7 +67,7 @@ def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) -> list[Tens
     of_a = (x * weights.sum(-1, keepdim=True) - weights @ y).sum_to_size(a.shape).flatten(0, -2)
     of_b = (y * weights.sum(-2).unsqueeze(-1) - weights.mT @ x).sum_to_size(b.shape).flatten(0, -2)
     for places, own, other in _close_pairs(close, a, b):
-        slopes = formulas.slopes(problem, grad.view(-1)[places], _rows(a, own) - _rows(b, other)).double()
-        of_a.index_add_(0, own, slopes)
-        of_b.index_add_(0, other, -slopes)
+        grads = formulas.difference_gradient(problem, grad.view(-1)[places], _rows(a, own) - _rows(b, other)).double()
+        of_a.index_add_(0, own, grads)
+        of_b.index_add_(0, other, -grads)
     return [of_a.view(a.shape).to(a.dtype), of_b.view(b.shape).to(b.dtype)]

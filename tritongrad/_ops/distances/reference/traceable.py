@@ -62,7 +62,7 @@ def squares(a: Tensor, b: Tensor) -> Tensor:
         centre = b.detach().sort(-2).values.narrow(-2, b.shape[-2] // 2, 1)  # `median` has no deterministic form
         a, b = a - centre, b - centre
     smooth = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2) - 2 * a @ b.mT
-    return formulas.with_slopes(exact, smooth)
+    return formulas.with_derivatives_of(exact, smooth)
 
 
 def _by_differences(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _exported(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
     if problem.p in (0, 1):
         return torch.cdist(a, b, problem.p, DIRECT)
     exact = torch.cdist(a.detach(), b.detach(), problem.p, DIRECT)
-    return formulas.with_slopes(exact, torch.cdist(formulas.finite(a), formulas.finite(b), problem.p, DIRECT))
+    return formulas.with_derivatives_of(exact, torch.cdist(formulas.finite(a), formulas.finite(b), problem.p, DIRECT))
 
 
 def pairwise(problem: Problem, a: Tensor, b: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def empty(count: tl.tensor, ROWS: tl.constexpr, SLOTS: tl.constexpr, KEY: tl.con
 
 
 @triton.jit
-def _contest(keys: tl.tensor, numbers: tl.tensor, new_keys: tl.tensor, new_numbers: tl.tensor) -> tl.tuple:
+def _best_and_worst(keys: tl.tensor, numbers: tl.tensor, new_keys: tl.tensor, new_numbers: tl.tensor) -> tl.tuple:
     """The first of the new, the number of the last that is kept, and whether the one is to replace the other."""
     key, worst = tl.min(new_keys, 1, keep_dims=True), tl.max(keys, 1, keep_dims=True)
     number = tl.min(tl.where(new_keys == key, new_numbers, LAST), 1, keep_dims=True)
@@ -54,10 +54,10 @@ def _contest(keys: tl.tensor, numbers: tl.tensor, new_keys: tl.tensor, new_numbe
 @triton.jit
 def keep(keys: tl.tensor, numbers: tl.tensor, new_keys: tl.tensor, new_numbers: tl.tensor) -> tl.tuple:
     """The best of what is kept and what is new, in no order. It takes a turn for each that gets in."""
-    key, number, last, wins = _contest(keys, numbers, new_keys, new_numbers)
+    key, number, last, wins = _best_and_worst(keys, numbers, new_keys, new_numbers)
     while tl.max(wins.to(tl.int32)) > 0:
         replaced = wins & (numbers == last)
         keys, numbers = tl.where(replaced, key, keys), tl.where(replaced, number, numbers)
         new_keys = tl.where(new_numbers == number, no_key(keys.dtype), new_keys)
-        key, number, last, wins = _contest(keys, numbers, new_keys, new_numbers)
+        key, number, last, wins = _best_and_worst(keys, numbers, new_keys, new_numbers)
     return keys, numbers

@@ -1,4 +1,4 @@
-"""The gradients of knn: each row sums the slopes of the pairs that it is in. A pair is one entry of the result.
+"""The gradients of knn: each row sums the gradients of the pairs that it is in. A pair is one entry of the result.
 
 A query's pairs lie side by side. Those of a row of y are found by a stable sort, so they are always added in one order.
 One row may be in any number of pairs, so each chunk of the sorted pairs that belongs to a single row is summed first.
@@ -12,8 +12,8 @@ from tritongrad._ops.distances.kernels import terms
 from tritongrad._ops.distances.kernels.rows import Sides, chosen, differences, own_batch
 
 QUERIES, CHUNKS, SORTED = map(tl.constexpr, range(3))
-"""Whose sums a launch takes."""
-NOBODY = tl.constexpr(2**31 - 1)
+"""A launch sums the pairs of each query, of each chunk of the sorted pairs, or of each sorted owner."""
+NO_OWNER = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -33,14 +33,14 @@ def owners_kernel(
     indices = tl.load(ptrs[0] + pairs, inside, other=-1)
     rows = indices if SIDE == 1 else pairs // k % sides.rows[0]
     owners = own_batch(sides, pairs // k // sides.rows[0], SIDE) * sides.rows[SIDE] + rows
-    tl.store(ptrs[1] + pairs, tl.where(indices < 0, NOBODY, owners), inside)
+    tl.store(ptrs[1] + pairs, tl.where(indices < 0, NO_OWNER, owners), inside)
 
 
 @triton.jit
 def _owner_at(indices: tl.tensor, pairs: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """A pair with no neighbour stands with the first row, to which it adds nothing."""
     index = tl.minimum(tl.maximum(tl.load(indices + pairs, pairs < count, other=0), 0), rows - 1)
-    return tl.where(pairs < count, index.to(tl.int32), NOBODY)
+    return tl.where(pairs < count, index.to(tl.int32), NO_OWNER)
 
 
 @triton.jit
@@ -75,8 +75,8 @@ def _span_of(owners: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tuple:
     begin, end, reach = tl.zeros_like(rows), tl.zeros_like(rows), count
     while reach > 0:
         half = (reach + 1) >> 1
-        begin += tl.where(tl.load(owners + begin + half - 1, begin + half <= count, other=NOBODY) < rows, half, 0)
-        end += tl.where(tl.load(owners + end + half - 1, end + half <= count, other=NOBODY) <= rows, half, 0)
+        begin += tl.where(tl.load(owners + begin + half - 1, begin + half <= count, other=NO_OWNER) < rows, half, 0)
+        end += tl.where(tl.load(owners + end + half - 1, end + half <= count, other=NO_OWNER) <= rows, half, 0)
         reach -= half
     return begin, end
 
@@ -88,12 +88,12 @@ def pairs_kernel(
     k: tl.tensor,
     count: tl.tensor,
     p: tl.tensor,
-    WHOSE: tl.constexpr,
+    MODE: tl.constexpr,
     SIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     CHUNK: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -102,19 +102,17 @@ def pairs_kernel(
     Then come any sorted owners, the order of their pairs, and the chunks' sums.
     """
     sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
-    chunks, every = tl.cdiv(sides.width, FORM.columns), sides.batches[0] * sides.rows[0] * k
+    chunks, every = tl.cdiv(sides.width, SPEC.columns), sides.batches[0] * sides.rows[0] * k
     rows, chunk = (program // chunks * ROWS + tl.arange(0, ROWS))[:, None, None], program % chunks
-    inside, columns = rows < count, (chunk * FORM.columns + tl.arange(0, FORM.columns))[None, None, :]
-    totals, lanes = tl.zeros((ROWS, PAIRS, columns.shape[2]), FORM.real), tl.arange(0, PAIRS)[None, :, None]
-    if WHOSE == QUERIES:
+    inside, columns = rows < count, (chunk * SPEC.columns + tl.arange(0, SPEC.columns))[None, None, :]
+    totals, lanes = tl.zeros((ROWS, PAIRS, columns.shape[2]), SPEC.real), tl.arange(0, PAIRS)[None, :, None]
+    if MODE == QUERIES:
         begin, length = rows * k, tl.where(inside, k, 0)
-    elif WHOSE == CHUNKS:
+    elif MODE == CHUNKS:
         begin, inside = rows * CHUNK, inside & ((rows + 1) * CHUNK <= every)
-        owner, last = (
-            tl.load(ptrs[6] + begin, inside, other=NOBODY),
-            tl.load(ptrs[6] + begin + CHUNK - 1, inside, other=0),
-        )
-        length = tl.where((owner == last) & (owner != NOBODY), CHUNK, 0)
+        owner = tl.load(ptrs[6] + begin, inside, other=NO_OWNER)
+        last = tl.load(ptrs[6] + begin + CHUNK - 1, inside, other=0)
+        length = tl.where((owner == last) & (owner != NO_OWNER), CHUNK, 0)
     else:
         begin, end = _span_of(ptrs[6], every, rows)
         first = tl.cdiv(begin, CHUNK)
@@ -127,23 +125,19 @@ def pairs_kernel(
         length = end - begin - whole * CHUNK
 
     for step in loop(tl.cdiv(tl.max(length), PAIRS)):
-        pairs, wanted = begin + step * PAIRS + lanes, step * PAIRS + lanes < length
-        if WHOSE == SORTED:
+        pairs, valid = begin + step * PAIRS + lanes, step * PAIRS + lanes < length
+        if MODE == SORTED:
             pairs += tl.where(pairs >= first * CHUNK, whole * CHUNK, 0)
-        if WHOSE != QUERIES:
-            pairs = tl.load(ptrs[7] + pairs, wanted, other=0)
-        indices, weights = (
-            tl.load(ptrs[4] + pairs, wanted, other=-1),
-            convert(tl.load(ptrs[2] + pairs, wanted, other=0), FORM.real),
-        )
-        wanted &= (indices >= 0) & (indices < sides.rows[1]) & (weights != 0)
+        if MODE != QUERIES:
+            pairs = tl.load(ptrs[7] + pairs, valid, other=0)
+        indices = tl.load(ptrs[4] + pairs, valid, other=-1)
+        weights = convert(tl.load(ptrs[2] + pairs, valid, other=0), SPEC.real)
+        valid &= (indices >= 0) & (indices < sides.rows[1]) & (weights != 0)
         batch = pairs // k // sides.rows[0]
-        both = (
-            chosen(sides, batch, pairs // k - batch * sides.rows[0], wanted, 0),
-            chosen(sides, batch, indices, wanted, 1),
-        )
-        distances, d = tl.load(ptrs[3] + pairs, wanted, other=0), differences(ptrs, sides, both, chunk, FORM, ALIGNED)
-        slopes = terms.slope(d, distances, -weights if SIDE == 1 else weights, tl.full((), p, FORM.real), FORM.method)
-        totals += tl.where(wanted, slopes, 0.0)
+        queries = chosen(sides, batch, pairs // k - batch * sides.rows[0], valid, 0)
+        both = queries, chosen(sides, batch, indices, valid, 1)
+        distances, d = tl.load(ptrs[3] + pairs, valid, other=0), differences(ptrs, sides, both, chunk, SPEC, ALIGNED)
+        weights = -weights if SIDE == 1 else weights
+        totals += tl.where(valid, terms.derivative(d, distances, weights, tl.full((), p, SPEC.real), SPEC.method), 0.0)
     sums = convert(tl.sum(totals, 1, keep_dims=True), ptrs[5].dtype.element_ty)
     tl.store(ptrs[5] + rows * sides.width + columns, sums, inside & (columns < sides.width))

@@ -43,7 +43,7 @@ def ranking_kernel(
     SOURCE: tl.constexpr,
     PAIRS: tl.constexpr,
     SLOTS: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     WRITES: tl.constexpr,
     LENGTHS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -54,7 +54,7 @@ def ranking_kernel(
     `ptrs` are both operands, any groups and bounds, the results and any lengths. WRITES are the places of the results:
     the indices, and then any distances.
     """
-    KEY: tl.constexpr = best.key_type(FORM.real)
+    KEY: tl.constexpr = best.key_type(SPEC.real)
     sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
     first, query, batch = program % splits * span, program // splits % sides.rows[0], program // splits // sides.rows[0]
     exists = query < length_of(ptrs, LENGTHS[0], own_batch(sides, batch, 0), sides.rows[0])
@@ -75,15 +75,15 @@ def ranking_kernel(
                 size = group.to(tl.int32)
                 groups = tl.load(ptrs[2] + program * listed + places // size, (places < count) & ~every, other=-1)
                 rows = tl.where(every, rows, groups * size + places % size)
-            wanted = (places < count) & (rows >= 0) & (rows < end)
-            if SOURCE != BOUNDED or tl.max(wanted.to(tl.int32)) > 0:  # that search drops most of its spare groups
-                others = chosen(sides, batch, rows[:, None], wanted[:, None], 1)
-                distances = norms(ptrs, sides, (own, others), p, FORM, ALIGNED)
-                found = tl.where(wanted[None, :], best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
+            valid = (places < count) & (rows >= 0) & (rows < end)
+            if SOURCE != BOUNDED or tl.max(valid.to(tl.int32)) > 0:  # that search drops most of its spare groups
+                others = chosen(sides, batch, rows[:, None], valid[:, None], 1)
+                distances = norms(ptrs, sides, (own, others), p, SPEC, ALIGNED)
+                found = tl.where(valid[None, :], best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
                 keys, numbers = best.keep(keys, numbers, found, rows[None, :])
         if SOURCE >= IN_RANGE:
-            last = tl.max(keys).to(FORM.real, bitcast=True)
-            due = ~every & _in_doubt(ptrs, program, last, tl.full((), p, FORM.real), SOURCE, FORM.method)
+            last = tl.max(keys).to(SPEC.real, bitcast=True)
+            due = ~every & _in_doubt(ptrs, program, last, tl.full((), p, SPEC.real), SOURCE, SPEC.method)
             every |= due
         else:
             due &= False
@@ -92,6 +92,6 @@ def ranking_kernel(
     ranks = tl.sum(((keys.T < keys) | ((keys.T == keys) & (numbers.T < numbers))).to(tl.int32), 0, keep_dims=True)
     places, kept = program * k + ranks - (SLOTS - k), keys >= 0
     tl.store(ptrs[WRITES[0]] + places, tl.maximum(numbers, -1), kept)
-    distances = tl.where(numbers < 0, terms.INF, keys.to(FORM.real, bitcast=True))
+    distances = tl.where(numbers < 0, terms.INF, keys.to(SPEC.real, bitcast=True))
     for at in tl.static_range(1, len(WRITES)):
         tl.store(ptrs[WRITES[at]] + places, convert(distances, ptrs[WRITES[at]].dtype.element_ty), kept)

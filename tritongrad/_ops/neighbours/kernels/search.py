@@ -75,7 +75,7 @@ def pack_kernel(
     padded: tl.tensor,
     group: tl.tensor,
     GROUPS: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     LENGTHS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -85,9 +85,9 @@ def pack_kernel(
     batch, places = first // padded, tl.arange(0, GROUPS)[:, None]
     numbers = row_at(first % padded + places, group, GROUPS)
     own = chosen(sides, batch, numbers, numbers < length_of(ptrs, LENGTHS, batch, sides.rows[0]), 0)
-    for chunk in loop(tl.cdiv(sides.width, FORM.columns)):
-        columns = (chunk * FORM.columns + tl.arange(0, FORM.columns))[None, :]
-        y = tl.where(own.wanted, load_columns(ptrs, sides, own, chunk, 0, FORM, ALIGNED), float("nan"))
+    for chunk in loop(tl.cdiv(sides.width, SPEC.columns)):
+        columns = (chunk * SPEC.columns + tl.arange(0, SPEC.columns))[None, :]
+        y = tl.where(own.valid, load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED), float("nan"))
         tl.store(ptrs[1] + first * sides.width + columns * GROUPS + places, y, (columns < sides.width) & (places >= 0))
 
 
@@ -100,7 +100,7 @@ def differences_kernel(
     TILE: tl.constexpr,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+    SPEC: tl.constexpr,
     LENGTHS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -109,15 +109,15 @@ def differences_kernel(
 
     `ptrs` are the queries, the packed rows, the kept groups and any lengths.
     """
-    sides, blocks, real_p = Sides(*fields), Blocks(*sizes), tl.full((), p, FORM.real)
+    sides, blocks, real_p = Sides(*fields), Blocks(*sizes), tl.full((), p, SPEC.real)
     work = _work(ptrs, sides, blocks, TILE, LENGTHS)
     numbers = (work.top + tl.arange(0, TILE.queries))[:, None]
     queries = chosen(sides, work.batch, numbers, numbers < sides.rows[0], 0)
-    blank = zeros(TILE.queries, TILE.groups, FORM.real)
+    blank = zeros(TILE.queries, TILE.groups, SPEC.real)
     held = ()
     for column in tl.static_range(WIDTH):
-        held += (load_columns(ptrs, sides, queries, column, 0, FORM, ALIGNED) + blank,)
-    keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, best.key_type(FORM.real))
+        held += (load_columns(ptrs, sides, queries, column, 0, SPEC, ALIGNED) + blank,)
+    keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, best.key_type(SPEC.real))
     first = work.split * blocks.share
     tile = (
         ptrs[1] + (own_batch(sides, work.batch, 1) * blocks.padded + first * blocks.group * TILE.groups) * sides.width
@@ -130,14 +130,14 @@ def differences_kernel(
             if WIDTH > 0:
                 for column in tl.static_range(WIDTH):
                     size = tl.abs(held[column] - tl.load(tile + column * TILE.groups + places))
-                    peak, total = terms.accumulate(peak, total, size, real_p, FORM.method)
+                    peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
                 tile += WIDTH * TILE.groups
             else:
                 for step in loop(sides.width):
-                    size = tl.abs(load_columns(ptrs, sides, queries, step, 0, FORM, ALIGNED) - tl.load(tile + places))
-                    peak, total = terms.accumulate(peak, total, size, real_p, FORM.method)
+                    size = tl.abs(load_columns(ptrs, sides, queries, step, 0, SPEC, ALIGNED) - tl.load(tile + places))
+                    peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
                     tile += TILE.groups
-            least = tl.minimum(least, best.as_bits(peak if FORM.method == "max" else total))
+            least = tl.minimum(least, best.as_bits(peak if SPEC.method == "max" else total))
         keys, groups = best.keep(keys, groups, best.key_of(least), _groups_of(first + block, TILE))
     _write(ptrs[2], groups, blocks.kept, sides, blocks, work)
 
@@ -180,8 +180,8 @@ def products_kernel(
     x, y, chunks = own_batch(sides, work.batch, 0), own_batch(sides, work.batch, 1), tl.cdiv(sides.width, TILE.columns)
     factors = -2 * load_run(ptrs[1], x * padded_queries + work.top, TILE.queries)[:, None]
     own_squares = load_run(ptrs[2], x * padded_queries + work.top, TILE.queries)[:, None]
-    tame = tl.abs(own_squares) < halves.INF
-    own_squares = tl.where(tame, own_squares * trusted, 0.0)
+    in_range = tl.abs(own_squares) < halves.INF
+    own_squares = tl.where(in_range, own_squares * trusted, 0.0)
     if ONE_CHUNK:
         held = load_halves(ptrs[0], x * padded_queries + work.top, TILE.queries, TILE.columns)
     keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, tl.int32)
@@ -211,4 +211,4 @@ def products_kernel(
     upper = lower + 8 * (1 - trusted) * (own_squares + lower)
     groups, bound = _without_beaten(keys, groups, upper, blocks.kept - SPARE)
     _write(ptrs[6], groups, blocks.kept, sides, blocks, work)
-    _write(ptrs[7], tl.where(tame, bound, 0.0), 1, sides, blocks, work)
+    _write(ptrs[7], tl.where(in_range, bound, 0.0), 1, sides, blocks, work)
