@@ -152,6 +152,29 @@ def test_matrix_products_on_the_cpu_are_exact(dtype, squared, data, monkeypatch)
             assert_accurate(grad, wanted, slack=4)
 
 
+@pytest.mark.parametrize("data", HARD)
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("scale", [1e-15, 1, 1e30])
+def test_direct_differences_by_torchs_cdist_are_exact(scale, p, data, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 200)
+    monkeypatch.setattr(host_products, "LEAST_TERMS", inf)
+    monkeypatch.setattr(formulas, "difference", None)  # the slower way would fail
+    x, y = (HARD[data](torch.randn(shape)) * scale for shape in [(2, 1, 19, 4), (3, 13, 4)])
+    for ours, theirs in (
+        (lambda x, y: tritongrad.cdist(x, y, p), lambda x, y: exact(x, y, p)),
+        (
+            lambda x, y: tritongrad.pdist(y.flatten(0, 1), p) + 0 * x.sum(),
+            lambda x, y: torch.pdist(y.flatten(0, 1), p) + 0 * x.sum(),
+        ),
+    ):
+        incoming = torch.randn_like(ours(x, y))
+        result, *grads = eagerly(ours, x, y, incoming)
+        expected = eagerly(theirs, x.double(), y.double(), incoming)
+        assert_accurate(result, expected[0], scale=0)
+        for grad, wanted in zip(grads, expected[1:], strict=True):
+            assert_accurate(grad, wanted)
+
+
 def test_jacrev_of_cdist():
     jacobian = func.jacrev(tritongrad.cdist)(torch.tensor([[0.0], [5.0]]), torch.tensor([[1.0]]))
     assert jacobian.flatten().tolist() == [-1, 0, 0, 1]

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tritongrad._core import checks
 from tritongrad._ops.distances.reference import formulas, host_products
-from tritongrad._ops.distances.reference.problem import Problem, batch_shape
+from tritongrad._ops.distances.reference.problem import DIRECT, Problem, batch_shape
+from tritongrad._torch import aten
 
 BLOCK = 1 << 20
 """How many numbers a block holds, unless one row in each batch, or the other operand, has more."""
@@ -46,10 +48,28 @@ def _directly(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
     return formulas.norm(formulas.difference(a, b, problem), problem).squeeze(-1)
 
 
+def _suits_cdist(problem: Problem, *tensors: Tensor) -> bool:
+    """Whether torch's cdist may take direct differences in float64. On the CPU that is quicker at p = 1 and 2."""
+    suits = problem.p in (1, 2) and not problem.squared and formulas.fits_float64(problem)
+    return suits and tensors[0].is_cpu and checks.readable(*tensors) and aten.has_cdist_gradient()
+
+
+def _by_cdist(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
+    return torch.cdist(a.double(), b.double(), problem.p, DIRECT).to(problem.real)
+
+
+def _gradients_by_cdist(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+    grad, x, y, p = grad.double(), a.double(), b.double(), problem.p
+    norms = grad if p == 1 else torch.cdist(x, y, p, DIRECT)  # at p = 1 the gradient does not depend on them
+    return [aten.cdist_gradient(grad, x, y, p, norms).float(), aten.cdist_gradient(grad.mT, y, x, p, norms.mT).float()]
+
+
 def distances(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
     """The unrounded result of cdist or pdist. It is not differentiable."""
     if host_products.suits(problem, a, b):
         return pairs(host_products.distances, problem, a, b, b.shape[-2])
+    if _suits_cdist(problem, a, b):
+        return pairs(_by_cdist, problem, a, b, b.shape[-2])
     return pairs(_directly, problem, a.to(problem.real), b.to(problem.real), b.shape[-2] * b.shape[-1])
 
 
@@ -78,11 +98,17 @@ def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) -> list[Tens
     """The gradients of `a` and `b`. While grad mode is on they are differentiable, and their graph holds the blocks."""
     if not problem.pairs:
         return formulas.gradients(problem, grad, a, b)
-    by_products = not torch.is_grad_enabled() and host_products.suits(problem, a, b, grad)
-    of_block = host_products.gradients if by_products else formulas.gradients
-    x, y = a.to(problem.real), b.to(problem.real)
+    x, y, first_order = a.to(problem.real), b.to(problem.real), not torch.is_grad_enabled()
+    of_block: Callable[..., list[Tensor]]
+    if first_order and host_products.suits(problem, a, b, grad):
+        of_block, each = host_products.gradients, b.shape[-2]
+    # With a row that is not finite, torch's gradient is NaN even if that row's distances are not used.
+    elif first_order and _suits_cdist(problem, a, b, grad) and math.isfinite(x.sum() + y.sum()):
+        of_block, each = _gradients_by_cdist, b.shape[-2]
+    else:
+        of_block, each = formulas.gradients, b.shape[-2] * b.shape[-1]
     parts, total = [], torch.zeros_like(y)
-    for rows in row_blocks(a, b, b.shape[-2] * (1 if by_products else b.shape[-1])):
+    for rows in row_blocks(a, b, each):
         weights = _rows_of_matrix(grad, a.shape[0], rows) if problem.triangle else grad.narrow(-2, *rows)
         own, other = of_block(problem, weights, x.narrow(-2, *rows), y)
         parts.append(own)
