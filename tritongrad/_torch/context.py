@@ -33,6 +33,15 @@ def only_grad_and_vmap() -> bool:
     return bool(names) and names <= {"Grad", "Vmap"} and forward_ad._current_level < 0
 
 
+def functions_are_followed() -> bool:
+    """Whether a Function's `backward`, `jvp` and `vmap` serve every active transform.
+
+    torch runs `jvp` with forward mode off, so a second level of it would silently get zeros.
+    """
+    names = [each.key().name for each in _C._functorch.get_interpreter_stack() or ()]
+    return "Functionalize" not in names and names.count("Jvp") < 2
+
+
 def outside_transforms(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function`, whose arguments torch.func has not wrapped, as if no transform were active."""
     with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():

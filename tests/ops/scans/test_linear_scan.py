@@ -7,11 +7,26 @@ import numpy as np
 import pytest
 import torch
 from records import doubles, loop
-from support import BACK, CUT, FLOATS, LAYOUTS, SERIAL, TUNED, assert_accurate, assert_same_bits, reached, thinned
+from support import (
+    BACK,
+    CUT,
+    FLOATS,
+    LAYOUTS,
+    SERIAL,
+    TUNED,
+    assert_accurate,
+    assert_same_bits,
+    forget_plans,
+    reached,
+    thinned,
+)
 from torch.profiler import profile
 
 import tritongrad
 from tritongrad import linear_scan
+from tritongrad._core import compiler
+from tritongrad._ops.scans.api import linear
+from tritongrad._ops.scans.reference import recurrence
 
 TILES = {"general": {}, "serial": SERIAL, "chunks": CUT, "look_back": BACK}
 PATHS = [*TILES, "torch"]
@@ -185,16 +200,20 @@ _RANGES = {
 """Gates and terms for which a tree of products leaves the range, or cancels, where the loop does not."""
 
 
-def assert_as_the_loop(a, b, dim, device, **options):
+def assert_as_the_loop(a, b, dim, device, ours=linear_scan, **options):
     """The incoming gradient is the terms turned round, so that backward meets what forward does."""
     found = []
-    for scan, where in ((linear_scan, device), (loop, "cpu")):
+    for scan, where in ((ours, device), (loop, "cpu")):
         operands = [x.to(where, copy=True).requires_grad_() for x in (a, b)]
         h = scan(*operands, dim, **{name: x.to(where) if torch.is_tensor(x) else x for name, x in options.items()})
         found.append([x.cpu() for x in (h, *torch.autograd.grad(h, operands, b.flip(dim).to(where)))])
-    for actual, expected in zip(*found, strict=True):
+    assert_same_where_known(*found)
+
+
+def assert_same_where_known(ours, loops):
+    for actual, expected in zip(ours, loops, strict=True):
         known = ~expected.isnan()
-        torch.testing.assert_close(actual[known], expected[known], rtol=2e-4, atol=1e-37)
+        torch.testing.assert_close(actual.cpu()[known], expected[known], rtol=2e-4, atol=1e-37)
 
 
 @pytest.mark.parametrize(
@@ -204,6 +223,69 @@ def assert_as_the_loop(a, b, dim, device, **options):
 )
 def test_the_range_is_the_loops(path, case, rig):
     assert_as_the_loop(*_RANGES[case](), 0, rig.device)
+
+
+def test_the_range_is_the_loops_when_compiled_for_the_cpu(monkeypatch, launches):
+    monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
+    forget_plans()
+    torch._dynamo.reset()
+    compiled = torch.compile(linear_scan, fullgraph=True, backend="aot_eager")
+    for case in _RANGES.values():
+        assert_as_the_loop(*case(), 0, "cpu", compiled, initial=torch.zeros(()))
+    assert not launches
+
+
+@pytest.fixture(params=["host", "kernel"])
+def checked_by(request, rig, tune, monkeypatch):
+    """The device for each of the two that can check the values under torch.func. On a GPU the host cannot."""
+    if request.param == "kernel":
+        tune(max_tile=64)
+        for module in linear, recurrence:
+            monkeypatch.setattr(module, "can_read", lambda *tensors: False)
+    yield rig.device if request.param == "kernel" else "cpu"
+    assert bool(rig.work) == (request.param == "kernel")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_range_is_the_loops_under_torch_func(checked_by):
+    def derivatives(op, a, b):
+        h, pull = torch.func.vjp(torch.func.vmap(lambda a, b: op(a, b, 0)), a, b)
+        return h, *pull(b.flip(1)), torch.func.jvp(lambda b: op(a, b, 1), (b,), (b,))[1]
+
+    a, b = map(torch.stack, zip(*[case() for case in _RANGES.values()], strict=True))
+    assert_same_where_known(derivatives(linear_scan, a.to(checked_by), b.to(checked_by)), derivatives(loop, a, b))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_second_derivatives_under_torch_func(checked_by):
+    a, b, initial = (torch.randn(shape, dtype=torch.float64, device=checked_by) for shape in [(2,), (3, 2), (2,)])
+    resets = torch.tensor([[0, 0], [0, 1], [0, 0]], dtype=torch.bool, device=checked_by)
+
+    def second(op, outer, inner):
+        def total(a, b, initial):
+            return op(a, b, 0, initial=initial, resets=resets, reverse=True).square().sum()
+
+        return outer(inner(total, (0, 1, 2)))(a, b, initial)
+
+    expected = second(loop, torch.func.jacrev, torch.func.jacrev)
+    for outer, inner in itertools.product([torch.func.jacfwd, torch.func.jacrev], repeat=2):
+        torch.testing.assert_close(second(linear_scan, outer, inner), expected)
+
+
+@pytest.mark.parametrize("gates", [(48,), ()], ids=str)
+def test_an_infinite_incoming_gradient_in_torch_ops(gates):
+    a, b = torch.full(gates, 0.5, requires_grad=True), torch.randn(48).abs_().requires_grad_()
+    with tritongrad.routing("never"):
+        found = [
+            torch.autograd.grad(op(a, b, 0, initial=1.0), (a, b), _line(48, 1, _40=inf)) for op in (linear_scan, loop)
+        ]
+    torch.testing.assert_close(*found)
+
+
+def test_a_sum_of_terms_may_overflow_where_the_loop_does_not():
+    b = torch.tensor([0, -1, 1, 1], dtype=torch.float64) * 1.5e308
+    with tritongrad.routing("never"):
+        assert torch.equal(linear_scan(1, b, 0), loop(1, b, 0))
 
 
 @pytest.mark.parametrize("path, dim", [("serial", 0), ("chunks", 0), ("look_back", 1)], indirect=["path"])

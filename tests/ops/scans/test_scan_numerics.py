@@ -285,7 +285,7 @@ class _WithoutFloat64(TorchDispatchMode):
         return results
 
 
-@pytest.fixture(params=["eager", "vjp", "no float64"])
+@pytest.fixture(params=["eager", "compiled", "vjp", "no float64"])
 def by_torch(request, monkeypatch):
     """`by_torch(scan, x, incoming)` gives the values and the gradient, on a CPU that has no kernels."""
     monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
@@ -295,7 +295,10 @@ def by_torch(request, monkeypatch):
     def run(scan, x, incoming):
         incoming = incoming.to(x)
         with _WithoutFloat64() if request.param == "no float64" else contextlib.nullcontext():
-            if request.param != "eager":
+            if request.param == "compiled":
+                torch._dynamo.reset()
+                scan = torch.compile(scan, fullgraph=True, backend="aot_eager")
+            elif request.param != "eager":
                 result, pull = torch.func.vjp(scan, x)
                 return result, pull(incoming)[0]
             result = scan(x.requires_grad_())
@@ -324,13 +327,39 @@ def test_the_range_of_cumprod_in_torch_ops(line, resets, by_torch):
         assert_accurate(each, expected, scale=0, slack=8)
 
 
-@pytest.mark.parametrize("by_torch", ["eager"], indirect=True)
+@pytest.mark.parametrize("by_torch", ["eager", "compiled", "vjp"], indirect=True)
 @pytest.mark.parametrize(
     "factor, dtype", [(2.0**-100, f32), (2.0**100, f32), (2.0**-600, f64), (2.0**600, f64)], ids=str
 )
 def test_the_gradient_of_a_product_that_is_out_of_range(factor, dtype, by_torch):
     x = torch.full((2,), factor, dtype=dtype)
     assert by_torch(lambda x: tritongrad.cumprod(x, 0), x, torch.tensor([0, 1]))[1].tolist() == [factor] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("factor", [2.0**-600, 2.0**600, 2.0**-600 * 1j], ids=str)
+def test_torch_func_keeps_the_derivatives_of_a_product_that_is_out_of_range(factor, device):
+    x = torch.full((2,), factor, dtype=torch.result_type(torch.ones(1, dtype=f64), factor), device=device)
+    first = torch.tensor([1, 0]).to(x)
+
+    def gradient(x):
+        return torch.func.vjp(lambda x: tritongrad.cumprod(x, 0), x)[1](first.flip(0))[0]
+
+    found, second = torch.func.jvp(gradient, (x,), (first,))
+    assert found.tolist() == [factor.conjugate()] * 2 and second.tolist() == [0, 1]
+    assert torch.func.jvp(lambda x: tritongrad.cumprod(x, 0), (x,), (first,))[1].tolist() == [1, factor]
+
+
+@pytest.mark.parametrize("by_torch", ["compiled"], indirect=True)
+@pytest.mark.parametrize("dtype, reverse, exclusive", [(f32, True, False), (bf16, False, True)], ids=str)
+def test_an_ordinary_cumprod_that_is_compiled_for_the_cpu(dtype, reverse, exclusive, by_torch):
+    x, incoming = torch.tensor([[2, 0.5, 3, 4], [2, 0, 3, 4]], dtype=dtype), torch.tensor([[1, 2, 0, 1]] * 2)
+
+    def scan(x):
+        return tritongrad.cumprod(x, 1, reverse=reverse, exclusive=exclusive)
+
+    found, result = by_torch(scan, x, incoming), scan(x)
+    torch.testing.assert_close(found, (result, *torch.autograd.grad(result, x, incoming.to(x))))
 
 
 def test_logcumsumexp_in_torch_ops(by_torch):

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongrad._core import checks
+from tritongrad._core import checks, compiler
 from tritongrad._core.arguments import is_dim
-from tritongrad._core.compiler import kernel_obstacle
 from tritongrad._core.layout import broadcasts
 from tritongrad._core.router import has_tangent
 from tritongrad._ops.scans.reference.trees import Axis
 from tritongrad._torch import context
 
 
-def choose_scan(x: Tensor, resets: Tensor | None, dim: Any, covered: bool) -> checks.Decision:
-    """`covered` says whether the op has a kernel for x's dtype."""
-    if obstacle := kernel_obstacle(x):
+def choose_scan(
+    x: Tensor, resets: Tensor | None, dim: Any, covered: bool, reads_values: bool = False
+) -> checks.Decision:
+    """`covered` says whether the op has a kernel for x's dtype, and `reads_values` whether its reference reads any."""
+    if not (reads_values and is_compiled_for_cpu(x)) and (obstacle := compiler.kernel_obstacle(x)):
         return "torch", obstacle
     if not covered:
         return "torch", f"no kernel for {x.dtype}"
@@ -26,6 +27,11 @@ def choose_scan(x: Tensor, resets: Tensor | None, dim: Any, covered: bool) -> ch
     if fault_in_resets("", resets, x.shape, x.device):
         return "torch", "resets is not a mask of the input"
     return checks.at_any_size(x)
+
+
+def is_compiled_for_cpu(x: Tensor) -> bool:
+    """A reference that reads values cannot be traced. So a graph calls it through the op that would hold the kernels."""
+    return torch.compiler.is_dynamo_compiling() and x.is_cpu and x.numel() > 0
 
 
 def fault_in_resets(op: str, resets: Any, shape: Sequence[int], device: torch.device) -> Exception | None:
@@ -72,8 +78,18 @@ def is_eager(x: Tensor) -> bool:
     return plain and x.numel() > 0 and (not context.in_dispatch_mode() or bool(context.saved_tensor_hooks()))
 
 
+def can_read(*tensors: Tensor) -> bool:
+    """Whether the host may branch on their values. On a GPU it would have to wait."""
+    return all(x.is_cpu and is_eager(x) for x in tensors)
+
+
+def allows_function(*tensors: Tensor) -> bool:
+    """Whether a reference may take its derivatives from a Function of ours, and not from autograd's own formulas."""
+    return all(is_eager(x) for x in tensors) and context.functions_are_followed()
+
+
 def anywhere(mask: Tensor) -> bool:
-    """Whether any of an eager CPU tensor is set. Under vmap, that is in any sample."""
+    """Whether any element is set, of a mask that we `can_read`. Under vmap, that is in any sample."""
     return bool(torch.func.debug_unwrap(mask).any())
 
 
@@ -82,14 +98,13 @@ def result_of(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).clone(memory_format=torch.contiguous_format)
 
 
-def check_devices(grad: Tensor, *saved: Tensor) -> None:
-    if any(x.device != grad.device for x in saved):  # a compiled graph does not notice
+def kernel_dtypes(first: Tensor, *others: Tensor) -> tuple[torch.dtype, ...]:
+    """The dtypes of a plan's inputs. It raises if no kernel can read them, which a compiled graph does not check."""
+    if any(x.device != first.device for x in others):
         raise RuntimeError("a tensor that was saved for backward came back on another device")
-
-
-def dtypes_of(grad: Tensor, *saved: Tensor) -> list[torch.dtype]:
-    check_devices(grad, *saved)
-    return [x.dtype for x in (grad, *saved)]
+    if first.is_complex() or not compiler.has_kernels(first.device):
+        raise compiler.KernelFailure(f"no kernel for {first.dtype} on {first.device}")
+    return tuple([x.dtype for x in (first, *others)])
 
 
 def widest(dtypes: Sequence[torch.dtype]) -> torch.dtype:

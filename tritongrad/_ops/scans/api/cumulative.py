@@ -20,9 +20,9 @@ from tritongrad._core.specialization import Specialization
 from tritongrad._ops.scans.arguments import (
     checked_axis,
     choose_scan,
-    dtypes_of,
     is_eager,
     is_transformed,
+    kernel_dtypes,
     result_of,
     widest,
     wrap_dim,
@@ -54,6 +54,8 @@ class Cumulative(Function):
     """How many of the incoming gradient and the kept tensors backward's kernel takes. None is all."""
     autocasts: ClassVar[bool] = True
     """Whether CUDA autocast makes the result fp32."""
+    reads_values: ClassVar[bool] = False
+    """Whether the reference checks its range on the host."""
 
     class Settings(NamedTuple):
         dim: int
@@ -104,7 +106,7 @@ class Cumulative(Function):
 
     @classmethod
     def choose(cls, sized: bool, x: Tensor, resets: Any, dim: Any, dtype: Any, *unused: bool) -> checks.Decision:
-        return choose_scan(x, resets, dim, x.dtype in FLOATS and (dtype is None or dtype in FLOATS))
+        return choose_scan(x, resets, dim, x.dtype in FLOATS and (dtype is None or dtype in FLOATS), cls.reads_values)
 
     @classmethod
     def settings_for(
@@ -121,11 +123,11 @@ class Cumulative(Function):
 
     @classmethod
     def plan_forward(cls, settings: Settings, *operands: Tensor) -> Plan:
-        return _forward_scan(cls, settings, *[x.dtype for x in operands]).plan(*operands)
+        return _forward_scan(cls, settings, *kernel_dtypes(*operands)).plan(*operands)
 
     @classmethod
     def plan_backward(cls, settings: Settings, *read: Tensor) -> Plan:
-        return _backward_scan(cls, settings, *dtypes_of(*read)).plan(*read)
+        return _backward_scan(cls, settings, *kernel_dtypes(*read)).plan(*read)
 
     @classmethod
     def backward_in_torch(cls, settings: Settings, *read: Tensor) -> list[Tensor]:
@@ -251,6 +253,7 @@ class CumProd(Cumulative):
     """The running product along a dim. It saves the input and the unrounded result, and never divides by either."""
 
     op_name, torch_op, identity = "cumprod", torch.cumprod, 1
+    by_tree, reads_values = staticmethod(formulas.differentiable_products), True
 
     @staticmethod
     def apply(
@@ -273,13 +276,6 @@ class CumProd(Cumulative):
         return eager and (modes.current.mode != "never" or bool(context.saved_tensor_hooks()))
 
     @staticmethod
-    def by_tree(x: Tensor, axis: Axis) -> Tensor:
-        if not (x.is_floating_point() and is_eager(x)) or is_transformed(x):
-            return formulas.products(x, axis)
-        result = formulas.quick_products(x, axis) if x.is_cpu else None
-        return formulas.Products.apply(x, axis.resets, axis.dim, axis.reverse) if result is None else result
-
-    @staticmethod
     def operators() -> tuple[Any, Any]:
         from tritongrad._ops.scans.kernels.operators import product, product_gradient
 
@@ -296,7 +292,8 @@ class CumProd(Cumulative):
     @classmethod
     def forward_in_torch(cls, settings: Cumulative.Settings, x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
         axis = settings.axis(*resets)
-        result = formulas.products(axis.earlier(x, 1) if settings.exclusive else x, axis)
+        x = x.to(precise(settings.dtype))
+        result = cls.by_tree(axis.earlier(x, 1) if settings.exclusive else x, axis)
         result = result_of(result, precise(settings.dtype))
         return result.to(settings.dtype), result
 
@@ -305,6 +302,13 @@ class CumProd(Cumulative):
         axis = settings.axis(*resets)
         grad, x = _as_inclusive(settings, axis, grad, x)
         return formulas.product_gradient(grad, x, axis)
+
+    @classmethod
+    def backward_in_torch(cls, settings: Cumulative.Settings, *read: Tensor) -> list[Tensor]:
+        axis = settings.axis(*read[3:])
+        grad, x = _as_inclusive(settings, axis, read[0], read[1].to(precise(settings.dtype)))
+        quick = formulas.quick_product_gradient(grad, x, axis)
+        return [formulas.product_gradient(grad, x, axis) if quick is None else quick]
 
 
 @kept_in_graphs

@@ -16,7 +16,7 @@ from tritongrad._core.layout import PLANS
 from tritongrad._core.plan import DTYPES, Plan
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
-from tritongrad._ops.scans.arguments import checked_axis, choose_scan, dtypes_of, positions, result_of, wrap_dim
+from tritongrad._ops.scans.arguments import checked_axis, choose_scan, kernel_dtypes, positions, result_of, wrap_dim
 from tritongrad._ops.scans.reference import trees
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Extremum(Function):
 
     @classmethod
     def plan_backward(cls, settings: Settings, grad: Tensor, records: Tensor) -> Plan:
-        return _backward_scan(settings, *dtypes_of(grad, records)).plan(grad, records)
+        return _backward_scan(settings, *kernel_dtypes(grad, records)).plan(grad, records)
 
     @classmethod
     def backward_in_torch(cls, settings: Settings, grad: Tensor, records: Tensor) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """linear_scan. Its plans import the kernels, and so Triton, on first use."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from numbers import Real
@@ -8,18 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from tritongrad._core import checks
+from tritongrad._core import checks, modes
 from tritongrad._core.checks import FLOATS
 from tritongrad._core.compiled import kept_in_graphs
-from tritongrad._core.compiler import kernel_obstacle
+from tritongrad._core.compiler import KernelFailure, kernel_obstacle
 from tritongrad._core.function import Function
 from tritongrad._core.layout import PLANS, Ints, broadcast
 from tritongrad._core.plan import Plan, Runnable
 from tritongrad._core.router import route
-from tritongrad._core.specialization import Specialization
-from tritongrad._ops.scans.arguments import check_devices
+from tritongrad._core.specialization import Specialization, run_planned
+from tritongrad._ops.scans.arguments import can_read, is_compiled_for_cpu, is_eager, kernel_dtypes
 from tritongrad._ops.scans.reference import recurrence
 from tritongrad._ops.scans.reference.recurrence import Recurrence, fault_in, result_dtype, state_dtype, with_dim
+from tritongrad._torch import context
 
 if TYPE_CHECKING:
     from tritongrad._ops.scans.plan.planner import Scan
@@ -54,7 +56,10 @@ class LinearScan(Function):
         if fault := fault_in(a, b, initial, resets, dim):
             raise fault
         settings = cls.settings_for(a, b, initial, resets, dim, reverse, last)
-        results = cls.forward_in_torch(settings, *_in_order(settings, a, b, initial, resets))
+        transformed = is_eager(b) and context.transform() and modes.current.mode != "never"
+        scan = _states_by_kernel if transformed else recurrence.states
+        operands = _in_order(settings, a, b, initial, resets)
+        results = recurrence.results(functools.partial(recurrence.differentiable_states, scan), settings, *operands)
         return results if last else results[0]
 
     @classmethod
@@ -62,8 +67,9 @@ class LinearScan(Function):
         cls, sized: bool, a: Tensor, b: Tensor, initial: Any, resets: Any, dim: Any, *_: bool
     ) -> checks.Decision:
         numbers = [x for x in (a, b, initial) if x is not None]
-        if obstacle := kernel_obstacle(b) or kernel_obstacle(a):
-            return "torch", obstacle
+        for x in b, a:
+            if not is_compiled_for_cpu(x) and (obstacle := kernel_obstacle(x)):
+                return "torch", obstacle
         for x in numbers:
             if x.dtype not in FLOATS:
                 return "torch", f"no kernel for {x.dtype}"
@@ -81,18 +87,18 @@ class LinearScan(Function):
         return Recurrence(dim, reverse, dtype, b.dtype, *optional, last, checks.wanted(*given))
 
     @classmethod
-    def forward_in_torch(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        return recurrence.results(settings, b, a, *others)
+    def forward_in_torch(cls, settings: Recurrence, *operands: Tensor) -> tuple[Tensor, ...]:
+        return recurrence.results(recurrence.states, settings, *operands)
 
     @classmethod
     def plan_forward(cls, settings: Recurrence, *operands: Tensor) -> Runnable:
-        return _forward_scan(settings, *[x.dtype for x in operands]).plan_broadcast(_shape(*operands[:2]), *operands)
+        return _forward_scan(settings, *kernel_dtypes(*operands)).plan_broadcast(_shape(*operands[:2]), *operands)
 
     @classmethod
     def plan_backward(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> Runnable:
+        kernel_dtypes(grad, a, *saved)
         from tritongrad._ops.scans.kernels.gates import plan_gate_sums
 
-        check_devices(grad, a, *saved)
         summed = settings.wanted[1] and a.shape != grad.shape
         read = saved if settings.wanted[1] and not summed else saved[len(saved) - settings.packed :]
         dtypes = tuple([x.dtype for x in (grad, a, *read)])
@@ -105,7 +111,7 @@ class LinearScan(Function):
 
     @classmethod
     def backward_in_torch(cls, settings: Recurrence, *read: Tensor) -> list[Tensor]:
-        return recurrence.gradients(cls.reference, settings, *read)
+        return recurrence.gradients(recurrence.states, settings, *read)
 
     @classmethod
     def empty_results(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
@@ -142,9 +148,8 @@ class LinearScan(Function):
         if grad is None:
             return (None,) * (len(settings.wanted) + 1)
         # Autograd sums the gradient of a broadcast `b` or initial state.
-        terms, *others = spec.backward(grad, *saved) or recurrence.gradients(_as_routed, settings, grad, *saved)
-        rest = iter(others)
-        return terms if settings.wanted[0] else None, *[next(rest) if x else None for x in settings.wanted[1:]], None
+        results = spec.backward(grad, *saved) or recurrence.gradients(_states_by_router, settings, grad, *saved)
+        return *settings.for_each_operand(*results), None
 
 
 class _Gradients(NamedTuple):
@@ -221,8 +226,16 @@ def _backward_scan(settings: Recurrence, outputs: tuple[torch.dtype, ...], dtype
     return planner.Scan(operator, settings.dim, not settings.reverse, dtypes, outputs)
 
 
-def _as_routed(*args: Any) -> Tensor:
-    return route(LinearScan, args, True)
+def _states_by_router(settings: Recurrence, b: Tensor, a: Tensor, resets: Tensor | None = None) -> Tensor:
+    return route(LinearScan, (a, b, None, resets, settings.dim, settings.reverse, False), True)
+
+
+def _states_by_kernel(settings: Recurrence, *operands: Tensor) -> Tensor:
+    """For the tensors that torch.func has unwrapped. Where the host cannot check the values, the kernel does."""
+    if not (can_read(*operands) or context.in_dispatch_mode()) and all(map(checks.is_plain, operands)):
+        with contextlib.suppress(KernelFailure):
+            return run_planned(LinearScan.plan_forward, settings, *operands)[0]
+    return recurrence.states(settings, *operands)
 
 
 @overload

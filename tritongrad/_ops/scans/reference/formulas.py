@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from tritongrad._core.checks import precise
+from tritongrad._ops.scans.arguments import allows_function, can_read, is_transformed
 from tritongrad._ops.scans.reference import trees
 from tritongrad._ops.scans.reference.exponents import largest_exponent, rise, scaled, split
 from tritongrad._ops.scans.reference.trees import Axis, Monoid, Words, widened
@@ -60,10 +61,12 @@ def _torch_products(x: Tensor, axis: Axis) -> Tensor:
 
 
 def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
-    """cumprod of a CPU tensor with no exponents, which is many times quicker, or None if its gradient needs them.
+    """cumprod with no exponents, which is many times quicker, or None if its derivatives may need them.
 
     torch's gradient sums the results and divides by the factors, so the results have to keep their digits.
     """
+    if is_transformed(x) or not can_read(x):
+        return None
     if axis.resets is None:
         result = _torch_products(x, axis)
         least, most = result.detach().abs().aminmax()
@@ -89,17 +92,31 @@ def _add_scaled(earlier: Words, later: Words) -> Words:
     return times(gain, later_gain), both, top
 
 
+def _scaled_prefixes(x: Tensor, axis: Axis) -> Words:
+    """The mantissa and the exponent of each factor, and then those of each product."""
+    factors, steps = split(widened(x), axis.dim)
+    absorbing = Monoid(lambda earlier, later: (times(earlier[0], later[0]), earlier[1] + later[1]), (1, 0))
+    return factors, steps, *axis.scan(absorbing, factors, steps)
+
+
 def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
     """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
-    (factors, steps), back = split(widened(x), axis.dim), axis.backwards()
-    absorbing = Monoid(lambda earlier, later: (times(earlier[0], later[0]), earlier[1] + later[1]), (1, 0))
-    prefix, levels = axis.scan(absorbing, factors, steps)
+    (factors, steps, prefix, levels), back = _scaled_prefixes(x, axis), axis.backwards()
     _, total, level = back.scan(Monoid(_add_scaled, (1, 0, 0)), back.earlier(factors, 0), widened(grad), levels)
     return scaled(times(axis.earlier(prefix, 1), total), level - steps)
 
 
-class Products(torch.autograd.Function):
-    """`products` with `product_gradient`, which is right even for a result that is out of range."""
+def quick_product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor | None:
+    """torch's own gradient, where `quick_products` finds it safe."""
+    if axis.resets is not None or (result := quick_products(x, axis)) is None:
+        return None
+    turned = [axis.dim] * axis.reverse
+    grad, x, result = (each.to(result.dtype).flip(turned) for each in (grad, x, result))
+    return torch.ops.aten.cumprod_backward(grad, x, axis.dim, result).flip(turned)
+
+
+class _Products(torch.autograd.Function):
+    """`products`, with derivatives that are right even for a result that is out of range."""
 
     generate_vmap_rule = True
 
@@ -109,13 +126,32 @@ class Products(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.direction = inputs[2:]
+        x, resets, ctx.dim, ctx.reverse = inputs
+        ctx.save_for_backward(x, resets)
+        ctx.save_for_forward(x, resets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x, resets), (dim, reverse) = ctx.saved_tensors, ctx.direction
-        return product_gradient(grad, x, Axis(dim, reverse, resets)), None, None, None
+        x, resets = ctx.saved_tensors
+        return product_gradient(grad, x.conj(), Axis(ctx.dim, ctx.reverse, resets)), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *unused: Any) -> Tensor:
+        """t[i] = x[i] * t[i - 1] + tangent[i] * result[i - 1]."""
+        x, resets = ctx.saved_tensors
+        axis = Axis(ctx.dim, ctx.reverse, resets)
+        factors, steps, prefix, levels = _scaled_prefixes(x, axis)
+        terms = times(widened(tangent), axis.earlier(prefix, 1))
+        _, total, level = axis.scan(Monoid(_add_scaled, (1, 0, 0)), factors, terms, -steps)
+        return scaled(total, level + levels)
+
+
+def differentiable_products(x: Tensor, axis: Axis) -> Tensor:
+    """cumprod, by the quickest form that keeps the range of its derivatives."""
+    if not ((x.is_floating_point() or x.is_complex()) and allows_function(x)):
+        return products(x, axis)
+    result = quick_products(x, axis)
+    return _Products.apply(x, axis.resets, axis.dim, axis.reverse) if result is None else result
 
 
 def _peaks(x: Tensor, axis: Axis) -> Words:

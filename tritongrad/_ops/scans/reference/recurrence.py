@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tritongrad._core.arguments import is_dim, is_int
 from tritongrad._core.layout import broadcast, broadcasts
-from tritongrad._ops.scans.arguments import anywhere, fault_in_resets, is_eager, positions, result_of
-from tritongrad._ops.scans.reference import exponents, trees
+from tritongrad._ops.scans.arguments import allows_function, anywhere, can_read, fault_in_resets, positions, result_of
+from tritongrad._ops.scans.reference import exponents, formulas, trees
 from tritongrad._ops.scans.reference.trees import Axis
 
 
@@ -29,12 +29,14 @@ class Recurrence(NamedTuple):
     wanted: tuple[bool, ...]
     """For `b`, `a` and then those two, if they are there. The kernels and the node take them in that order."""
 
-    def optional(self, tensors: Sequence[Tensor], initial: bool = True) -> tuple[Tensor | None, Tensor | None]:
-        """The initial state and the resets, with which `tensors` end."""
-        return tensors[-1 - self.packed] if self.initial and initial else None, tensors[-1] if self.packed else None
+    def axis(self, shape: Sequence[int], tensors: Sequence[Tensor]) -> Axis:
+        """Any resets are the last of `tensors`."""
+        return Axis(self.dim, self.reverse, tensors[-1].expand(shape) if self.packed else None)
 
-    def axis(self, shape: Sequence[int], resets: Tensor | None) -> Axis:
-        return Axis(self.dim, self.reverse, None if resets is None else resets.expand(shape))
+    def for_each_operand(self, terms: Tensor, *others: Tensor) -> list[Tensor | None]:
+        """What `gradients` gives, with None for each operand that wants none."""
+        rest = iter(others)
+        return [terms if self.wanted[0] else None, *[next(rest) if each else None for each in self.wanted[1:]]]
 
     @property
     def wants_initial(self) -> bool:
@@ -97,46 +99,91 @@ def along(x: Tensor, shape: Sequence[int], dim: int) -> Tensor:
     return x[(None,) * (len(shape) - x.ndim)].expand([size if at == dim else -1 for at, size in enumerate(shape)])
 
 
-def _by_loop(a: Tensor, b: Tensor, initial: Tensor | None, axis: Axis) -> Tensor:
-    h = b.new_zeros(()) if initial is None else initial.to(b.dtype)
+def _by_loop(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
     resets = [None] * b.shape[axis.dim] if axis.resets is None else axis.resets.split(1, axis.dim)
-    steps, results = list(zip(a.split(1, axis.dim), b.split(1, axis.dim), resets, strict=True)), []
+    steps = list(zip(a.split(1, axis.dim), b.split(1, axis.dim), resets, strict=True))
+    h, results = initial, []
     for gate, term, reset in steps[:: -1 if axis.reverse else 1]:
         h = gate * (h if reset is None else torch.where(reset, 0, h)) + term
         results.append(h)
     return torch.cat(results[:: -1 if axis.reverse else 1], axis.dim)
 
 
-def _by_tree(a: Tensor, b: Tensor, initial: Tensor | None, axis: Axis) -> Tensor:
+def _by_tree(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
     later = positions(b, axis.dim) != (b.shape[axis.dim] - 1 if axis.reverse else 0)
-    before = axis.earlier(torch.zeros_like(b), 0, initial if initial is None else initial.to(b.dtype))
+    before = axis.earlier(torch.zeros_like(b), 0, initial)
     gains = [x.expand(b.shape) for x in exponents.split(a, axis.dim)]
     return axis.scan(trees.AFFINE, *gains, b + a.masked_fill(later, 0) * before)[2]
 
 
-def results(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    """The result, and the last state if it is asked for."""
-    (initial, resets), dim, real = settings.optional(others), settings.dim, state_dtype(settings.dtype)
-    shape = broadcast(a.shape, b.shape) or ()
-    a, b = (trees.widened(x.to(at_least(x, settings.dtype))) for x in (a, b))
-    a, b, axis = along(a, shape, dim), b.expand(shape), settings.axis(shape, resets)
-    a = a if resets is None else torch.where(resets, 0, a)
-
+def states(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tensor:
+    """The state after each step, for a `b` of the result's shape and a dtype that is no half type."""
+    axis, initial = settings.axis(b.shape, others), others[0] if settings.initial else b.new_zeros(())
+    a = along(a, b.shape, axis.dim)
+    a = torch.where(others[-1], 0, a) if settings.packed else a
     # Gates that grow magnify whatever a tree rounds or cancels differently, and an inf meets other signs in a tree than
-    # in the loop. The CPU can look for both, and then runs the loop itself.
-    looks = b.is_cpu and is_eager(a) and b.numel() > 0
-    if looks and anywhere(a.abs() > 1) and anywhere(exponents.rise(a, dim, axis.reverse) > 24):
-        states = _by_loop(a.to(real), b.to(real), initial, axis)
-    else:
-        infinite = looks and any(anywhere(x.isinf()) for x in (a, b, initial) if x is not None and is_eager(x))
-        states = (_by_loop if infinite else _by_tree)(a, b, initial, axis)
+    # in the loop. Where the host can see either, it runs the loop itself.
+    checked = can_read(a, b, initial)
+    if checked and anywhere(a.abs() > 1) and anywhere(exponents.rise(a, axis.dim, axis.reverse) > 24):
+        return _by_loop(a.to(settings.dtype), b.to(settings.dtype), initial.to(settings.dtype), axis)
+    a, b, initial = map(trees.widened, (a, b, initial))
+    result = _by_tree(a, b, initial, axis)
+    if checked and anywhere(~result.isfinite()):
+        result = _by_loop(a, b, initial, axis)
+    return result.to(settings.dtype)
+
+
+def differentiable_states(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> Tensor:
+    """`states`, whose values and derivatives all come from `scan`, wherever a Function can see to that."""
+    return _States.apply(scan, settings, *operands) if allows_function(*operands) else states(settings, *operands)
+
+
+class _States(torch.autograd.Function):
+    """A derivative is another recurrence, so it gets a check of its own. Autograd would send it through the tree."""
+
+    @staticmethod
+    def forward(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> Tensor:
+        return scan(settings, *operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        scan, ctx.settings, _, a, *others = inputs
+        ctx.scan = functools.partial(differentiable_states, scan)
+        ctx.save_for_backward(a, output, *others)
+        ctx.save_for_forward(a, output, *others)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        settings = ctx.settings._replace(wanted=ctx.needs_input_grad[2:])
+        return None, None, *settings.for_each_operand(*gradients(ctx.scan, settings, grad, *ctx.saved_tensors))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        settings, (a, result, *others), (terms, gates, *initial) = ctx.settings, ctx.saved_tensors, tangents[2:]
+        terms = terms + formulas.times(gates, _states_before(settings, result, *others))
+        return ctx.scan(settings, terms, a, *initial[: settings.initial], *others[settings.initial :])
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, scan: Any, settings: Recurrence, *operands: Tensor) -> tuple[Tensor, int]:
+        # With the samples last, the operands still broadcast and `dim` stays where it is.
+        b, *others = [
+            x[..., None] if at is None else x.movedim(at, -1) for x, at in zip(operands, dims[2:], strict=True)
+        ]
+        return differentiable_states(scan, settings, b.expand(*b.shape[:-1], info.batch_size), *others), b.ndim - 1
+
+
+def results(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> tuple[Tensor, ...]:
+    """The result, and the last state if it is asked for. `scan` stands for `states`."""
+    unrounded, dim = settings._replace(dtype=state_dtype(settings.dtype), last_state=False), settings.dim
+    b, a, *others = [x if x.dtype == torch.bool else x.to(at_least(x, unrounded.dtype), copy=True) for x in operands]
+    h = scan(unrounded, b.expand(broadcast(a.shape, b.shape) or ()), a, *others)
     if not settings.last_state:
-        return (result_of(states, settings.dtype),)
-    if shape[dim] == 0:
-        last = states.sum(dim, keepdim=True) + (0 if initial is None else initial)
+        return (result_of(h, settings.dtype),)
+    if h.shape[dim] == 0:
+        last = h.sum(dim, keepdim=True) + (others[0] if settings.initial else 0)
     else:
-        last = states.narrow(dim, 0 if axis.reverse else -1, 1)
-    return result_of(states, settings.dtype), result_of(last.squeeze(dim), real)
+        last = h.narrow(dim, 0 if settings.reverse else -1, 1)
+    return result_of(h, settings.dtype), result_of(last.squeeze(dim), unrounded.dtype)
 
 
 def with_last_gradient(settings: Recurrence, shape: Sequence[int], grad: Tensor | None, last: Tensor) -> Tensor:
@@ -148,23 +195,24 @@ def with_last_gradient(settings: Recurrence, shape: Sequence[int], grad: Tensor 
 def gradients(
     scan: Callable[..., Tensor], settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor
 ) -> list[Tensor]:
-    """The gradient of `b`, and each other that is wanted. `scan` takes the arguments of `LinearScan.reference`."""
-    axis = settings.axis(grad.shape, settings.optional(saved, False)[1]).backwards()
-    gates = axis._replace(resets=None).earlier(a.conj().expand(grad.shape), 0)
-    terms = scan(gates, grad.to(at_least(grad, torch.float32)), None, axis.resets, axis.dim, axis.reverse, False)
+    """The gradient of `b`, and each other that is wanted. `scan` stands for `states`."""
+    back = settings.axis(grad.shape, saved).backwards()
+    gates = Axis(back.dim, back.reverse).earlier(a.conj().expand(grad.shape), 0)
+    turned = settings._replace(reverse=back.reverse, dtype=state_dtype(settings.dtype), initial=False, last_state=False)
+    terms = scan(turned, grad.to(at_least(grad, torch.float32)), gates, *[back.resets] * settings.packed)
     results = [terms]
     if settings.wanted[1]:
-        results.append(gate_gradient(settings, a.shape, terms, *saved))
+        before = _states_before(settings, *saved)
+        results.append(trees.carried(terms.to(before.dtype), before.conj()).sum_to_size(a.shape))
     if settings.wants_initial:
         results.append(initial_gradient(settings, terms, a, *saved))
     return results
 
 
-def gate_gradient(settings: Recurrence, shape: Sequence[int], terms: Tensor, result: Tensor, *others: Tensor) -> Tensor:
-    initial, resets = settings.optional(others)
+def _states_before(settings: Recurrence, result: Tensor, *others: Tensor) -> Tensor:
+    """What each gate multiplies."""
     result = result.to(at_least(result, torch.float32))
-    before = settings.axis(terms.shape, resets).earlier(result, 0, initial if initial is None else initial.to(result))
-    return trees.carried(terms.to(before.dtype), before.conj()).sum_to_size(tuple(shape))
+    return settings.axis(result.shape, others).earlier(result, 0, others[0].to(result) if settings.initial else None)
 
 
 def initial_gradient(settings: Recurrence, terms: Tensor, a: Tensor, *saved: Tensor) -> Tensor:
