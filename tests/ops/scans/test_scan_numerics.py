@@ -285,7 +285,7 @@ class _WithoutFloat64(TorchDispatchMode):
         return results
 
 
-@pytest.fixture(params=["eager", "compiled", "vjp", "no float64"])
+@pytest.fixture(params=["eager", "vjp", "no float64"])
 def by_torch(request, monkeypatch):
     """`by_torch(scan, x, incoming)` gives the values and the gradient, on a CPU that has no kernels."""
     monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
@@ -308,6 +308,7 @@ def by_torch(request, monkeypatch):
     forget_plans()
 
 
+@pytest.mark.parametrize("by_torch", ["eager", "compiled", "vjp", "no float64"], indirect=True)
 @pytest.mark.parametrize("resets", [None, torch.tensor(False)], ids=["plain", "packed"])
 @pytest.mark.parametrize(
     "line",

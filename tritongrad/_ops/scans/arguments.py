@@ -30,7 +30,7 @@ def choose_scan(
 
 
 def is_compiled_for_cpu(x: Tensor) -> bool:
-    """A reference that reads values cannot be traced. So a graph calls it through the op that would hold the kernels."""
+    """A reference that reads values cannot be traced, so a graph calls it through the op that would hold kernels."""
     return torch.compiler.is_dynamo_compiling() and x.is_cpu and x.numel() > 0
 
 
@@ -54,8 +54,8 @@ def checked_axis(
 ) -> tuple[Axis, Any]:
     """The lines of a valid call, and torch's result for one element. So errors and dtypes are torch's own."""
     sample = torch_op(x.new_zeros([1] * x.ndim) if isinstance(x, Tensor) else x, dim, **options)
-    if fault := fault_in_resets(torch_op.__name__, resets, x.shape, x.device):
-        raise fault
+    if error := fault_in_resets(torch_op.__name__, resets, x.shape, x.device):
+        raise error
     return Axis(wrap_dim(dim, x), reverse, None if resets is None else resets.expand(x.shape)), sample
 
 
@@ -98,18 +98,12 @@ def result_of(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).clone(memory_format=torch.contiguous_format)
 
 
-def kernel_dtypes(first: Tensor, *others: Tensor) -> tuple[torch.dtype, ...]:
-    """The dtypes of a plan's inputs. It raises if no kernel can read them, which a compiled graph does not check."""
+def require_kernels(first: Tensor, *others: Tensor) -> None:
+    """Raise if no kernel can read these inputs of a plan, which a compiled graph does not check."""
     if any(x.device != first.device for x in others):
         raise RuntimeError("a tensor that was saved for backward came back on another device")
     if first.is_complex() or not compiler.has_kernels(first.device):
         raise compiler.KernelFailure(f"no kernel for {first.dtype} on {first.device}")
-    return tuple([x.dtype for x in (first, *others)])
-
-
-def widest(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    """The dtype for which a scan of these operands makes its operator."""
-    return torch.float64 if torch.float64 in dtypes else dtypes[0]
 
 
 def wrap_dim(dim: int, x: Tensor) -> int:

@@ -22,12 +22,11 @@ from tritongrad._ops.scans.arguments import (
     choose_scan,
     is_eager,
     is_transformed,
-    kernel_dtypes,
+    require_kernels,
     result_of,
-    widest,
     wrap_dim,
 )
-from tritongrad._ops.scans.reference import formulas, trees
+from tritongrad._ops.scans.reference import formulas
 from tritongrad._ops.scans.reference.trees import Axis
 from tritongrad._torch import context
 
@@ -38,20 +37,19 @@ if TYPE_CHECKING:
 class Cumulative(Function):
     """A scan with one result, whose gradient is another scan in the other direction.
 
-    Its arguments are the input, the resets, `dim`, `dtype`, `reverse`, `exclusive` and `keep_shards`.
+    Its arguments are the input, the resets, `dim`, `dtype`, `reverse`, `exclusive` and `keep_shards`. Its kernels are
+    the operators under its name in `kernels.operators.CUMULATIVE`.
     """
 
     operands, optional = 2, 1
     torch_op: ClassVar[Callable[..., Tensor]]
     identity: ClassVar[float]
-    by_tree: ClassVar[Callable[..., Tensor]]
-    """(x, axis): the inclusive scan in differentiable torch ops, in 64 bits."""
-    operators: ClassVar[Callable[[], tuple[Any, Any]]]
-    """Gives what makes forward's operator and backward's, which reads the incoming gradient and what is `kept`."""
+    inclusive_scan: ClassVar[Callable[..., Tensor]]
+    """(x, axis): the op in differentiable torch ops, for where `torch_op` lacks an option or is wrong."""
     gradient: ClassVar[Callable[..., Tensor]]
-    """(settings, grad, *kept), in differentiable torch ops. It must also serve with only what `backward_reads`."""
+    """(settings, grad, *saved), in differentiable torch ops."""
     backward_reads: ClassVar[int | None] = None
-    """How many of the incoming gradient and the kept tensors backward's kernel takes. None is all."""
+    """How many of the incoming gradient and the saved tensors backward's kernel takes. None is all."""
     autocasts: ClassVar[bool] = True
     """Whether CUDA autocast makes the result fp32."""
     reads_values: ClassVar[bool] = False
@@ -61,10 +59,10 @@ class Cumulative(Function):
         dim: int
         reverse: bool
         exclusive: bool
-        packed: bool
-        """Whether there are resets. They are then the last operand."""
-        given: torch.dtype
-        """The input's, as the kernel gets it."""
+        has_resets: bool
+        """They are then the last operand."""
+        input_dtype: torch.dtype
+        """As the kernel gets it."""
         dtype: torch.dtype
         """The result's."""
         wanted: tuple[bool, ...]
@@ -72,14 +70,18 @@ class Cumulative(Function):
         def axis(self, *resets: Tensor) -> Axis:
             return Axis(self.dim, self.reverse, *resets)
 
-    @staticmethod
-    def second_result(dtype: torch.dtype) -> list[torch.dtype]:
-        """The dtype of what forward's kernel writes for backward beside the result, if anything."""
-        return []
-
-    @staticmethod
-    def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
-        return resets
+    @classmethod
+    def apply(
+        cls,
+        input: Tensor,
+        dim: int,
+        dtype: torch.dtype | None = None,
+        reverse: bool = False,
+        exclusive: bool = False,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Tensor:
+        return route(cls, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)), True)
 
     @staticmethod
     def mistrusts_torch(x: Tensor) -> bool:
@@ -98,8 +100,8 @@ class Cumulative(Function):
             # An exclusive scan is the inclusive one of the elements one step before.
             x = axis.earlier(x, cls.identity) if exclusive else x
             # torch's logcumsumexp has derivatives of NaN behind a leading -inf, and at the zeros of an empty shard.
-            if resets is not None or doubtful or cls is LogCumSumExp:
-                return result_of(cls.by_tree(x, axis), sample.dtype)
+            if resets is not None or doubtful or cls.torch_op is torch.logcumsumexp:
+                return result_of(cls.inclusive_scan(x, axis), sample.dtype)
         if reverse:
             return cls.torch_op(x.flip(dim), dim, **options).flip(dim).contiguous()
         return cls.torch_op(x, dim, **options)
@@ -117,43 +119,44 @@ class Cumulative(Function):
         given = x.dtype if torch.promote_types(x.dtype, dtype) == dtype else dtype
         return cls.Settings(wrap_dim(dim, x), reverse, exclusive, resets is not None, given, dtype, checks.wanted(x))
 
-    @classmethod
-    def dtypes(cls, settings: Settings) -> list[torch.dtype]:
-        return [settings.dtype, *(cls.second_result(settings.dtype) if any(settings.wanted) else ())]
+    @staticmethod
+    def output_dtypes(settings: Settings) -> tuple[torch.dtype, ...]:
+        """Forward's kernel may write a second tensor beside the result, for backward."""
+        return (settings.dtype, precise(settings.dtype)) if any(settings.wanted) else (settings.dtype,)
 
     @classmethod
     def plan_forward(cls, settings: Settings, *operands: Tensor) -> Plan:
-        return _forward_scan(cls, settings, *kernel_dtypes(*operands)).plan(*operands)
+        require_kernels(*operands)
+        return _scan(cls, settings, False, *[x.dtype for x in operands]).plan(*operands)
 
     @classmethod
-    def plan_backward(cls, settings: Settings, *read: Tensor) -> Plan:
-        return _backward_scan(cls, settings, *kernel_dtypes(*read)).plan(*read)
+    def plan_backward(cls, settings: Settings, *tensors: Tensor) -> Plan:
+        require_kernels(*tensors)
+        return _scan(cls, settings, True, *[x.dtype for x in tensors]).plan(*tensors)
 
     @classmethod
-    def backward_in_torch(cls, settings: Settings, *read: Tensor) -> list[Tensor]:
-        return [cls.gradient(settings, *read)]
+    def forward_in_torch(cls, settings: Settings, x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
+        options = settings.axis(*resets).resets, settings.dim, None, settings.reverse, settings.exclusive, False
+        return (cls.reference(x.to(precise(settings.dtype)), *options).to(settings.dtype),)
+
+    @classmethod
+    def backward_in_torch(cls, settings: Settings, *tensors: Tensor) -> list[Tensor]:
+        return [cls.gradient(settings, *tensors)]
 
     @classmethod
     def empty_results(cls, settings: Settings, x: Tensor, *resets: Tensor) -> list[Tensor]:
-        return [x.new_empty(x.shape, dtype=dtype) for dtype in cls.dtypes(settings)]
+        return [x.new_empty(x.shape, dtype=dtype) for dtype in cls.output_dtypes(settings)]
 
     @classmethod
     def empty_gradients(cls, settings: Settings, grad: Tensor, *saved: Tensor) -> list[Tensor]:
-        return [grad.new_empty(grad.shape, dtype=settings.given)]
+        return [grad.new_empty(grad.shape, dtype=settings.input_dtype)]
 
     @classmethod
     def run(cls, spec: Specialization, x: Tensor, resets: Tensor | None) -> Tensor:
-        if x.dtype != spec.settings.given:
-            x = x.to(spec.settings.given)
+        if x.dtype != spec.settings.input_dtype:
+            x = x.to(spec.settings.input_dtype)
         operands = (x,) if resets is None else (x, resets.expand(x.shape))
         return (cls.apply_node(*operands, spec) if spec.differentiable else spec.forward(*operands))[0]
-
-    @staticmethod
-    def forward(ctx: Any, *operands_and_spec: Any) -> Sequence[Tensor]:
-        *operands, spec = operands_and_spec
-        results = spec.forward(*operands)
-        spec.save(ctx, *spec.function.kept(results, *operands))
-        return results[:1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
@@ -164,84 +167,57 @@ class Cumulative(Function):
             return None, None, None
         if results := spec.backward(grad, *saved, reads=spec.function.backward_reads):
             return results[0], None, None
-        return spec.function.in_graph(spec, grad, *saved).to(spec.settings.given), None, None
+        return spec.function.differentiable_gradient(spec, grad, *saved).to(spec.settings.input_dtype), None, None
 
     @classmethod
-    def in_graph(cls, spec: Specialization, grad: Tensor, *saved: Tensor) -> Tensor:
-        """The gradient, where backward builds a graph or a kernel cannot read `grad`."""
+    def differentiable_gradient(cls, spec: Specialization, grad: Tensor, *saved: Tensor) -> Tensor:
+        """For a backward that builds a graph, or a `grad` that no kernel can read."""
         return cls.gradient(spec.settings, grad, *saved)
 
 
 @functools.lru_cache(PLANS)
-def _forward_scan(function: type[Cumulative], settings: Cumulative.Settings, *dtypes: torch.dtype) -> "Scan":
+def _scan(function: type[Cumulative], settings: Cumulative.Settings, backward: bool, *inputs: torch.dtype) -> "Scan":
+    from tritongrad._ops.scans.kernels.operators import CUMULATIVE
     from tritongrad._ops.scans.plan.planner import Scan
 
-    outputs = function.dtypes(settings)
-    operator = function.operators()[0](widest((*dtypes, *outputs)), settings.exclusive)
-    operator = operator.with_resets(len(dtypes) - 1, False) if settings.packed else operator
-    return Scan(operator, settings.dim, settings.reverse, dtypes, outputs)
+    outputs = (settings.input_dtype,) if backward else function.output_dtypes(settings)
+    widest = torch.float64 if torch.float64 in inputs + outputs else inputs[0]
+    operator = CUMULATIVE[function.op_name][backward](widest, settings.exclusive)
+    return Scan(operator, settings.dim, settings.reverse, inputs, outputs, settings.has_resets, backward)
 
 
-@functools.lru_cache(PLANS)
-def _backward_scan(function: type[Cumulative], settings: Cumulative.Settings, *dtypes: torch.dtype) -> "Scan":
-    from tritongrad._ops.scans.plan.planner import Scan
-
-    operator = function.operators()[1](widest((*dtypes, settings.given)), settings.exclusive)
-    operator = operator.with_resets(len(dtypes) - 1, True) if settings.packed else operator
-    return Scan(operator, settings.dim, not settings.reverse, dtypes, [settings.given])
-
-
-def _as_inclusive(settings: Cumulative.Settings, axis: Axis, grad: Tensor, *read: Tensor) -> list[Tensor]:
+def _as_inclusive(settings: Cumulative.Settings, axis: Axis, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """What gives an exclusive scan's gradient by the inclusive one's formula. The last elements are in no result."""
     if not settings.exclusive:
-        return [grad, *read]
+        return grad, x
     back = axis.backwards()
-    last = back.earlier(torch.zeros_like(read[0], dtype=torch.bool), True) if read else grad
-    return [back.earlier(grad, 0), *[x.masked_fill(last, 0) for x in read]]
+    return back.earlier(grad, 0), x.masked_fill(back.earlier(torch.zeros_like(x, dtype=torch.bool), True), 0)
 
 
 @kept_in_graphs
 class CumSum(Cumulative):
     """The running sum along a dim, in the order of a serial sum. It is its own gradient, and saves only any resets."""
 
-    op_name, torch_op, identity = "cumsum", torch.cumsum, 0
+    op_name, torch_op, identity, inclusive_scan = "cumsum", torch.cumsum, 0, staticmethod(formulas.sums)
 
     @staticmethod
-    def apply(
-        input: Tensor,
-        dim: int,
-        dtype: torch.dtype | None = None,
-        reverse: bool = False,
-        exclusive: bool = False,
-        resets: Tensor | None = None,
-        keep_shards: bool = False,
-    ) -> Tensor:
-        return route(CumSum, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)), True)
+    def output_dtypes(settings: Cumulative.Settings) -> tuple[torch.dtype, ...]:
+        return (settings.dtype,)
 
     @staticmethod
-    def by_tree(x: Tensor, axis: Axis) -> Tensor:
-        return axis.scan(trees.SUM, trees.widened(x))[0]
-
-    @staticmethod
-    def operators() -> tuple[Any, Any]:
-        from tritongrad._ops.scans.kernels.operators import running_sum
-
-        return running_sum, running_sum
-
-    @classmethod
-    def forward_in_torch(
-        cls, settings: Cumulative.Settings, x: Tensor, resets: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        options = settings.dim, None, settings.reverse, settings.exclusive, False
-        return (cls.reference(x.to(precise(settings.dtype)), resets, *options).to(settings.dtype),)
+    def forward(ctx: Any, *args: Any) -> Sequence[Tensor]:
+        spec: Specialization = args[-1]
+        spec.save(ctx, *args[1:-1])
+        return spec.forward(*args[:-1])
 
     @staticmethod
     def gradient(settings: Cumulative.Settings, grad: Tensor, *resets: Tensor) -> Tensor:
-        axis = settings.axis(*resets)
-        return formulas.sum_gradient(_as_inclusive(settings, axis, grad)[0], axis)
+        back = settings.axis(*resets).backwards()
+        grad = back.earlier(grad, 0) if settings.exclusive else grad
+        return formulas.sums(grad, back) if resets else back.by_op(torch.cumsum, grad.to(precise(grad.dtype)))
 
     @classmethod
-    def in_graph(cls, spec: Specialization, grad: Tensor, *resets: Tensor) -> Tensor:
+    def differentiable_gradient(cls, spec: Specialization, grad: Tensor, *resets: Tensor) -> Tensor:
         if not (spec.kernels and checks.readable(grad)):
             return cls.gradient(spec.settings, grad, *resets)
         back = spec.settings.axis(*resets).backwards()
@@ -252,20 +228,8 @@ class CumSum(Cumulative):
 class CumProd(Cumulative):
     """The running product along a dim. It saves the input and the unrounded result, and never divides by either."""
 
-    op_name, torch_op, identity = "cumprod", torch.cumprod, 1
-    by_tree, reads_values = staticmethod(formulas.differentiable_products), True
-
-    @staticmethod
-    def apply(
-        input: Tensor,
-        dim: int,
-        dtype: torch.dtype | None = None,
-        reverse: bool = False,
-        exclusive: bool = False,
-        resets: Tensor | None = None,
-        keep_shards: bool = False,
-    ) -> Tensor:
-        return route(CumProd, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)), True)
+    op_name, torch_op, identity, reads_values = "cumprod", torch.cumprod, 1, True
+    inclusive_scan = staticmethod(formulas.differentiable_products)
 
     @staticmethod
     def mistrusts_torch(x: Tensor) -> bool:
@@ -276,39 +240,26 @@ class CumProd(Cumulative):
         return eager and (modes.current.mode != "never" or bool(context.saved_tensor_hooks()))
 
     @staticmethod
-    def operators() -> tuple[Any, Any]:
-        from tritongrad._ops.scans.kernels.operators import product, product_gradient
-
-        return product, product_gradient
+    def output_dtypes(settings: Cumulative.Settings) -> tuple[torch.dtype, ...]:
+        return (settings.dtype,) if precise(settings.dtype) == settings.dtype else Cumulative.output_dtypes(settings)
 
     @staticmethod
-    def second_result(dtype: torch.dtype) -> list[torch.dtype]:
-        return [] if precise(dtype) == dtype else [precise(dtype)]
-
-    @staticmethod
-    def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
-        return x, results[-1], *resets
+    def forward(ctx: Any, x: Tensor, *resets_and_spec: Any) -> Sequence[Tensor]:
+        *resets, spec = resets_and_spec
+        results = spec.forward(x, *resets)
+        spec.save(ctx, x, results[-1], *resets)
+        return results[:1]
 
     @classmethod
     def forward_in_torch(cls, settings: Cumulative.Settings, x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
-        axis = settings.axis(*resets)
-        x = x.to(precise(settings.dtype))
-        result = cls.by_tree(axis.earlier(x, 1) if settings.exclusive else x, axis)
-        result = result_of(result, precise(settings.dtype))
+        x, axis = x.to(precise(settings.dtype)), settings.axis(*resets)
+        result = result_of(cls.inclusive_scan(axis.earlier(x, 1) if settings.exclusive else x, axis), x.dtype)
         return result.to(settings.dtype), result
 
     @staticmethod
     def gradient(settings: Cumulative.Settings, grad: Tensor, x: Tensor, result: Tensor, *resets: Tensor) -> Tensor:
         axis = settings.axis(*resets)
-        grad, x = _as_inclusive(settings, axis, grad, x)
-        return formulas.product_gradient(grad, x, axis)
-
-    @classmethod
-    def backward_in_torch(cls, settings: Cumulative.Settings, *read: Tensor) -> list[Tensor]:
-        axis = settings.axis(*read[3:])
-        grad, x = _as_inclusive(settings, axis, read[0], read[1].to(precise(settings.dtype)))
-        quick = formulas.quick_product_gradient(grad, x, axis)
-        return [formulas.product_gradient(grad, x, axis) if quick is None else quick]
+        return formulas.product_gradient(*_as_inclusive(settings, axis, grad, x), axis)
 
 
 @kept_in_graphs
@@ -318,11 +269,12 @@ class LogCumSumExp(Cumulative):
     It saves each element's log-odds against those before it, and the input, which only a second derivative needs.
     """
 
-    op_name, torch_op, autocasts, backward_reads = "logcumsumexp", torch.logcumsumexp, False, -1
-    identity, by_tree, mistrusts_torch = -math.inf, staticmethod(formulas.log_sums), staticmethod(is_transformed)
+    op_name, torch_op, identity, autocasts, backward_reads = "logcumsumexp", torch.logcumsumexp, -math.inf, False, -1
+    inclusive_scan, mistrusts_torch = staticmethod(formulas.log_sums), staticmethod(is_transformed)
 
-    @staticmethod
-    def apply(
+    @classmethod
+    def apply(  # type: ignore[override]  # torch's op has no `dtype`
+        cls,
         input: Tensor,
         dim: int,
         reverse: bool = False,
@@ -330,33 +282,24 @@ class LogCumSumExp(Cumulative):
         resets: Tensor | None = None,
         keep_shards: bool = False,
     ) -> Tensor:
-        return route(LogCumSumExp, (input, resets, dim, None, bool(reverse), bool(exclusive), bool(keep_shards)), True)
+        return route(cls, (input, resets, dim, None, bool(reverse), bool(exclusive), bool(keep_shards)), True)
 
     @staticmethod
-    def operators() -> tuple[Any, Any]:
-        from tritongrad._ops.scans.kernels.operators import log_sum, log_sum_gradient
-
-        return log_sum, log_sum_gradient
-
-    @staticmethod
-    def second_result(dtype: torch.dtype) -> list[torch.dtype]:
-        return [precise(dtype)]
-
-    @staticmethod
-    def kept(results: Sequence[Tensor], x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
-        return results[-1], *resets, x
+    def forward(ctx: Any, x: Tensor, *resets_and_spec: Any) -> Sequence[Tensor]:
+        *resets, spec = resets_and_spec
+        results = spec.forward(x, *resets)
+        spec.save(ctx, results[-1], *resets, x)
+        return results[:1]
 
     @classmethod
-    def forward_in_torch(
-        cls, settings: Cumulative.Settings, x: Tensor, resets: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        x, axis = x.to(precise(settings.dtype)), Axis(settings.dim, settings.reverse, resets)
-        result = cls.reference(x, resets, settings.dim, None, settings.reverse, settings.exclusive, False)
-        return result.to(settings.dtype), formulas.log_odds(x, axis).to(x.dtype)
+    def forward_in_torch(cls, settings: Cumulative.Settings, x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
+        log_odds = formulas.log_odds(x, settings.axis(*resets)).to(precise(settings.dtype))
+        return *super().forward_in_torch(settings, x, *resets), log_odds
 
     @staticmethod
     def gradient(settings: Cumulative.Settings, grad: Tensor, log_odds: Tensor, *others: Tensor) -> Tensor:
-        axis, inputs = settings.axis(*others[: settings.packed]), others[settings.packed :]
+        """It has the input to work from, unless it stands in for the kernel."""
+        axis, inputs = settings.axis(*others[: settings.has_resets]), others[settings.has_resets :]
         grad, read = _as_inclusive(settings, axis, grad, inputs[0] if inputs else log_odds)
         return formulas.gradient_from_log_odds(grad, formulas.log_odds(read, axis) if inputs else read, axis)
 

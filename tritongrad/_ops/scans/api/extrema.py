@@ -16,7 +16,7 @@ from tritongrad._core.layout import PLANS
 from tritongrad._core.plan import DTYPES, Plan
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
-from tritongrad._ops.scans.arguments import checked_axis, choose_scan, kernel_dtypes, positions, result_of, wrap_dim
+from tritongrad._ops.scans.arguments import checked_axis, choose_scan, positions, require_kernels, result_of, wrap_dim
 from tritongrad._ops.scans.reference import trees
 
 if TYPE_CHECKING:
@@ -50,11 +50,23 @@ class Extremum(Function):
             return dtype, torch.int64 if self.indices else None, torch.bool if any(self.wanted) else None
 
     @classmethod
+    def apply(
+        cls,
+        input: Tensor,
+        dim: int,
+        reverse: bool = False,
+        return_indices: bool = True,
+        resets: Tensor | None = None,
+        keep_shards: bool = False,
+    ) -> Any:
+        return route(cls, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)), True)
+
+    @classmethod
     def reference(cls, x: Tensor, resets: Any, dim: int, reverse: bool, return_indices: bool, _: bool = False) -> Any:
         if resets is not None:
             axis, wide = checked_axis(cls.torch_op, x, resets, dim, reverse)[0], trees.widened(x.detach())
-            steps = positions(x, dim).expand(x.shape)
-            indices = result_of(axis.scan(trees.extremum(wide.dtype, cls.largest), wide, steps)[1], torch.int64)
+            at = positions(x, dim).expand(x.shape)
+            indices = result_of(axis.scan(trees.extremum(wide.dtype, cls.largest), wide, at)[1], torch.int64)
             return cls.result_type((x.gather(dim, indices), indices)) if return_indices else x.gather(dim, indices)
         if not reverse:
             result = cls.torch_op(x, dim)
@@ -92,7 +104,8 @@ class Extremum(Function):
 
     @classmethod
     def plan_backward(cls, settings: Settings, grad: Tensor, records: Tensor) -> Plan:
-        return _backward_scan(settings, *kernel_dtypes(grad, records)).plan(grad, records)
+        require_kernels(grad, records)
+        return _backward_scan(settings, grad.dtype, records.dtype).plan(grad, records)
 
     @classmethod
     def backward_in_torch(cls, settings: Settings, grad: Tensor, records: Tensor) -> list[Tensor]:
@@ -114,9 +127,9 @@ class Extremum(Function):
         return cls.result_type(results) if spec.settings.indices else results[0]
 
     @staticmethod
-    def forward(ctx: Any, *operands_and_spec: Any) -> Sequence[Tensor]:
-        *operands, spec = operands_and_spec
-        results = spec.forward(*operands)
+    def forward(ctx: Any, *args: Any) -> Sequence[Tensor]:
+        spec: Specialization = args[-1]
+        results = spec.forward(*args[:-1])
         spec.save(ctx, results[-1])
         return results[:-1]
 
@@ -135,20 +148,19 @@ class Extremum(Function):
 
 @functools.lru_cache(PLANS)
 def _forward_scan(function: type[Extremum], settings: Extremum.Settings, *dtypes: torch.dtype) -> "Scan":
-    from tritongrad._ops.scans.kernels import operators
-    from tritongrad._ops.scans.plan import planner
+    from tritongrad._ops.scans.kernels.operators import extremum
+    from tritongrad._ops.scans.plan.planner import Scan
 
-    operator = operators.extremum(dtypes[0], function.largest)
-    operator = operator.with_resets(1, False) if dtypes[1:] else operator
-    return planner.Scan(operator, settings.dim, settings.reverse, dtypes, settings.dtypes(dtypes[0]))
+    operator, outputs = extremum(dtypes[0], function.largest), settings.dtypes(dtypes[0])
+    return Scan(operator, settings.dim, settings.reverse, dtypes, outputs, resets=len(dtypes) == 2)
 
 
 @functools.lru_cache(PLANS)
 def _backward_scan(settings: Extremum.Settings, *dtypes: torch.dtype) -> "Scan":
-    from tritongrad._ops.scans.kernels import operators
-    from tritongrad._ops.scans.plan import planner
+    from tritongrad._ops.scans.kernels.operators import segment_sum
+    from tritongrad._ops.scans.plan.planner import Scan
 
-    return planner.Scan(operators.segment_sum(dtypes[0]), settings.dim, not settings.reverse, dtypes, dtypes[:1])
+    return Scan(segment_sum(dtypes[0]), settings.dim, settings.reverse, dtypes, dtypes[:1], backward=True)
 
 
 @kept_in_graphs  # Inductor's own gradient is a scatter with atomics, which in bf16 takes a hundred times as long
@@ -157,34 +169,12 @@ class CumMax(Extremum):
 
     op_name, torch_op, result_type, largest = "cummax", torch.cummax, torch.return_types.cummax, True
 
-    @staticmethod
-    def apply(
-        input: Tensor,
-        dim: int,
-        reverse: bool = False,
-        return_indices: bool = True,
-        resets: Tensor | None = None,
-        keep_shards: bool = False,
-    ) -> Any:
-        return route(CumMax, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)), True)
-
 
 @kept_in_graphs
 class CumMin(Extremum):
     """The running minimum along a dim, and its position. The last tie and the last NaN win."""
 
     op_name, torch_op, result_type, largest = "cummin", torch.cummin, torch.return_types.cummin, False
-
-    @staticmethod
-    def apply(
-        input: Tensor,
-        dim: int,
-        reverse: bool = False,
-        return_indices: bool = True,
-        resets: Tensor | None = None,
-        keep_shards: bool = False,
-    ) -> Any:
-        return route(CumMin, (input, resets, dim, bool(reverse), bool(return_indices), bool(keep_shards)), True)
 
 
 def _indices_of(settings: Extremum.Settings, records: Tensor) -> Tensor:

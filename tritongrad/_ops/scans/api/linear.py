@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -14,17 +14,16 @@ from tritongrad._core.checks import FLOATS
 from tritongrad._core.compiled import kept_in_graphs
 from tritongrad._core.compiler import KernelFailure, kernel_obstacle
 from tritongrad._core.function import Function
-from tritongrad._core.layout import PLANS, Ints, broadcast
-from tritongrad._core.plan import Plan, Runnable
+from tritongrad._core.plan import Runnable
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
-from tritongrad._ops.scans.arguments import can_read, is_compiled_for_cpu, is_eager, kernel_dtypes
+from tritongrad._ops.scans.arguments import can_read, is_compiled_for_cpu, is_eager, require_kernels
 from tritongrad._ops.scans.reference import recurrence
 from tritongrad._ops.scans.reference.recurrence import Recurrence, fault_in, result_dtype, state_dtype, with_dim
 from tritongrad._torch import context
 
 if TYPE_CHECKING:
-    from tritongrad._ops.scans.plan.planner import Scan
+    from typing_extensions import Unpack
 
 
 @kept_in_graphs
@@ -53,8 +52,8 @@ class LinearScan(Function):
     def reference(
         cls, a: Tensor, b: Tensor, initial: Tensor | None, resets: Tensor | None, dim: int, reverse: bool, last: bool
     ) -> Any:
-        if fault := fault_in(a, b, initial, resets, dim):
-            raise fault
+        if error := fault_in(a, b, initial, resets, dim):
+            raise error
         settings = cls.settings_for(a, b, initial, resets, dim, reverse, last)
         transformed = is_eager(b) and context.transform() and modes.current.mode != "never"
         scan = _states_by_kernel if transformed else recurrence.states
@@ -92,22 +91,17 @@ class LinearScan(Function):
 
     @classmethod
     def plan_forward(cls, settings: Recurrence, *operands: Tensor) -> Runnable:
-        return _forward_scan(settings, *kernel_dtypes(*operands)).plan_broadcast(_shape(*operands[:2]), *operands)
+        require_kernels(*operands)
+        from tritongrad._ops.scans.plan.linear import plan_forward
+
+        return plan_forward(settings, *operands)
 
     @classmethod
-    def plan_backward(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> Runnable:
-        kernel_dtypes(grad, a, *saved)
-        from tritongrad._ops.scans.kernels.gates import plan_gate_sums
+    def plan_backward(cls, settings: Recurrence, *tensors: Tensor) -> Runnable:
+        require_kernels(*tensors)
+        from tritongrad._ops.scans.plan.linear import plan_backward
 
-        summed = settings.wanted[1] and a.shape != grad.shape
-        read = saved if settings.wanted[1] and not summed else saved[len(saved) - settings.packed :]
-        dtypes = tuple([x.dtype for x in (grad, a, *read)])
-        scan = _backward_scan(settings, _gradient_dtypes(settings, grad, a), dtypes)
-        scanning, skipped = scan.plan_broadcast(grad.shape, grad, a, *read), len(saved) - len(read)
-        if not summed and not settings.wants_initial:
-            return scanning
-        summing = plan_gate_sums(settings, a.shape, grad, saved) if summed else None
-        return _Gradients(settings, scanning, skipped, summing)
+        return plan_backward(settings, *tensors)
 
     @classmethod
     def backward_in_torch(cls, settings: Recurrence, *read: Tensor) -> list[Tensor]:
@@ -121,7 +115,7 @@ class LinearScan(Function):
 
     @classmethod
     def empty_gradients(cls, settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
-        terms = grad.new_empty(grad.shape, dtype=_gradient_dtypes(settings, grad, a)[0])
+        terms = grad.new_empty(grad.shape, dtype=settings.gradient_dtypes(grad, a)[0])
         initial = [recurrence.initial_gradient(settings, terms, a, *saved)] if settings.wants_initial else []
         return [terms, *[a.new_empty(a.shape)] * settings.wanted[1], *initial]
 
@@ -135,7 +129,7 @@ class LinearScan(Function):
     def forward(ctx: Any, *operands_and_spec: Any) -> Sequence[Tensor]:
         b, a, *others, spec = operands_and_spec
         settings, results = spec.settings, spec.forward(b, a, *others)
-        spec.save(ctx, a, *((results[0], *others) if settings.wanted[1] else others[settings.initial :]))
+        spec.save(ctx, a, *((results[0], *others) if settings.wanted[1] else others[settings.has_initial :]))
         if settings.last_state:
             ctx.shape = results[0].shape
         return results
@@ -150,28 +144,6 @@ class LinearScan(Function):
         # Autograd sums the gradient of a broadcast `b` or initial state.
         results = spec.backward(grad, *saved) or recurrence.gradients(_states_by_router, settings, grad, *saved)
         return *settings.for_each_operand(*results), None
-
-
-class _Gradients(NamedTuple):
-    """Backward for a broadcast gate or an initial state, whose gradients come from that of the terms."""
-
-    settings: Recurrence
-    scan: Plan
-    unread: int
-    """How many of the saved tensors after the gates the scan leaves out."""
-    gate_sums: Plan | None
-
-    def run(self, grad: Tensor, a: Tensor, *saved: Tensor) -> list[Tensor]:
-        results = list(self.scan.run(grad, a, *saved[self.unread :]))
-        if self.gate_sums:
-            results.append(self.gate_sums.run(results[0], *saved)[0].sum(0).to(a.dtype))
-        if self.settings.wants_initial:
-            results.append(recurrence.initial_gradient(self.settings, results[0], a, *saved))
-        return results
-
-
-def _shape(a: Tensor, b: Tensor) -> Ints:
-    return broadcast(a.shape, b.shape) or ()
 
 
 def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
@@ -198,34 +170,6 @@ def _in_order(settings: Recurrence, a: Tensor, b: Tensor, initial: Any, resets: 
     return (b, a, initial) if resets is None else (b, a, initial, resets)
 
 
-def _gradient_dtypes(settings: Recurrence, grad: Tensor, a: Tensor) -> tuple[torch.dtype, ...]:
-    """What backward's scan writes. The terms' gradient is not rounded to their dtype if others come from it."""
-    summed = settings.wanted[1] and a.shape != grad.shape
-    terms = settings.unrounded_terms if summed or settings.wants_initial else settings.terms
-    return (terms, a.dtype) if settings.wanted[1] and not summed else (terms,)
-
-
-@functools.lru_cache(PLANS)
-def _forward_scan(settings: Recurrence, *dtypes: torch.dtype) -> "Scan":
-    from tritongrad._ops.scans.kernels import affine
-    from tritongrad._ops.scans.plan import planner
-
-    operator = affine.recurrence(settings.dtype, settings.initial)
-    operator = operator.with_resets(len(dtypes) - 1, False) if settings.packed else operator
-    outputs = [settings.dtype, *[state_dtype(settings.dtype)] * settings.last_state]
-    return planner.Scan(operator, settings.dim, settings.reverse, dtypes, outputs, settings.last_state)
-
-
-@functools.lru_cache(PLANS)
-def _backward_scan(settings: Recurrence, outputs: tuple[torch.dtype, ...], dtypes: tuple[torch.dtype, ...]) -> "Scan":
-    from tritongrad._ops.scans.kernels import affine
-    from tritongrad._ops.scans.plan import planner
-
-    operator = affine.gradients(settings.dtype, len(outputs) == 2, settings.initial)
-    operator = operator.with_resets(len(dtypes) - 1, True) if settings.packed else operator
-    return planner.Scan(operator, settings.dim, not settings.reverse, dtypes, outputs)
-
-
 def _states_by_router(settings: Recurrence, b: Tensor, a: Tensor, resets: Tensor | None = None) -> Tensor:
     return route(LinearScan, (a, b, None, resets, settings.dim, settings.reverse, False), True)
 
@@ -238,38 +182,25 @@ def _states_by_kernel(settings: Recurrence, *operands: Tensor) -> Tensor:
     return recurrence.states(settings, *operands)
 
 
+class _Options(TypedDict, total=False):
+    """The keywords that do not change the type of the result."""
+
+    initial: Tensor | complex | None
+    reverse: bool
+    resets: Tensor | None
+
+
 @overload
 def linear_scan(
-    a: Tensor | complex,
-    b: Tensor,
-    dim: int,
-    *,
-    initial: Tensor | complex | None = None,
-    reverse: bool = False,
-    resets: Tensor | None = None,
-    return_last_state: Literal[False] = False,
+    a: Tensor | complex, b: Tensor, dim: int, *, return_last_state: Literal[False] = ..., **options: "Unpack[_Options]"
 ) -> Tensor: ...
 @overload
 def linear_scan(
-    a: Tensor | complex,
-    b: Tensor,
-    dim: int,
-    *,
-    initial: Tensor | complex | None = None,
-    reverse: bool = False,
-    resets: Tensor | None = None,
-    return_last_state: Literal[True],
+    a: Tensor | complex, b: Tensor, dim: int, *, return_last_state: Literal[True], **options: "Unpack[_Options]"
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def linear_scan(
-    a: Tensor | complex,
-    b: Tensor,
-    dim: int,
-    *,
-    initial: Tensor | complex | None = None,
-    reverse: bool = False,
-    resets: Tensor | None = None,
-    return_last_state: bool,
+    a: Tensor | complex, b: Tensor, dim: int, *, return_last_state: bool, **options: "Unpack[_Options]"
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def linear_scan(
     a: Tensor | complex,

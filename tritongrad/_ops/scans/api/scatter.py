@@ -1,6 +1,6 @@
 """cummaxmin_backward."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,27 +8,11 @@ from torch import Tensor
 from tritongrad._core import checks
 from tritongrad._core.checks import precise
 from tritongrad._core.function import Function
-from tritongrad._core.plan import Plan
+from tritongrad._core.plan import Runnable
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization
 from tritongrad._ops.scans.api.extrema import Extremum
 from tritongrad._ops.scans.arguments import choose_scan, wrap_dim
-
-
-class _Scattering(NamedTuple):
-    """A sum between records, which is mended if the indices turn out to be other than those of a scan."""
-
-    find_records: Plan
-    segment_sum: Plan
-    repair: Plan
-
-    def run(self, grad: Tensor, indices: Tensor) -> list[Tensor]:
-        records, irregular = grad.new_empty(grad.shape, dtype=torch.bool), grad.new_zeros(1, dtype=torch.int32)
-        self.find_records.run(records, irregular, indices)
-        (result,) = self.segment_sum.run(grad, records)
-        sums = result if precise(grad.dtype) == grad.dtype else torch.empty_like(result, dtype=torch.float32)
-        self.repair.run(result, sums, irregular, grad, indices)
-        return [result]
 
 
 class Scatter(Function):
@@ -51,13 +35,12 @@ class Scatter(Function):
         return wrap_dim(dim, grad)
 
     @classmethod
-    def plan_forward(cls, dim: int, grad: Tensor, indices: Tensor) -> _Scattering:
-        from tritongrad._ops.scans.kernels.scatter import plan_scatter
+    def plan_forward(cls, dim: int, grad: Tensor, indices: Tensor) -> Runnable:
+        from tritongrad._ops.scans.plan.scatter import plan_scatter
 
-        find, repair = plan_scatter(dim, grad, indices)
-        flags = grad.new_empty(grad.shape, dtype=torch.bool)
-        segment_sum = Extremum.plan_backward(Extremum.Settings(dim, False, True, (True,)), grad, flags)
-        return _Scattering(find, segment_sum, repair)
+        records = grad.new_empty(grad.shape, dtype=torch.bool)
+        segment_sum = Extremum.plan_backward(Extremum.Settings(dim, False, True, (True,)), grad, records)
+        return plan_scatter(dim, grad, indices, segment_sum)
 
     @classmethod
     def forward_in_torch(cls, dim: int, grad: Tensor, indices: Tensor) -> list[Tensor]:

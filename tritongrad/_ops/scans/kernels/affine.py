@@ -10,6 +10,8 @@ it must end where the next one starts. If all do, the results are those of a loo
 The reads are the terms, the gates, for the gates' gradient the results, and then any initial state.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -20,14 +22,14 @@ from tritongrad._ops.scans.kernels.operators import Operator, Read
 
 
 @triton.jit
-def _enter(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    gate = convert(values[1], STATE[0])
-    return gate, convert(values[0], STATE[0]), tl.zeros_like(gate)
+def _enter(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    gate = convert(values[1], DTYPE)
+    return gate, convert(values[0], DTYPE), tl.zeros_like(gate)
 
 
 @triton.jit
-def _enter_rough(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    return _enter(values, position, STATE)[:2]
+def _enter_rough(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    return _enter(values, position, DTYPE)[:2]
 
 
 @triton.jit
@@ -35,7 +37,7 @@ def _advance(state: tl.tuple, values: tl.tuple) -> tl.tuple:
     gate = convert(values[1], state[0].dtype)
     later = (state[0] * gate, tl.fma(gate, state[1], convert(values[0], gate.dtype)))
     if len(state) == 3:
-        later += (tl.fma(state[2], gate, tl.fma(state[0], gate, -later[0])),)  # type: ignore[assignment]
+        later += (tl.fma(state[2], gate, tl.fma(state[0], gate, -later[0])),)
     return later
 
 
@@ -95,7 +97,7 @@ def _operator(dtype: torch.dtype, reads: tuple[Read, ...], advance: object, leav
     words = 3 if precise(dtype) == dtype else 2
     enter, combine = (_enter, _combine) if words == 3 else (_enter_rough, _combine_rough)
     plain = Operator(enter, combine, leave, (1, 0, 0)[:words], (precise(dtype),) * words, reads, "serial", advance)
-    return plain._replace(careful=plain, doubt=_doubt)
+    return replace(plain, fallback=plain, doubt=_doubt)
 
 
 def recurrence(dtype: torch.dtype, initial: bool) -> Operator:

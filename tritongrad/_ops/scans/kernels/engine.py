@@ -14,16 +14,13 @@ total and once from the state before it, and no thread holds a state for each st
 An op that can leave its range also checks its results, and `serial` redoes those that it doubts.
 """
 
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, misc, var-annotated"
-
 import triton
 import triton.language as tl
 
 from tritongrad._core.tiles import below, divide, loop, offsets_along, only_if, widen
 from tritongrad._ops.scans.kernels import lookback, ordered, serial
 from tritongrad._ops.scans.kernels.runs import Place, from_group, in_order, read_all, write
-from tritongrad._ops.scans.kernels.states import across_groups, choose, extended, join, results_of, values_at
+from tritongrad._ops.scans.kernels.states import across_groups, choose, extended, identity, join, results_of, values_at
 
 WHOLE = tl.constexpr(0)
 """Each program scans its lines from end to end."""
@@ -60,14 +57,6 @@ def _along(shape: tl.tuple, strides: tl.tuple, DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _filled(like: tl.tensor, START: tl.constexpr, STATE: tl.constexpr) -> tl.tuple:
-    state = ()
-    for word in tl.static_range(len(STATE)):
-        state += (tl.full(like.shape, START[word], STATE[word]),)
-    return state
-
-
-@triton.jit
 def _highest_in_run(states: tl.tuple, steps: tl.tuple, lowest: tl.tuple, OP: tl.constexpr) -> tl.tuple:
     """The running maximum of the first result, before each step of a run and after the last. It skips a -inf."""
     HIGHEST: tl.constexpr = OP.highest
@@ -85,8 +74,6 @@ def scan_kernel(
     space: tl.tuple,
     DIM: tl.constexpr,
     OP: tl.constexpr,
-    START: tl.constexpr,
-    STATE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     OUTERS: tl.constexpr,
@@ -99,12 +86,8 @@ def scan_kernel(
     PHASE: tl.constexpr,
     STAGES: tl.constexpr,
     AHEAD: tl.constexpr,
-    RESETS: tl.constexpr,
-    EXCLUSIVE: tl.constexpr,
-    CAREFUL_START: tl.constexpr,
-    CAREFUL_STATE: tl.constexpr,
-    CAREFUL_READS: tl.constexpr,
-    CAREFUL_WRITES: tl.constexpr,
+    FALLBACK_READS: tl.constexpr,
+    FALLBACK_WRITES: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -114,24 +97,21 @@ def scan_kernel(
 
     With a DIM, `space` is just the shape and each set of strides, which saves the host all arithmetic.
 
-    READS and WRITES hold an `Access` each. OUTER_VECTOR and INNER_VECTOR are the widest of those along each axis. START
-    is the identity of OP.combine, in the types STATE.
+    READS and WRITES hold an `Access` each. OUTER_VECTOR and INNER_VECTOR are the widest of those along each axis.
 
     With AHEAD each turn of the loop loads the next tile. Triton's STAGES do not reach 2-byte loads, and left alone the
     compiler puts each of those just before its use.
 
-    The last RESETS of the READS are flags, as `values_at` says. `results_of` explains EXCLUSIVE.
-
     An op with an order joins its runs as `ordered` does. To RESUME, that also needs the chunks' totals as they were
     before their scan, in the pointers before the scanned ones.
 
-    The CAREFUL constants are those of OP.careful, if any. Where programs share a line, the pointer after the
+    The FALLBACK constants are those of OP.fallback, if any. Where programs share a line, the pointer after the
     outputs then begins with two marks for each line: how far its doubts reach from the end, and from the start.
     """
-    WORDS: tl.constexpr = len(STATE)
+    WORDS: tl.constexpr = len(OP.start)
     ORDERED: tl.constexpr = OP.order != "any"
-    CHECKED: tl.constexpr = OP.careful is not None
-    CAREFUL: tl.constexpr = OP.careful
+    CHECKED: tl.constexpr = OP.fallback is not None
+    FALLBACK: tl.constexpr = OP.fallback
     HIGHEST: tl.constexpr = OP.highest
     if DIM is None:
         outer, inner, length, step_strides, inner_tiles, chunks, chunk_tiles = space
@@ -161,14 +141,14 @@ def scan_kernel(
     group = tl.arange(0, GROUPS)[None, :, None]
     everywhere = tl.zeros((OUTERS, GROUPS, INNERS), tl.int32)
     slots = (chunk * outer[0] + outers[:, None, None]) * inner[0] + inners[None, None, :] + everywhere
-    start, earlier, own, after = _filled(slots, START, STATE), (), (), ()
+    start, earlier, own, after = identity(slots, OP), (), (), ()
     for word in tl.static_range(WORDS):
         if PHASE == RESUME:
             scanned = ptrs[len(ptrs) - WORDS + word] + slots
-            earlier += (tl.load(scanned - outer[0] * inner[0], lines & (chunk > everywhere), other=START[word]),)
+            earlier += (tl.load(scanned - outer[0] * inner[0], lines & (chunk > everywhere), other=OP.start[word]),)
             if ORDERED:
                 own += (tl.load(ptrs[len(ptrs) - 2 * WORDS + word] + slots, lines),)
-            after += (tl.load(scanned, lines, other=START[word]),)
+            after += (tl.load(scanned, lines, other=OP.start[word]),)
     carry, bounds = earlier if PHASE == RESUME and not ORDERED else start, (own, earlier, after)
     if OP.highest is not None:
         lowest = start[:1] + start[OP.words :]
@@ -194,9 +174,9 @@ def scan_kernel(
         # `states` holds the run's own state before each of its steps, and after the last.
         steps, positions, states = (), (), (start,)
         for at in tl.static_range(RUN):
-            steps += (values_at(runs, at, READS, RESETS),)
+            steps += (values_at(runs, at, READS, OP),)
             positions += (low + (RUN - 1 - at if REVERSE else at) + everywhere,)
-            state = extended(() if at == 0 and OP.advance is None else states[at], steps[at], positions[at], OP, STATE)
+            state = extended(() if at == 0 and OP.advance is None else states[at], steps[at], positions[at], OP)
             states += (state,)
 
         if OP.order == "sum" and PHASE != RESUME and PHASE != LOOK_BACK and WORDS == 1:
@@ -230,12 +210,12 @@ def scan_kernel(
                 if OP.advance is None:
                     states += (join(before, within[at + 1], OP),)
                 else:
-                    states += (extended(states[at], steps[at], positions[at], OP, STATE),)
+                    states += (extended(states[at], steps[at], positions[at], OP),)
 
         if PHASE != TOTALS and PHASE != REDO:
             results = ()
             for at in tl.static_range(RUN):
-                results += (results_of((start, states[at], states[at + 1]), steps[at], positions[at], OP, EXCLUSIVE),)
+                results += (results_of((start, states[at], states[at + 1]), steps[at], positions[at], OP),)
 
             if OP.highest is not None:
                 # A maximum is exact in any order, so a second scan takes every fall out of the first one's results.
@@ -247,7 +227,7 @@ def scan_kernel(
                 floor, highest_carry = join(highest_carry, ahead[0], HIGHEST), join(highest_carry, top, HIGHEST)
                 highest, rough, results = [join(floor, each, HIGHEST) for each in highest], results, ()
                 for at in tl.static_range(RUN):
-                    held = results_of((lowest, highest[at], highest[at + 1]), steps[at], 0, HIGHEST, EXCLUSIVE & 1)
+                    held = results_of((lowest, highest[at], highest[at + 1]), steps[at], 0, HIGHEST)
                     results += (held[:1] + rough[at][1:],)
 
             if CHECKED:
@@ -285,19 +265,8 @@ def scan_kernel(
                     tl.atomic_max(marks + 1, near.to(tl.int64), lines, sem="relaxed")
                 else:
                     tl.debug_barrier()  # other threads wrote what is about to be replaced
-                    serial.redo(
-                        place,
-                        length - far,
-                        near - 1,
-                        _filled(far, CAREFUL_START, CAREFUL_STATE),
-                        CAREFUL,
-                        CAREFUL_STATE,
-                        CAREFUL_READS,
-                        CAREFUL_WRITES,
-                        REVERSE,
-                        RESETS,
-                        EXCLUSIVE,
-                    )
+                    since, until, empty = length - far, near - 1, identity(far, FALLBACK)
+                    serial.redo(place, since, until, empty, FALLBACK, FALLBACK_READS, FALLBACK_WRITES, REVERSE)
 
 
 @triton.jit

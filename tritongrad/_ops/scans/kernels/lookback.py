@@ -11,9 +11,6 @@ The board starts as zeros. It holds the next ticket, and then a row of notes for
 and the mark that they are there share one 64-bit word, so no fence is needed.
 """
 
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, var-annotated"
-
 import triton
 import triton.language as tl
 

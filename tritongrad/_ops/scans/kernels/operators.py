@@ -4,6 +4,7 @@ Each public function makes an operator for the widest dtype among a scan's float
 """
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,9 +12,9 @@ import triton
 import triton.language as tl
 
 from tritongrad._core.checks import precise
-from tritongrad._core.tiles import convert, log1p, upper_half
-from tritongrad._ops.scans.kernels import unbounded
-from tritongrad._ops.scans.plan.tiling import Kind
+from tritongrad._core.tiles import convert, log1p, triton_type, upper_half
+from tritongrad._ops.scans.kernels import states, unbounded
+from tritongrad._ops.scans.plan.tiling import Workload
 
 
 class Read(NamedTuple):
@@ -25,15 +26,20 @@ class Read(NamedTuple):
     """Whether the input is one step that lies past the ends. The read then finds 0 everywhere else."""
 
 
-class Operator(NamedTuple):
+@dataclass(frozen=True)
+class Operator:
+    """A scan's device functions and its state. The kernel takes it as one constant."""
+
     enter: Any
+    """(values, position, the dtype of the first word): the state of one step."""
     combine: Any
     leave: Any
     start: tuple[float, ...]
+    """The identity of `combine`."""
     state: tuple[Any, ...]
     """The dtype of each word. None is that of positions."""
     reads: tuple[Read, ...] = (Read(0),)
-    kind: Kind = "light"
+    workload: Workload = "light"
     advance: Any = None
     exclusive: int = 0
     """A bit for each result that leaves its own step out."""
@@ -41,30 +47,49 @@ class Operator(NamedTuple):
     """How many of the last reads are flags of resets. If any, the last word is the engine's."""
     order: Literal["any", "level", "sum"] = "any"
     """What `ordered` keeps of a serial scan: that it stays level at the identity, or all of a sum's order."""
-    rises: bool = False
-    """Whether the first result never falls, and stays level at a value of -inf."""
-    careful: "Operator | None" = None
+    highest: "Operator | None" = None
+    """A running maximum, by which the first result never falls, and stays level at a value of -inf."""
+    fallback: "Operator | None" = None
     """The same scan for `serial`. Without a `doubt`, the last of `leave`'s results says where it is needed."""
     doubt: Any = None
     """(states, steps, next): whether a run, walked by `advance`, ended far from where the next one starts."""
     looks_ahead: bool = False
     """Whether, in `serial`, `leave` needs the last state of the stretch."""
 
+    @property
+    def types(self) -> tuple[tl.dtype, ...]:
+        return tuple(map(triton_type, self.state))
+
+    @property
+    def words(self) -> int:
+        """How many the state has, without that of the resets."""
+        return len(self.combine.arg_names) // 2 if self.combine else len(self.state) - (self.resets > 0)
+
+    @property
+    def flat(self) -> Any:
+        """`states.join` with each word as an argument of its own, for Triton's scan."""
+        return self.combine if self.words == len(self.state) else states.with_resets(self.combine, self.words)
+
+    @property
+    def cache_key(self) -> str:
+        """Triton keys its disk cache by this, so that a changed function is compiled again."""
+        return " ".join(getattr(each, "cache_key", None) or str(each) for each in (*vars(self).values(), self.flat))
+
     def with_resets(self, input: int, backward: bool) -> "Operator":
         """Starting afresh where that input is set. A gradient runs the other way, so it does so one step later."""
         own, following = Read(input, -backward), Read(input, 1 - backward)
         flags = (following, own) if any(read.ahead == 1 for read in self.reads) else (own,)
         start, state = (*self.start, 0), (*self.state, torch.int32)
-        careful = self.careful and self.careful.with_resets(input, backward)
-        return self._replace(start=start, state=state, reads=self.reads + flags, resets=len(flags), careful=careful)
+        fallback = self.fallback and self.fallback.with_resets(input, backward)
+        return replace(self, start=start, state=state, reads=self.reads + flags, resets=len(flags), fallback=fallback)
 
 
 # cummax and cummin: the state is the best value and its position.
 
 
 @triton.jit
-def _enter_extremum(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    return convert(values[0], STATE[0]), position
+def _enter_extremum(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    return convert(values[0], DTYPE), position
 
 
 @triton.jit
@@ -107,8 +132,8 @@ def extremum(dtype: torch.dtype, largest: bool) -> Operator:
 
 
 @triton.jit
-def _enter_segment(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    return convert(values[0], STATE[0]), values[2].to(tl.int32)
+def _enter_segment(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    return convert(values[0], DTYPE), values[2].to(tl.int32)
 
 
 @triton.jit
@@ -130,8 +155,8 @@ def segment_sum(dtype: torch.dtype) -> Operator:
 
 
 @triton.jit
-def _enter_sum(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    return (convert(values[0], STATE[0]),)
+def _enter_sum(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    return (convert(values[0], DTYPE),)
 
 
 @triton.jit
@@ -146,10 +171,12 @@ def _leave_sum(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tup
 
 def running_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
     state = (precise(dtype),)
-    return Operator(_enter_sum, _add, _leave_sum, (0,), state, kind="ordered", exclusive=exclusive, order="sum")
+    return Operator(
+        _enter_sum, _add, _leave_sum, (0,), state, workload="ordered", exclusive=int(exclusive), order="sum"
+    )
 
 
-# The running maximum alone, for an operator that `rises`.
+# The running maximum alone, for `Operator.highest`.
 
 
 @triton.jit
@@ -158,7 +185,7 @@ def _higher(best: tl.tensor, later: tl.tensor) -> tl.tensor:
 
 
 def running_max(dtype: torch.dtype) -> Operator:
-    return Operator(_enter_sum, _higher, _leave_sum, (-math.inf,), (precise(dtype),), kind="ordered", order="level")
+    return Operator(_enter_sum, _higher, _leave_sum, (-math.inf,), (precise(dtype),), workload="ordered", order="level")
 
 
 # cumprod. A parallel scan multiplies stretches that start anywhere, and those can overflow where no prefix does. So
@@ -182,7 +209,7 @@ def _leave_product(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl
 
 
 @triton.jit
-def _enter_unbounded(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+def _enter_unbounded(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     return unbounded.of(convert(values[0], tl.float64))
 
 
@@ -201,11 +228,11 @@ def _leave_unbounded(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> 
 
 def product(dtype: torch.dtype, exclusive: bool) -> Operator:
     functions, state = (_enter_unbounded, _combine_unbounded, _leave_unbounded), (torch.float64, torch.int32)
-    exact = Operator(*functions, (1, 0), state, kind="costly", exclusive=-exclusive, order="level")
+    exact = Operator(*functions, (1, 0), state, workload="costly", exclusive=-exclusive, order="level")
     if dtype == torch.float64:
         return exact
-    return exact._replace(
-        enter=_enter_sum, combine=_multiply, leave=_leave_product, start=(1,), state=state[:1], careful=exact
+    return replace(
+        exact, enter=_enter_sum, combine=_multiply, leave=_leave_product, start=(1,), state=state[:1], fallback=exact
     )
 
 
@@ -224,7 +251,7 @@ def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _enter_recurrence(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+def _enter_recurrence(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     return convert(values[1], tl.float64), convert(values[0], tl.float64)
 
 
@@ -241,7 +268,7 @@ def _leave_recurrence(state: tl.tuple, values: tl.tuple, position: tl.tensor) ->
 
 
 @triton.jit
-def _enter_unbounded_recurrence(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+def _enter_unbounded_recurrence(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     gain, total = unbounded.of(convert(values[1], tl.float64)), unbounded.of(convert(values[0], tl.float64))
     return gain[0], gain[1], total[0], total[1]
 
@@ -269,7 +296,7 @@ def _leave_unbounded_recurrence(state: tl.tuple, values: tl.tuple, position: tl.
     return unbounded.rounded(_times(before, state[2]), exponent + state[3]), lost | _is_wild(before)
 
 
-# The careful form does without the saved result, unless a zero, inf or NaN made it. Beside s, its state has the product
+# The fallback does without the saved result, unless a zero, inf or NaN made it. Beside s, its state has the product
 # of the other factors from the far end, and a count of those three. A prefix is the whole product over that one.
 
 
@@ -283,42 +310,42 @@ def _with_factor(product: tl.tensor, exponent: tl.tensor, singular: tl.tensor, v
 
 
 @triton.jit
-def _enter_careful(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
+def _enter_fallback(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     total, exponent = unbounded.of(convert(values[0], tl.float64))
     none = tl.zeros_like(exponent)
     return (total, exponent) + _with_factor(tl.full(total.shape, 1, tl.float64), none, none, values[3])
 
 
 @triton.jit
-def _advance_careful(state: tl.tuple, values: tl.tuple) -> tl.tuple:
+def _advance_fallback(state: tl.tuple, values: tl.tuple) -> tl.tuple:
     gain, gain_exponent, term, exponent = _enter_unbounded_recurrence(values, 0, 0)
     total = unbounded.plus(_times(state[0], gain), state[1] + gain_exponent, term, exponent)
     return total + _with_factor(state[2], state[3], state[4], values[3])
 
 
 @triton.jit
-def _leave_careful(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+def _leave_fallback(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
     whole = values[4:]
     before = tl.where(whole[4] > state[4], convert(values[2], tl.float64), whole[2] / state[2])
     return (unbounded.rounded(_times(before, state[0]), whole[3] - state[3] + state[1]),)
 
 
 @triton.jit
-def _leave_careful_but_last(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
-    return _leave_careful(state[:2] + _with_factor(state[2], state[3], state[4], values[3]), values, position)
+def _leave_fallback_but_last(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> tl.tuple:
+    return _leave_fallback(state[:2] + _with_factor(state[2], state[3], state[4], values[3]), values, position)
 
 
 def product_gradient(dtype: torch.dtype, exclusive: bool) -> Operator:
     reads = (Read(0), Read(1), Read(2)) if exclusive else (Read(0), Read(1, -1), Read(2, 1, past_ends=1))
     zero, number = (0, unbounded.OF_ZERO.value), (torch.float64, torch.int32)
-    functions = _enter_careful, None, _leave_careful_but_last if exclusive else _leave_careful
-    careful = Operator(*functions, (*zero, 1, 0, 0), (*number * 2, torch.int32), (*reads, Read(1)), looks_ahead=True)
-    careful = careful._replace(advance=_advance_careful)
+    functions = _enter_fallback, None, _leave_fallback_but_last if exclusive else _leave_fallback
+    fallback = Operator(*functions, (*zero, 1, 0, 0), (*number * 2, torch.int32), (*reads, Read(1)), looks_ahead=True)
+    fallback = replace(fallback, advance=_advance_fallback, exclusive=-exclusive)
     if dtype == torch.float64:
         functions = _enter_unbounded_recurrence, _combine_unbounded_recurrences, _leave_unbounded_recurrence
-        return Operator(*functions, (1, 0, *zero), number * 2, reads, "costly", exclusive=-exclusive, careful=careful)
+        return Operator(*functions, (1, 0, *zero), number * 2, reads, "costly", exclusive=-exclusive, fallback=fallback)
     functions = _enter_recurrence, _combine_recurrences, _leave_recurrence
-    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, "costly", exclusive=-exclusive, careful=careful)
+    return Operator(*functions, (1, 0), (torch.float64,) * 2, reads, "costly", exclusive=-exclusive, fallback=fallback)
 
 
 # logcumsumexp: the state (peak, rest) stands for exp(peak) * (1 + rest), which needs one exp a step and no log.
@@ -328,8 +355,8 @@ def product_gradient(dtype: torch.dtype, exclusive: bool) -> Operator:
 
 
 @triton.jit
-def _enter_exponential(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    x = convert(values[0], STATE[0])
+def _enter_exponential(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    x = convert(values[0], DTYPE)
     return x, tl.zeros_like(x)
 
 
@@ -350,7 +377,8 @@ def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -
 
 def log_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
     functions, state = (_enter_exponential, _combine_exponentials, _leave_exponential), (precise(dtype),) * 2
-    return Operator(*functions, (-math.inf, 0), state, kind="costly", exclusive=2 + exclusive, rises=True)
+    highest = replace(running_max(dtype), exclusive=int(exclusive))
+    return Operator(*functions, (-math.inf, 0), state, workload="costly", exclusive=2 + exclusive, highest=highest)
 
 
 # Its gradient, from (gradient, log-odds), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1].
@@ -381,8 +409,8 @@ def _root(packed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _enter_shared(values: tl.tuple, position: tl.tensor, STATE: tl.constexpr) -> tl.tuple:
-    return _packed(convert(values[2], STATE[0])), convert(values[0], STATE[0])
+def _enter_shared(values: tl.tuple, position: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    return _packed(convert(values[2], DTYPE)), convert(values[0], DTYPE)
 
 
 @triton.jit
@@ -420,4 +448,12 @@ def _leave_shared_but_last(state: tl.tuple, values: tl.tuple, position: tl.tenso
 def log_sum_gradient(dtype: torch.dtype, exclusive: bool) -> Operator:
     state, reads = (precise(dtype),) * 2, (Read(0), Read(1), Read(1, 0 if exclusive else -1))
     functions = (_combine_shared_but_last, _leave_shared_but_last) if exclusive else (_combine_shared, _leave_shared)
-    return Operator(_enter_shared, *functions, (0, 0), state, reads, "costly", exclusive=exclusive)
+    return Operator(_enter_shared, *functions, (0, 0), state, reads, "costly", exclusive=int(exclusive))
+
+
+CUMULATIVE = {
+    "cumsum": (running_sum, running_sum),
+    "cumprod": (product, product_gradient),
+    "logcumsumexp": (log_sum, log_sum_gradient),
+}
+"""What makes forward's operator and backward's, for each op of that name."""

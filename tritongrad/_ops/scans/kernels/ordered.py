@@ -8,9 +8,6 @@ A sum is a state of `states`: one word, and with resets their flag. Any other op
 its identity, as a product does at a 1.
 """
 
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment"
-
 import triton
 import triton.language as tl
 

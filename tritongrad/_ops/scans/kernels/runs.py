@@ -5,9 +5,6 @@ tensors, so it lies in one thread whatever layout Triton picks. Only the runs' t
 or looking one step along it costs nothing. Triton's scan of a whole tile takes two to three times the instructions.
 """
 
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, misc, var-annotated"
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -1,22 +1,13 @@
 """The kernels around the segmented sum that make it a general scatter-add, with no read on the host."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tritongrad._core import layout
-from tritongrad._core.checks import precise
-from tritongrad._core.layout import cdiv, divisor
-from tritongrad._core.plan import Kernel, Launch, Plan
 from tritongrad._core.tiles import convert, divide, loop, offsets_along, widen
-
-REPAIR_PROGRAMS = 3 << 18
-"""At most this many mend a scatter with irregular indices, since nearly always they have nothing to do."""
 
 
 @triton.jit
-def _find_records_kernel(
+def find_records_kernel(
     ptrs: tl.tuple,
     elements: tl.tuple,
     inner: tl.tuple,
@@ -41,7 +32,7 @@ def _find_records_kernel(
 
 
 @triton.jit
-def _repair_kernel(
+def repair_kernel(
     ptrs: tl.tuple,
     lines: tl.tuple,
     length: tl.tensor,
@@ -82,24 +73,3 @@ def _repair_kernel(
                         result_ptr + own, convert(tl.load(sums_ptr + own, inside), ptrs[0].dtype.element_ty), inside
                     )
                 tl.debug_barrier()
-
-
-def plan_scatter(dim: int, given: Tensor, positions: Tensor) -> tuple[Plan, Plan]:
-    """For a gradient and indices laid out like these: finding the records, and the repair. Both write their inputs."""
-    shape, grad, indices, dtype = given.shape or (1,), given.stride() or (1,), positions.stride() or (1,), given.dtype
-    dense = layout.dense_strides(shape)
-    dims = layout.dims_of(shape, dense, grad, indices)
-    wide = layout.needs_wide(dims)
-    step = dims.pop(len(shape) - 1 - dim)
-    elements = layout.flattened(layout.collapse(layout.dims_of(shape, indices), 1))
-    lines = layout.flattened(layout.collapse(dims, 3))
-    tile, side = min(1024, layout.MAX_TILE), 16 if layout.MAX_TILE >= 4096 else 4
-    find = Kernel(_find_records_kernel, (torch.bool, torch.int32, torch.int64), wide=wide, warps=4, TILE=tile)
-    repair = Kernel(
-        _repair_kernel, (dtype, precise(dtype), torch.int32, dtype, torch.int64), wide=wide, warps=4, SIDE=side
-    )
-    steps = (
-        Launch(find, cdiv(elements[0], tile), (elements, divisor(dense[dim]), divisor(step.size), indices[dim])),
-        Launch(repair, min(cdiv(lines[0], side), REPAIR_PROGRAMS), (lines, step.size, step.strides)),
-    )
-    return Plan((), steps[:1]), Plan((), steps[1:])

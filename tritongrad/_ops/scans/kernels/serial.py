@@ -2,11 +2,8 @@
 
 A parallel scan multiplies factors that a loop never brings together, so it can leave the range that the loop stays in.
 An operator therefore checks its own results, and the kernel notes the first and last doubtful step of each line. The
-stretches between resets that touch those steps are then walked again by the operator's `careful` form.
+stretches between resets that touch those steps are then walked again by the operator's `fallback`.
 """
-
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, misc, var-annotated"
 
 import triton
 import triton.language as tl
@@ -27,12 +24,9 @@ def redo(
     last: tl.tensor,
     start: tl.tuple,
     OP: tl.constexpr,
-    STATE: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     REVERSE: tl.constexpr,
-    RESETS: tl.constexpr,
-    EXCLUSIVE: tl.constexpr,
 ) -> None:
     """Write each stretch again that has a step from `first` to `last`. Each line moves through its own stretches.
 
@@ -41,24 +35,24 @@ def redo(
     begin, last = tl.zeros_like(first), tl.minimum(last, place.length - 1)
     while any_of(begin <= last):
         going, end, final = begin <= last, begin, start
-        if RESETS == 0 and not OP.looks_ahead:
+        if OP.resets == 0 and not OP.looks_ahead:
             end = tl.where(going, place.length, begin)
         else:
             while any_of(going):
-                ahead = values_at(read_all(place, end, 1, READS, REVERSE, False), 0, READS, RESETS)
-                if RESETS > 0:
+                ahead = values_at(read_all(place, end, 1, READS, REVERSE, False), 0, READS, OP)
+                if OP.resets > 0:
                     going &= (ahead[1][0] == 0) | (end == begin)
                 if OP.looks_ahead:
-                    final = choose(going, extended(final, ahead, end, OP, STATE), final)
+                    final = choose(going, extended(final, ahead, end, OP), final)
                 end += going.to(end.dtype)
                 going &= end < place.length
 
         at, state = tl.where(end > first, begin, end), start
         while any_of(at < end):
-            values, reset = values_at(read_all(place, at, 1, READS, REVERSE, False), 0, READS, RESETS)
-            after = extended(state, (values, reset), at, OP, STATE)
+            values, reset = values_at(read_all(place, at, 1, READS, REVERSE, False), 0, READS, OP)
+            after = extended(state, (values, reset), at, OP)
             step = values + final if OP.looks_ahead else values, reset
-            results = results_of((start, state, after), step, at, OP, EXCLUSIVE)
+            results = results_of((start, state, after), step, at, OP)
             lines = place.lines & (at < end)
             these = Place(place.ptrs, place.starts, place.step_strides, lines, place.length, (), lines)
             for output in tl.static_range(len(WRITES)):

@@ -1,45 +1,16 @@
-"""An op's device functions, and the steps that the engine takes with them.
+"""The steps that the engine takes with an `Operator`'s device functions.
 
 A state is a tuple of words. With resets it has one more than the op knows: whether its stretch holds a reset. Such a
 stretch replaces the one before it. Selecting, unlike multiplying by zero, keeps a NaN from crossing.
 """
 
-# Triton grows tuples in unrolled loops, which mypy cannot type.
-# mypy: disable-error-code="assignment, misc, var-annotated"
-
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from tritongrad._core.tiles import widen
-
-
-@dataclass(frozen=True)
-class Functions:
-    """An op's device functions, as one constant."""
-
-    enter: Any
-    combine: Any
-    leave: Any
-    advance: Any
-    words: int
-    """How many the op's own state has."""
-    flat: Any
-    """`join` with each word as an argument of its own, for Triton's scan."""
-    order: str
-    doubt: Any
-    looks_ahead: bool
-    careful: "Functions | None"
-    highest: "Functions | None"
-    """For an op whose first result never falls, the running maximum."""
-
-    @property
-    def cache_key(self) -> str:
-        """Triton keys its disk cache by this, so that a changed function is compiled again."""
-        return "".join(getattr(each, "cache_key", None) or str(each) for each in vars(self).values())
 
 
 @triton.jit
@@ -54,7 +25,7 @@ def _joined(earlier: tl.tuple, later: tl.tuple, COMBINE: tl.constexpr, WORDS: tl
 
 @functools.cache
 def with_resets(combine: Any, words: int) -> Any:
-    """`Functions.flat` for a scan with resets. A device function cannot take a varying number of arguments."""
+    """`Operator.flat` for a scan with resets. A device function cannot take a varying number of arguments."""
 
     @triton.jit
     def two(a: tl.tensor, b: tl.tensor, cut: tl.tensor, p: tl.tensor, q: tl.tensor, later_cut: tl.tensor) -> tl.tuple:
@@ -92,6 +63,15 @@ def with_resets(combine: Any, words: int) -> Any:
 
 
 @triton.jit
+def identity(like: tl.tensor, OP: tl.constexpr) -> tl.tuple:
+    """The state of no steps."""
+    state = ()
+    for word in tl.static_range(len(OP.start)):
+        state += (tl.full(like.shape, OP.start[word], OP.types[word]),)
+    return state
+
+
+@triton.jit
 def choose(condition: tl.tensor, chosen: tl.tuple, others: tl.tuple) -> tl.tuple:
     words = ()
     for word in tl.static_range(len(chosen)):
@@ -112,11 +92,12 @@ def across_groups(state: tl.tuple, OP: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def values_at(runs: tl.tuple, AT: tl.constexpr, READS: tl.constexpr, RESETS: tl.constexpr) -> tl.tuple:
+def values_at(runs: tl.tuple, AT: tl.constexpr, READS: tl.constexpr, OP: tl.constexpr) -> tl.tuple:
     """What the op reads at one step of a run, and then the step's own reset, if there are resets.
 
     The last RESETS runs are flags: any of the next step, and then the step's own. A look ahead ends at a reset.
     """
+    RESETS: tl.constexpr = OP.resets
     values = ()
     for read in tl.static_range(len(runs) - RESETS):
         value = runs[read][AT]
@@ -131,10 +112,10 @@ def values_at(runs: tl.tuple, AT: tl.constexpr, READS: tl.constexpr, RESETS: tl.
 
 
 @triton.jit
-def extended(state: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.constexpr, STATE: tl.constexpr) -> tl.tuple:
+def extended(state: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.constexpr) -> tl.tuple:
     """`state` one `step` from `values_at` later. With no words, it is the state of that step alone."""
     values, reset = step
-    own = OP.enter(values, position, STATE) + reset
+    own = OP.enter(values, position, OP.types[0]) + reset
     if len(state) == 0:
         state = own
     elif OP.advance is None:
@@ -149,13 +130,9 @@ def extended(state: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.conste
 
 
 @triton.jit
-def results_of(
-    states: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.constexpr, EXCLUSIVE: tl.constexpr
-) -> tl.tuple:
-    """From `states` at the start of a line, before the step and after it.
-
-    EXCLUSIVE has a bit for each result that leaves the step out.
-    """
+def results_of(states: tl.tuple, step: tl.tuple, position: tl.tensor, OP: tl.constexpr) -> tl.tuple:
+    """From `states` at the start of a line, before the step and after it."""
+    EXCLUSIVE: tl.constexpr = OP.exclusive
     values, reset = step
     results = OP.leave(states[2], values, position)
     if EXCLUSIVE != 0:

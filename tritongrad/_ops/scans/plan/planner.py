@@ -1,9 +1,9 @@
 """Pure planning for the scan engine: from an operator and layouts to launches."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from operator import mul
 from typing import Any
 
@@ -14,29 +14,19 @@ from torch import Tensor
 from tritongrad._core import layout
 from tritongrad._core.layout import Dim, Ints, cdiv, divisor, flattened
 from tritongrad._core.plan import Buffer, Kernel, Launch, Plan
-from tritongrad._core.tiles import triton_type
-from tritongrad._ops.scans.kernels import engine, states
+from tritongrad._ops.scans.kernels import engine
 from tritongrad._ops.scans.kernels.operators import Operator, Read, running_max
 from tritongrad._ops.scans.kernels.runs import Access
 from tritongrad._ops.scans.plan import tiling
-from tritongrad._ops.scans.plan.tiling import INNER, OUTER, STEP, Outline, ScanShape, ScanTile
+from tritongrad._ops.scans.plan.tiling import INNER, OUTER, STEP, LayoutKey, ScanShape, ScanTile
 from tritongrad.strided._plans import plan_fill
-
-
-def _functions(operator: Operator) -> states.Functions:
-    words = len(operator.combine.arg_names) // 2 if operator.combine else len(operator.state) - (operator.resets > 0)
-    flat = operator.combine if words == len(operator.state) else states.with_resets(operator.combine, words)
-    careful = operator.careful and _functions(operator.careful)
-    highest = _functions(running_max(operator.state[0])) if operator.rises else None
-    own = operator.enter, operator.combine, operator.leave, operator.advance
-    return states.Functions(*own, words, flat, operator.order, operator.doubt, operator.looks_ahead, careful, highest)
 
 
 def _registers(operator: Operator, tile: ScanTile, warps: int) -> int | None:
     """A limit for long runs that would take a few registers more, so that a multiprocessor held fewer programs."""
     if tile.shape.run < 8:
         return None
-    if operator.kind != "costly":
+    if operator.workload != "costly":
         return 128 if operator.doubt and tile.shape.ahead and warps == 8 else None
     if torch.float64 in operator.state:
         return 128
@@ -46,7 +36,7 @@ def _registers(operator: Operator, tile: ScanTile, warps: int) -> int | None:
 
 def _kernel(
     operator: Operator,
-    outline: Outline,
+    layout_key: LayoutKey,
     tile: ScanTile,
     dtypes: tuple[torch.dtype, ...],
     layouts: Ints,
@@ -65,9 +55,9 @@ def _kernel(
 
     def access(pointer: int, ahead: int = 0, past_ends: int = 0, outside: bool = False) -> Access:
         strides = layouts[pointer] if pointer >= 0 else 0
-        axis = outline.axes[strides]
+        axis = layout_key.axes[strides]
         most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
-        vector = min(outline.vectors[strides], most) if pointer >= 0 else 1
+        vector = min(layout_key.vectors[strides], most) if pointer >= 0 else 1
         if pointer == last_only:
             return Access(pointer, strides, axis, 1, int(not reverse), 0, True)
         vectors[axis] = max(vectors[axis], vector)
@@ -75,23 +65,21 @@ def _kernel(
 
     reads, stores = tuple(access(*read) for read in operator.reads), tuple(map(access, writes))
     groups = tile.extents[STEP] // run
-    serial = operator.careful or operator._replace(start=(), state=(), reads=())
+    fallback_reads = operator.fallback.reads if operator.fallback else ()
 
     def singly(accesses: Iterable[Access]) -> tuple[Access, ...]:
-        return tuple([dataclasses.replace(each, vector=1) for each in accesses])
+        return tuple([replace(each, vector=1) for each in accesses])
 
     warps = groups // 32 if phase is engine.LOOK_BACK else min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8)
     return Kernel(
         engine.scan_kernel,
         dtypes,
-        wide=outline.wide,
+        wide=layout_key.wide,
         warps=max(warps, 1),
         registers=_registers(operator, tile, warps),
         packed=[each.pointer for each in reads + stores if each.vector > 1],
         DIM=dim,
-        OP=_functions(operator),
-        START=operator.start,
-        STATE=tuple(map(triton_type, operator.state)),
+        OP=operator,
         READS=reads,
         WRITES=stores,
         OUTERS=tile.extents[OUTER],
@@ -104,12 +92,8 @@ def _kernel(
         PHASE=phase.value,
         STAGES=tile.shape.stages,
         AHEAD=tile.shape.ahead,
-        RESETS=operator.resets,
-        EXCLUSIVE=int(operator.exclusive),
-        CAREFUL_START=serial.start,
-        CAREFUL_STATE=tuple(map(triton_type, serial.state)),
-        CAREFUL_READS=singly([access(*read) for read in serial.reads]),
-        CAREFUL_WRITES=singly(stores),
+        FALLBACK_READS=singly([access(*read) for read in fallback_reads]),
+        FALLBACK_WRITES=singly(stores),
     )
 
 
@@ -118,10 +102,10 @@ def _carries_kernel(operator: Operator, tile: ScanTile, axis: int, wide: bool) -
     words = tuple(range(len(operator.state)))
     reads = tuple(map(Read, words))
     plain = Operator(engine.unchanged, operator.combine, engine.unchanged, operator.start, operator.state, reads)
-    plain = plain._replace(order=operator.order)
-    outline = Outline((), (axis,), (1,), (1, 1), wide)
+    plain = replace(plain, order=operator.order)
+    layout_key = LayoutKey((), (axis,), (1,), (1, 1), wide)
     writes = tuple(len(words) + word for word in words)
-    return _kernel(plain, outline, tile, operator.state * 2, (0, 0) * len(words), writes, False, engine.WHOLE)
+    return _kernel(plain, layout_key, tile, operator.state * 2, (0, 0) * len(words), writes, False, engine.WHOLE)
 
 
 def _are_near(shape: Ints, strides: Sequence[Ints]) -> bool:
@@ -133,7 +117,8 @@ class Scan:
     """A scan along `dim` >= 0 of inputs of these dtypes. It keeps its kernels, so new sizes cost only arithmetic.
 
     The result is a new row-major tensor for each of the operator's results that has a dtype in `outputs`. With
-    `last_state`, the last of them holds only the last step, and lacks `dim`.
+    `last_state`, the last of them holds only the last step, and lacks `dim`. With `resets`, those are the last input.
+    A `backward` scan is the gradient of one with that `reverse`, and so runs the other way.
     """
 
     def __init__(
@@ -143,9 +128,12 @@ class Scan:
         reverse: bool,
         inputs: Sequence[torch.dtype],
         outputs: Sequence[torch.dtype | None],
+        resets: bool = False,
+        backward: bool = False,
         last_state: bool = False,
     ) -> None:
-        self._operator, self._dim, self._reverse = operator, dim, reverse
+        self._operator = operator.with_resets(len(inputs) - 1, backward) if resets else operator
+        self._dim, self._reverse = dim, reverse != backward
         self._outputs = [dtype for dtype in outputs if dtype is not None]
         self._dtypes = (*inputs, *self._outputs)
         pointer = iter(range(len(inputs), len(self._dtypes)))
@@ -153,15 +141,13 @@ class Scan:
         self._last_only = len(self._dtypes) - 1 if last_state else None
         self._kernels: dict[Hashable, Any] = {}
 
-    def plan(self, *inputs: Tensor) -> Plan:
-        """For inputs laid out like these, which have one shape."""
+    def plan(self, *inputs: Tensor, shape: Sequence[int] | None = None) -> Plan:
+        """For inputs laid out like these, which have one shape or broadcast to the `shape` that is given."""
+        if shape is not None:
+            return self._plan(shape, *[layout.broadcast_strides(x.shape, x.stride(), shape) for x in inputs])
         if any(x.shape != inputs[0].shape for x in inputs):
             raise RuntimeError("a tensor that was saved for backward came back with another shape")
         return self._plan(inputs[0].shape, *map(Tensor.stride, inputs))
-
-    def plan_broadcast(self, shape: Sequence[int], *inputs: Tensor) -> Plan:
-        """For inputs laid out like these, which broadcast to `shape`."""
-        return self._plan(shape, *[layout.broadcast_strides(x.shape, x.stride(), shape) for x in inputs])
 
     def _plan(self, size: Sequence[int], *given: Ints) -> Plan:
         shape, dim = tuple(size), self._dim
@@ -183,13 +169,13 @@ class Scan:
 
     def _typed(self, wide: bool) -> Operator:
         position = torch.int64 if wide else torch.int32
-        return self._operator._replace(state=tuple(word or position for word in self._operator.state))
+        return replace(self._operator, state=tuple(word or position for word in self._operator.state))
 
     def _general(self, name: str, dim: int, sets: int) -> Kernel:
         tile, axis = tiling.GENERAL[name]
-        outline, layouts = Outline((), (axis,) * sets, (1,) * sets, (), False), self._layouts(range(1, sets))
+        layout_key, layouts = LayoutKey((), (axis,) * sets, (1,) * sets, (), False), self._layouts(range(1, sets))
         settings = self._writes, self._reverse, engine.WHOLE, dim, self._last_only
-        return _kernel(self._typed(False), outline, tile, self._dtypes, layouts, *settings)
+        return _kernel(self._typed(False), layout_key, tile, self._dtypes, layouts, *settings)
 
     def _layouts(self, given: Iterable[int]) -> Ints:
         """Each pointer's set of strides, from those of the inputs and of any last state. The others have the first."""
@@ -206,57 +192,57 @@ class Scan:
         distinct = list(dict.fromkeys(strides))
         layouts = self._layouts(map(distinct.index, strides[1:]))
         space = tiling.space_of(shape, dim, distinct)
-        outline = space.outline()
-        tile = tiling.tile_for(outline, self._operator.kind, self._dtypes[0].itemsize, self._operator.resets > 0)
-        if (key := (tile, layouts, outline[1:])) not in self._kernels:
-            self._kernels[key] = self._phases(outline, tile, layouts)
+        layout_key = space.layout_key()
+        tile = tiling.tile_for(layout_key, self._operator.workload, self._dtypes[0].itemsize, self._operator.resets > 0)
+        if (key := (tile, layouts, layout_key[1:])) not in self._kernels:
+            self._kernels[key] = self._phases(layout_key, tile, layouts)
         state, *kernels = self._kernels[key]
 
         outer, inner, length = flattened(space.outer), flattened(space.inner), space.step.size
         outer_tiles, tiles, inner_tiles = map(cdiv, (outer[0], length, inner[0]), tile.extents)
-        each = tiling.chunk_tiles(tile, outer_tiles * inner_tiles, tiles)
-        chunks, lines, first = cdiv(tiles, each), outer[0] * inner[0], len(self._dtypes)
-        space_with = outer, inner, length, space.step.strides, divisor(inner_tiles)
+        chunk_tiles = tiling.chunk_tiles(tile, outer_tiles * inner_tiles, tiles)
+        chunks, lines, first = cdiv(tiles, chunk_tiles), outer[0] * inner[0], len(self._dtypes)
+        geometry = outer, inner, length, space.step.strides, divisor(inner_tiles)
         programs = outer_tiles * inner_tiles
-        steps = [Launch(phase, programs * chunks, ((*space_with, divisor(chunks), each),)) for phase in kernels]
+        launches = [Launch(phase, programs * chunks, ((*geometry, divisor(chunks), chunk_tiles),)) for phase in kernels]
         if tile.schedule == "whole":
-            return steps, []
-        operator, marks = self._operator, 2 * lines if self._operator.careful else 0
+            return launches, []
+
+        # Where programs share a line, they mark their doubts in the first scratch, and one more pass redoes those.
+        operator, marks = self._operator, 2 * lines if self._operator.fallback else 0
         if marks:
-            steps[-1] = Launch(kernels[-1], programs, ((*space_with, divisor(1), each),), tuple(range(first + 1)))
+            launches[-1] = Launch(kernels[-1], programs, ((*geometry, divisor(1), chunk_tiles),)).on(*range(first + 1))
         if tile.schedule == "look back":
-            rows = sum([cdiv(word.itemsize, 4) for word in state]) * (1 + operator.rises)
+            rows = sum([cdiv(word.itemsize, 4) for word in state]) * (2 if operator.highest else 1)
             board = (layout.rounded_up(256 + marks + chunks * lines * rows),), (1,)
-            return [plan_fill(*board, 8, 0).launches[0].on(first), *steps], [(*board, torch.int64)]
+            return [plan_fill(*board, 8, 0).launches[0].on(first), *launches], [(*board, torch.int64)]
+
         # The totals are scanned in place, unless the last pass wants them too.
         scratch: list[Buffer] = [((marks,), (1,), torch.int64)] if marks else []
-        totals = first + len(scratch)
-        scratch += [((chunks * lines,), (1,), word) for word in state * (1 + (operator.order != "any"))]
-        numbers = range(first + len(scratch))
-        carries = self._carries(chunks, lines, outline.wide).on(
-            *numbers[totals:][: len(state)], *numbers[-len(state) :]
-        )
-        steps[:2] = steps[0].on(*numbers[: totals + len(state)]), carries, steps[1].on(*numbers)
-        if operator.rises:
+        totals = range(first + len(scratch), first + len(scratch) + len(state))
+        scratch += [((chunks * lines,), (1,), word) for word in state * (1 if operator.order == "any" else 2)]
+        end = first + len(scratch)
+        carries = self._carries(chunks, lines, layout_key.wide).on(*totals, *range(end - len(state), end))
+        launches[:2] = launches[0].on(*range(totals.stop)), carries, launches[1].on(*range(end))
+        if operator.highest:
             # No chunk knows the results of those before it, so a second scan goes over them all, in place.
-            inputs = first - len(self._outputs)
+            result = first - len(self._outputs)
             more, spare = self._highest._tuned(shape, (dense, dense, *strides[2:]), dim)
-            tensors = inputs, *range(1, inputs), inputs, *range(len(numbers), len(numbers) + len(spare))
-            steps += [step.on(*([tensors[at] for at in step.tensors] or tensors)) for step in more]
+            tensors = result, *range(1, result), result, *range(end, end + len(spare))
+            launches += [launch.on(*([tensors[at] for at in launch.tensors] or tensors)) for launch in more]
             scratch += spare
-        return steps, scratch
+        return launches, scratch
 
     @functools.cached_property
     def _highest(self) -> "Scan":
         """The running maximum of the first output, between the same resets."""
-        dtype, packed = self._outputs[0], self._operator.resets > 0
-        operator = running_max(dtype).with_resets(1, False) if packed else running_max(dtype)
-        return Scan(operator, self._dim, self._reverse, [dtype, *[torch.bool] * packed], [dtype])
+        dtype, resets = self._outputs[0], self._operator.resets > 0
+        return Scan(running_max(dtype), self._dim, self._reverse, [dtype, *[torch.bool] * resets], [dtype], resets)
 
-    def _phases(self, outline: Outline, tile: ScanTile, layouts: Ints) -> tuple[Any, ...]:
+    def _phases(self, layout_key: LayoutKey, tile: ScanTile, layouts: Ints) -> tuple[Any, ...]:
         """The dtypes of the state, and then the kernel of each pass over the input."""
-        operator = self._typed(outline.wide)
-        state, marks = operator.state, (torch.int64,) if operator.careful else ()
+        operator = self._typed(layout_key.wide)
+        state, marks = operator.state, (torch.int64,) if operator.fallback else ()
         redo = [(engine.REDO, marks)] if marks else []
         resume = engine.RESUME, marks + state * (1 + (operator.order != "any"))
         phases: dict[str, list[tuple[tl.constexpr, tuple[torch.dtype, ...]]]] = {
@@ -264,7 +250,7 @@ class Scan:
             "look back": [(engine.LOOK_BACK, (torch.int64,)), *redo],
             "chunks": [(engine.TOTALS, marks + state), resume, *redo],
         }
-        build = functools.partial(_kernel, operator, outline, tile, last_only=self._last_only)
+        build = functools.partial(_kernel, operator, layout_key, tile, last_only=self._last_only)
         passes = phases[tile.schedule]
         return state, *[build(self._dtypes + more, layouts, self._writes, self._reverse, at) for at, more in passes]
 

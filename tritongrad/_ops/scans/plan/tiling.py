@@ -10,7 +10,7 @@ from tritongrad._core import layout
 from tritongrad._core.layout import PLANS, Dim, Ints, cdiv, extent_for, power_of_two
 
 OUTER, STEP, INNER = range(3)
-Kind = Literal["light", "costly", "ordered", "serial"]
+Workload = Literal["light", "costly", "ordered", "serial"]
 """A costly operator takes fp64 or an exponential, an ordered one is a plain sum, and a serial one has `advance`."""
 
 # The numbers were measured on an H100 and an H200. Tile sizes are powers of two.
@@ -147,8 +147,8 @@ def general_name(lines: int, length: int, inners: int) -> str:
     return "columns" if inners >= 8 else "short rows" if length <= 512 else "rows"
 
 
-class Outline(NamedTuple):
-    """All that the tile and the compiled kernel depend on in a `Space`."""
+class LayoutKey(NamedTuple):
+    """All that the tile and the compiled kernel depend on in a `Space`, and so their cache key."""
 
     sizes: Ints
     """Rounded up."""
@@ -168,7 +168,7 @@ class Space(NamedTuple):
     step: Dim
     inner: list[Dim]
 
-    def outline(self) -> Outline:
+    def layout_key(self) -> LayoutKey:
         outer, step, inner = self
         dims = [outer[0], step, inner[0], *outer[1:], *inner[1:]]
         axes: list[int] = []
@@ -184,7 +184,7 @@ class Space(NamedTuple):
             axes.append(axis if axis is not None else INNER if inner[0].size > 1 else STEP)
             vectors.append(layout.vector_width(dims, axes[-1], strides))
         sizes = map(layout.rounded_up, (layout.count(outer), step.size, layout.count(inner)))
-        return Outline(tuple(sizes), tuple(axes), tuple(vectors), (len(outer), len(inner)), layout.needs_wide(dims))
+        return LayoutKey(tuple(sizes), tuple(axes), tuple(vectors), (len(outer), len(inner)), layout.needs_wide(dims))
 
 
 def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
@@ -205,12 +205,12 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
     return Space(outer, layout.collapse([dims[at]], len(layouts))[0], inner)
 
 
-def rule_name(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> str:
+def rule_name(key: LayoutKey, workload: Workload, itemsize: int, packed: bool) -> str:
     """The entry of `RULES` for this scan."""
-    (_, length, inners), axes, odd = outline.sizes, outline.axes, [0 < vector < 4 for vector in outline.vectors]
-    costly, half = kind == "costly", "half " * (itemsize < 4)
+    (_, length, inners), axes, odd = key.sizes, key.axes, [0 < vector < 4 for vector in key.vectors]
+    costly, half = workload == "costly", "half " * (itemsize < 4)
     if set(axes) == {STEP}:
-        if kind == "serial":
+        if workload == "serial":
             usual = "serial short rows" if length <= 512 else "packed serial rows" if packed else "serial rows"
             return "odd rows" if any(odd) or itemsize == 8 else usual
         dear = (costly and itemsize < 4) or (length > 512 and (costly or itemsize < 4))
@@ -225,19 +225,21 @@ def rule_name(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> str:
         if length <= 8 or itemsize == 8:
             return "columns"
         name = "odd columns" if odd[0] else f"{half}columns"
-        return next(each for each in [f"packed {kind} {name}"] * packed + [f"{kind} {name}", name] if each in RULES)
+        return next(
+            each for each in [f"packed {workload} {name}"] * packed + [f"{workload} {name}", name] if each in RULES
+        )
     if axes[0] == STEP:
         return "crossed rows"
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
 
 
-def _fit(shape: ScanShape, outline: Outline, costly: bool, itemsize: int) -> ScanTile:
+def _fit(shape: ScanShape, key: LayoutKey, costly: bool, itemsize: int) -> ScanTile:
     """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
     if itemsize == 8:  # else registers or shared memory run out
         shape = shape._replace(ahead=False)
         if shape.elements * shape.stages > 2048:
             shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
-    sizes, fast, written = outline.sizes, set(outline.axes), outline.axes[0]
+    sizes, fast, written = key.sizes, set(key.axes), key.axes[0]
     budget, least = min(shape.elements, layout.MAX_TILE), [32, 32, 32]
     if written != STEP or (len(fast) > 1 and not costly):
         least[written] = layout.whole_sectors(itemsize)
@@ -252,9 +254,9 @@ def _fit(shape: ScanShape, outline: Outline, costly: bool, itemsize: int) -> Sca
     return ScanTile(tuple(extents), shape._replace(run=min(run, extents[STEP])))
 
 
-def _looking_back(odd: bool, kind: Kind, itemsize: int, packed: bool) -> ScanTile:
+def _looking_back(odd: bool, workload: Workload, itemsize: int, packed: bool) -> ScanTile:
     """Its tile lies in one line. Runs of 32 take twice as long to compile, and gain over 3% only in a packed sum."""
-    costly, ordered = kind == "costly", kind == "ordered"
+    costly, ordered = workload == "costly", workload == "ordered"
     if odd and (costly or itemsize < 4):
         steps, run = 2048, 8
     elif ordered and packed and not odd:
@@ -268,22 +270,22 @@ def _looking_back(odd: bool, kind: Kind, itemsize: int, packed: bool) -> ScanTil
 
 
 @functools.lru_cache(PLANS)
-def tile_for(outline: Outline, kind: Kind, itemsize: int, packed: bool) -> ScanTile:
+def tile_for(key: LayoutKey, workload: Workload, itemsize: int, packed: bool) -> ScanTile:
     """`itemsize` is the first input's, and `packed` says whether there are resets."""
-    rule, costly = RULES[rule_name(outline, kind, itemsize, packed)], kind == "costly"
+    rule, costly = RULES[rule_name(key, workload, itemsize, packed)], workload == "costly"
     for enough, shape in rule.shapes:
-        tile = _fit(shape, outline, costly, itemsize)
-        outers, tiles, inners = map(cdiv, outline.sizes, tile.extents)
+        tile = _fit(shape, key, costly, itemsize)
+        outers, tiles, inners = map(cdiv, key.sizes, tile.extents)
         if tiles == 1:  # there is no other tile to have in flight
             return tile._replace(shape=tile.shape._replace(stages=1))
         if outers * inners >= enough:
             return tile
-    if LOOKS_BACK and set(outline.axes) == {STEP} and outline.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
-        return _looking_back(any(0 < vector < 4 for vector in outline.vectors), kind, itemsize, packed)
+    if LOOKS_BACK and set(key.axes) == {STEP} and key.sizes[INNER] == 1 and tiles > SERIAL_TILES // 4:
+        return _looking_back(any(0 < vector < 4 for vector in key.vectors), workload, itemsize, packed)
     if tiles <= SERIAL_TILES:
         return tile
     # The tile past a chunk is another program's, so none is loaded ahead.
-    return _fit(rule.chunks._replace(ahead=False), outline, costly, itemsize)._replace(schedule="chunks")
+    return _fit(rule.chunks._replace(ahead=False), key, costly, itemsize)._replace(schedule="chunks")
 
 
 def chunk_tiles(tile: ScanTile, programs: int, tiles: int) -> int:

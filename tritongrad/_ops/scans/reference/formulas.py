@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from tritongrad._core.checks import precise
+from tritongrad._core.checks import precise, readable
 from tritongrad._ops.scans.arguments import allows_function, can_read, is_transformed
 from tritongrad._ops.scans.reference import trees
 from tritongrad._ops.scans.reference.exponents import largest_exponent, rise, scaled, split
@@ -29,11 +29,8 @@ def with_values(result: Tensor, values: Tensor) -> Tensor:
     return torch.where(result.isfinite(), values + (result - result.detach()), result)
 
 
-def sum_gradient(grad: Tensor, axis: Axis) -> Tensor:
-    if axis.resets is not None:
-        return axis.backwards().scan(trees.SUM, widened(grad))[0]
-    grad = grad.to(precise(grad.dtype))
-    return grad.cumsum(axis.dim) if axis.reverse else grad.flip(axis.dim).cumsum(axis.dim).flip(axis.dim)
+def sums(x: Tensor, axis: Axis) -> Tensor:
+    return axis.scan(trees.SUM, widened(x))[0]
 
 
 def products(x: Tensor, axis: Axis) -> Tensor:
@@ -56,10 +53,6 @@ def _level_at_ones(result: Tensor, x: Tensor, axis: Axis) -> Tensor:
     return with_values(result, axis.scan(trees.LATEST, result.detach().masked_fill(x == 1, 1), x != 1)[0])
 
 
-def _torch_products(x: Tensor, axis: Axis) -> Tensor:
-    return x.flip(axis.dim).cumprod(axis.dim).flip(axis.dim) if axis.reverse else x.cumprod(axis.dim)
-
-
 def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
     """cumprod with no exponents, which is many times quicker, or None if its derivatives may need them.
 
@@ -68,7 +61,7 @@ def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
     if is_transformed(x) or not can_read(x):
         return None
     if axis.resets is None:
-        result = _torch_products(x, axis)
+        result = axis.by_op(torch.cumprod, x)
         least, most = result.detach().abs().aminmax()
         if 2.0 ** -(bound := largest_exponent(x) // 4) <= least.item() and most.item() <= 2.0**bound:
             return result
@@ -78,7 +71,7 @@ def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
     if not (regained < (600 if wide.itemsize > x.itemsize else 100) and wide.dtype == torch.float64):
         return None
     if axis.resets is None:
-        return _torch_products(wide, axis)
+        return axis.by_op(torch.cumprod, wide)
     return _level_at_ones(axis.scan(trees.PRODUCT, wide)[0], x, axis)
 
 
@@ -99,20 +92,25 @@ def _scaled_prefixes(x: Tensor, axis: Axis) -> Words:
     return factors, steps, *axis.scan(absorbing, factors, steps)
 
 
-def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
-    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
-    (factors, steps, prefix, levels), back = _scaled_prefixes(x, axis), axis.backwards()
-    _, total, level = back.scan(Monoid(_add_scaled, (1, 0, 0)), back.earlier(factors, 0), widened(grad), levels)
-    return scaled(times(axis.earlier(prefix, 1), total), level - steps)
-
-
-def quick_product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor | None:
-    """torch's own gradient, where `quick_products` finds it safe."""
-    if axis.resets is not None or (result := quick_products(x, axis)) is None:
+def _quick_product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor | None:
+    """torch's own gradient, where that is safe and is not itself differentiated."""
+    if torch.is_grad_enabled() or axis.resets is not None or not (readable(grad) and x.is_floating_point()):
+        return None
+    if (result := quick_products(x.to(precise(x.dtype)), axis)) is None:
         return None
     turned = [axis.dim] * axis.reverse
     grad, x, result = (each.to(result.dtype).flip(turned) for each in (grad, x, result))
-    return torch.ops.aten.cumprod_backward(grad, x, axis.dim, result).flip(turned)
+    gradient = torch.ops.aten.cumprod_backward(grad, x, axis.dim, result).flip(turned)
+    return gradient if gradient.isfinite().all() else None
+
+
+def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    """result[i - 1] * s[i], where s[i] = grad[i] + x[i + 1] * s[i + 1]."""
+    if (quick := _quick_product_gradient(grad, x, axis)) is not None:
+        return quick
+    (factors, steps, prefix, levels), back = _scaled_prefixes(x, axis), axis.backwards()
+    _, total, level = back.scan(Monoid(_add_scaled, (1, 0, 0)), back.earlier(factors, 0), widened(grad), levels)
+    return scaled(times(axis.earlier(prefix, 1), total), level - steps)
 
 
 class _Products(torch.autograd.Function):

@@ -15,23 +15,24 @@ from tritongrad._ops.scans.reference.trees import Axis
 
 
 class Recurrence(NamedTuple):
+    """The settings of a call."""
+
     dim: int
     reverse: bool
     dtype: torch.dtype
     """The result's."""
-    terms: torch.dtype
+    terms_dtype: torch.dtype
     """That of `b`."""
-    initial: bool
-    packed: bool
-    """Whether there is an initial state, and whether there are resets."""
+    has_initial: bool
+    has_resets: bool
     last_state: bool
     """Whether the last state is a second result."""
     wanted: tuple[bool, ...]
-    """For `b`, `a` and then those two, if they are there. The kernels and the node take them in that order."""
+    """For `b`, `a`, and any initial state and resets. The kernels and the node take them in that order."""
 
     def axis(self, shape: Sequence[int], tensors: Sequence[Tensor]) -> Axis:
         """Any resets are the last of `tensors`."""
-        return Axis(self.dim, self.reverse, tensors[-1].expand(shape) if self.packed else None)
+        return Axis(self.dim, self.reverse, tensors[-1].expand(shape) if self.has_resets else None)
 
     def for_each_operand(self, terms: Tensor, *others: Tensor) -> list[Tensor | None]:
         """What `gradients` gives, with None for each operand that wants none."""
@@ -39,13 +40,28 @@ class Recurrence(NamedTuple):
         return [terms if self.wanted[0] else None, *[next(rest) if each else None for each in self.wanted[1:]]]
 
     @property
+    def unrounded(self) -> "Recurrence":
+        """For every state in its own dtype, as `states` gives them."""
+        return self._replace(dtype=state_dtype(self.dtype), last_state=False)
+
+    @property
     def wants_initial(self) -> bool:
-        return self.initial and self.wanted[2]
+        return self.has_initial and self.wanted[2]
 
     @property
     def unrounded_terms(self) -> torch.dtype:
         """The dtype of the terms' gradient where others come from it. That of a state handed on must not be rounded."""
         return state_dtype(self.dtype) if self.last_state and self.wants_initial else self.dtype
+
+    def sums_gates(self, grad: Tensor, a: Tensor) -> bool:
+        """Whether the gates are broadcast, and want a gradient."""
+        return self.wanted[1] and a.shape != grad.shape
+
+    def gradient_dtypes(self, grad: Tensor, a: Tensor) -> tuple[torch.dtype, ...]:
+        """What backward's scan writes. The terms' gradient is not rounded to their dtype if others come from it."""
+        summed = self.sums_gates(grad, a)
+        terms = self.unrounded_terms if summed or self.wants_initial else self.terms_dtype
+        return (terms, a.dtype) if self.wanted[1] and not summed else (terms,)
 
 
 def at_least(x: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -67,8 +83,8 @@ def fault_in(a: Any, b: Any, initial: Any, resets: Any, dim: Any) -> Exception |
     """The error that these arguments deserve."""
     for name, x in [("b", b), ("a", a), ("initial", b if initial is None else initial)]:
         if not isinstance(x, Tensor):
-            kinds = "a tensor" if name == "b" else "a tensor or a number"
-            return TypeError(f"linear_scan(): {name} must be {kinds}, not {type(x).__name__}")
+            expected = "a tensor" if name == "b" else "a tensor or a number"
+            return TypeError(f"linear_scan(): {name} must be {expected}, not {type(x).__name__}")
         if not (x.is_floating_point() or x.is_complex()):
             return RuntimeError(f"linear_scan(): {name} must be floating point or complex, but is {x.dtype}")
         if x.device != b.device:
@@ -118,9 +134,9 @@ def _by_tree(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
 
 def states(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tensor:
     """The state after each step, for a `b` of the result's shape and a dtype that is no half type."""
-    axis, initial = settings.axis(b.shape, others), others[0] if settings.initial else b.new_zeros(())
+    axis, initial = settings.axis(b.shape, others), others[0] if settings.has_initial else b.new_zeros(())
     a = along(a, b.shape, axis.dim)
-    a = torch.where(others[-1], 0, a) if settings.packed else a
+    a = torch.where(others[-1], 0, a) if settings.has_resets else a
     # Gates that grow magnify whatever a tree rounds or cancels differently, and an inf meets other signs in a tree than
     # in the loop. Where the host can see either, it runs the loop itself.
     checked = can_read(a, b, initial)
@@ -161,7 +177,7 @@ class _States(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         settings, (a, result, *others), (terms, gates, *initial) = ctx.settings, ctx.saved_tensors, tangents[2:]
         terms = terms + formulas.times(gates, _states_before(settings, result, *others))
-        return ctx.scan(settings, terms, a, *initial[: settings.initial], *others[settings.initial :])
+        return ctx.scan(settings, terms, a, *initial[: settings.has_initial], *others[settings.has_initial :])
 
     @staticmethod
     def vmap(info: Any, dims: Any, scan: Any, settings: Recurrence, *operands: Tensor) -> tuple[Tensor, int]:
@@ -174,13 +190,13 @@ class _States(torch.autograd.Function):
 
 def results(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> tuple[Tensor, ...]:
     """The result, and the last state if it is asked for. `scan` stands for `states`."""
-    unrounded, dim = settings._replace(dtype=state_dtype(settings.dtype), last_state=False), settings.dim
+    unrounded, dim = settings.unrounded, settings.dim
     b, a, *others = [x if x.dtype == torch.bool else x.to(at_least(x, unrounded.dtype), copy=True) for x in operands]
     h = scan(unrounded, b.expand(broadcast(a.shape, b.shape) or ()), a, *others)
     if not settings.last_state:
         return (result_of(h, settings.dtype),)
     if h.shape[dim] == 0:
-        last = h.sum(dim, keepdim=True) + (others[0] if settings.initial else 0)
+        last = h.sum(dim, keepdim=True) + (others[0] if settings.has_initial else 0)
     else:
         last = h.narrow(dim, 0 if settings.reverse else -1, 1)
     return result_of(h, settings.dtype), result_of(last.squeeze(dim), unrounded.dtype)
@@ -198,8 +214,8 @@ def gradients(
     """The gradient of `b`, and each other that is wanted. `scan` stands for `states`."""
     back = settings.axis(grad.shape, saved).backwards()
     gates = Axis(back.dim, back.reverse).earlier(a.conj().expand(grad.shape), 0)
-    turned = settings._replace(reverse=back.reverse, dtype=state_dtype(settings.dtype), initial=False, last_state=False)
-    terms = scan(turned, grad.to(at_least(grad, torch.float32)), gates, *[back.resets] * settings.packed)
+    turned = settings.unrounded._replace(reverse=back.reverse, has_initial=False)
+    terms = scan(turned, grad.to(at_least(grad, torch.float32)), gates, *[back.resets] * settings.has_resets)
     results = [terms]
     if settings.wanted[1]:
         before = _states_before(settings, *saved)
@@ -212,7 +228,9 @@ def gradients(
 def _states_before(settings: Recurrence, result: Tensor, *others: Tensor) -> Tensor:
     """What each gate multiplies."""
     result = result.to(at_least(result, torch.float32))
-    return settings.axis(result.shape, others).earlier(result, 0, others[0].to(result) if settings.initial else None)
+    return settings.axis(result.shape, others).earlier(
+        result, 0, others[0].to(result) if settings.has_initial else None
+    )
 
 
 def initial_gradient(settings: Recurrence, terms: Tensor, a: Tensor, *saved: Tensor) -> Tensor:
@@ -220,4 +238,4 @@ def initial_gradient(settings: Recurrence, terms: Tensor, a: Tensor, *saved: Ten
         return x.expand(terms.shape).narrow(settings.dim, -settings.reverse, 1)
 
     gradient = first(terms).to(at_least(terms, torch.float32)) * first(a).conj()
-    return (gradient.masked_fill(first(saved[-1]), 0) if settings.packed else gradient).contiguous()
+    return (gradient.masked_fill(first(saved[-1]), 0) if settings.has_resets else gradient).contiguous()

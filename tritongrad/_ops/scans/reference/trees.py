@@ -152,6 +152,10 @@ class Axis(NamedTuple):
         turned = Axis(self.dim, not self.reverse)
         return turned if self.resets is None else turned._replace(resets=turned.earlier(self.resets, False))
 
+    def by_op(self, op: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """One of torch's own scans, which know no resets."""
+        return op(x.flip(self.dim), self.dim).flip(self.dim) if self.reverse else op(x, self.dim)
+
     def scan(self, monoid: Monoid, *state: Tensor) -> list[Tensor]:
         """Each word of the state after each step."""
         words = len(state)
