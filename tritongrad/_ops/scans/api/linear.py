@@ -142,8 +142,9 @@ class LinearScan(Function):
         if grad is None:
             return (None,) * (len(settings.wanted) + 1)
         # Autograd sums the gradient of a broadcast `b` or initial state.
-        results = spec.backward(grad, *saved) or recurrence.gradients(_states_by_router, settings, grad, *saved)
-        return *settings.for_each_operand(*results), None
+        terms, *others = spec.backward(grad, *saved) or recurrence.gradients(_states_by_router, settings, grad, *saved)
+        rest = iter(others)
+        return terms if settings.wanted[0] else None, *[next(rest) if x else None for x in settings.wanted[1:]], None
 
 
 def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:

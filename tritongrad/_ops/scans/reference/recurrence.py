@@ -34,11 +34,6 @@ class Recurrence(NamedTuple):
         """Any resets are the last of `tensors`."""
         return Axis(self.dim, self.reverse, tensors[-1].expand(shape) if self.has_resets else None)
 
-    def for_each_operand(self, terms: Tensor, *others: Tensor) -> list[Tensor | None]:
-        """What `gradients` gives, with None for each operand that wants none."""
-        rest = iter(others)
-        return [terms if self.wanted[0] else None, *[next(rest) if each else None for each in self.wanted[1:]]]
-
     @property
     def unrounded(self) -> "Recurrence":
         """For every state in its own dtype, as `states` gives them."""
@@ -171,7 +166,8 @@ class _States(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         settings = ctx.settings._replace(wanted=ctx.needs_input_grad[2:])
-        return None, None, *settings.for_each_operand(*gradients(ctx.scan, settings, grad, *ctx.saved_tensors))
+        found = iter(gradients(ctx.scan, settings, grad, *ctx.saved_tensors))
+        return None, None, next(found), *[next(found) if each else None for each in settings.wanted[1:]]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -191,6 +187,7 @@ class _States(torch.autograd.Function):
 def results(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> tuple[Tensor, ...]:
     """The result, and the last state if it is asked for. `scan` stands for `states`."""
     unrounded, dim = settings.unrounded, settings.dim
+    # These are copies, so that the caller may overwrite an operand, such as the state, before backward.
     b, a, *others = [x if x.dtype == torch.bool else x.to(at_least(x, unrounded.dtype), copy=True) for x in operands]
     h = scan(unrounded, b.expand(broadcast(a.shape, b.shape) or ()), a, *others)
     if not settings.last_state:
@@ -228,9 +225,8 @@ def gradients(
 def _states_before(settings: Recurrence, result: Tensor, *others: Tensor) -> Tensor:
     """What each gate multiplies."""
     result = result.to(at_least(result, torch.float32))
-    return settings.axis(result.shape, others).earlier(
-        result, 0, others[0].to(result) if settings.has_initial else None
-    )
+    initial = others[0].to(result) if settings.has_initial else None
+    return settings.axis(result.shape, others).earlier(result, 0, initial)
 
 
 def initial_gradient(settings: Recurrence, terms: Tensor, a: Tensor, *saved: Tensor) -> Tensor:
