@@ -120,11 +120,12 @@ def _by_loop(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
     return torch.cat(results[:: -1 if axis.reverse else 1], axis.dim)
 
 
-def _by_tree(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
+def _by_tree(a: Tensor, b: Tensor, initial: Tensor, axis: Axis, in_range: bool) -> Tensor:
+    """Unless the products of the gates are known to stay `in_range`, they carry exponents, at twice the cost."""
     later = positions(b, axis.dim) != (b.shape[axis.dim] - 1 if axis.reverse else 0)
     before = axis.earlier(torch.zeros_like(b), 0, initial)
-    gains = [x.expand(b.shape) for x in exponents.split(a, axis.dim)]
-    return axis.scan(trees.AFFINE, *gains, b + a.masked_fill(later, 0) * before)[2]
+    monoid, gains = (trees.PLAIN_AFFINE, (a,)) if in_range else (trees.AFFINE, exponents.split(a, axis.dim))
+    return axis.scan(monoid, *[x.expand(b.shape) for x in gains], b + a.masked_fill(later, 0) * before)[-1]
 
 
 def states(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tensor:
@@ -138,7 +139,7 @@ def states(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tenso
     if checked and anywhere(a.abs() > 1) and anywhere(exponents.rise(a, axis.dim, axis.reverse) > 24):
         return _by_loop(a.to(settings.dtype), b.to(settings.dtype), initial.to(settings.dtype), axis)
     a, b, initial = map(trees.widened, (a, b, initial))
-    result = _by_tree(a, b, initial, axis)
+    result = _by_tree(a, b, initial, axis, checked and b.itemsize > settings.dtype.itemsize)
     if checked and anywhere(~result.isfinite()):
         result = _by_loop(a, b, initial, axis)
     return result.to(settings.dtype)

@@ -61,6 +61,7 @@ SCALED_PRODUCT = Monoid(lambda earlier, later: (earlier[0] * later[0], earlier[1
 """The state is a mantissa and an exponent."""
 LOG_SUM = Monoid(_add_exponentials, (-math.inf, 0))
 """The state (peak, rest) stands for exp(peak) * (1 + rest). The derivatives of logaddexp are NaN at two infinities."""
+PLAIN_AFFINE = Monoid(lambda earlier, later: (earlier[0] * later[0], later[0] * earlier[1] + later[1]), (1, 0))
 AFFINE = Monoid(_compose, (1, 0, 0))
 """The state is a scaled product of gates, and a value."""
 
