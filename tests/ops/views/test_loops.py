@@ -483,6 +483,92 @@ def test_a_gradient_of_the_whole_tensor_is_summed_before_it_is_overwritten(view_
     agree(scenario)
 
 
+class InNumPy(torch.autograd.Function):
+    """Its gradient lies in a workspace that autograd takes for the gradient's own memory."""
+
+    @staticmethod
+    def forward(ctx, x, workspace):
+        ctx.workspace = workspace
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.workspace[...] = 2 * grad.numpy()
+        return torch.from_numpy(ctx.workspace), None
+
+
+def test_another_gradient_does_not_become_the_running_sum(mode, counting):
+    def scenario():
+        x, workspace = leaf(), np.empty((2, STEPS, 3), np.float32)
+        terms = [(t + 1) * InNumPy.apply(x, workspace).sum() + x[:, t].sum() for t in range(8)]
+        return torch.autograd.grad(sum(terms), x)
+
+    agree(scenario)
+
+
+OTHER_USES = {
+    "transposed": lambda x: (x * torch.ones_like(x).mT.contiguous().mT).sum(),
+    "zero": lambda x: x.sgn().sum(),
+    "sparse": lambda x: torch.nn.functional.embedding(torch.tensor([1], device=x.device), x, sparse=True).sum(),
+    "none": lambda x: 0,
+}
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("use", OTHER_USES)
+def test_the_gradient_has_torchs_layout_beside_other_uses(use, first, mode, device):
+    def scenario():
+        x = leaf(device, (3, STEPS))
+        terms = [OTHER_USES[use](x) if first else 0, loss(walk(x)), 0 if first else OTHER_USES[use](x)]
+        (grad,) = torch.autograd.grad(sum(terms), x)
+        return grad, grad.stride(), type(grad) is torch.Tensor
+
+    agree(scenario)
+
+
+def test_the_buffer_becomes_the_gradient_without_a_copy(mode, counting):
+    x = leaf()
+    with tritongrad.enabled():
+        views = walk(x)
+    with torch.autograd.profiler.profile() as profile:
+        torch.autograd.backward(views, [torch.ones(2, 3)] * STEPS)
+    assert x.grad.eq(1).all() and counting.written == x.numel()
+    assert not {"aten::zeros", "aten::add_", "aten::clone", "aten::new_empty"} & {
+        event.name for event in profile.function_events
+    }
+
+
+def test_a_parameter_that_was_made_in_inference_mode(mode):
+    with torch.inference_mode():
+        weight = torch.nn.Parameter(torch.ones(2, STEPS))
+    agree(lambda: [(view.requires_grad, view) for view in walk(weight)], least=0)
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_parameter_gets_a_new_node_while_an_old_graph_lives(swaps, mode, request):
+    torch.__future__.set_swap_module_params_on_conversion(swaps)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+
+    def scenario():
+        module, steps = torch.nn.Linear(STEPS, 2), []
+        earlier = sum(view.sum() for view in walk(module.weight))
+        module.double().float()
+        module.weight.register_post_accumulate_grad_hook(steps.append)
+        sum(view.sum() for view in walk(module.weight)).backward()
+        return module.weight.grad, len(steps), earlier.requires_grad
+
+    agree(scenario)
+
+
+def test_a_wider_gradient_dtype_is_set_while_an_old_graph_lives(mode):
+    def scenario():
+        x = torch.ones(1, STEPS, dtype=torch.bfloat16, requires_grad=True)
+        earlier, x.grad_dtype = walk(x), torch.float32
+        return torch.autograd.grad(walk(x, [0] * 600), x), len(earlier)
+
+    agree(scenario)
+
+
 def test_threads_read_one_tensor(mode, counting):
     x = leaf(shape=(2, 400))
 

@@ -1,10 +1,14 @@
 """Building the gradient of a base from the gradients of its views."""
 
 import bisect
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tritongrad._core.layout import Ints
 from tritongrad._core.plan import allocate
 from tritongrad.strided._region import Band, Region
 from tritongrad.strided._registry import backend_for
@@ -24,6 +28,7 @@ class GradientBuffer:
         self._bands = [region.band] if region.band else []  # sorted; empty once every element holds a value
         self._aside: dict[Band, Tensor] = {}
         self._buffer: Any
+        self.finished: Callable[[], Tensor | None] = lambda: None
         if region.band:
             (self._buffer,) = allocate(grad, ((region.shape, region.base_strides, grad.dtype),))
             self._write(region, region.band, grad)
@@ -40,7 +45,7 @@ class GradientBuffer:
     def finish(self) -> Tensor:
         """Hand the buffer over, keeping no reference, so that autograd need not copy it."""
         self._fill_in()
-        buffer, self._buffer = self._buffer, None
+        buffer, self._buffer, self.finished = self._buffer, None, weakref.ref(self._buffer)
         return buffer
 
     def _write(self, region: Region, band: Band, grad: Tensor) -> None:
@@ -85,6 +90,31 @@ class GradientBuffer:
                 lengths, pieces = [], []
             position = band.stop
         self._bands, self._aside = [], {}
+
+
+class Placeholder(Tensor):
+    """Zeros that take no memory, which the first view of a pass hands to the base while the buffer is not ready.
+
+    In torch that view's dense gradient becomes the base's running sum, to which autograd adds any other gradient at
+    once, before a hook can overwrite it. Adding to these zeros does the same, and adding the buffer to them is free.
+    """
+
+    buffer: GradientBuffer
+
+    @classmethod
+    def standing_for(cls, buffer: GradientBuffer, shape: Ints, like: Tensor) -> Tensor:
+        zeros = like.new_empty_strided(shape, (0,) * len(shape)).as_subclass(cls)
+        zeros.buffer = buffer
+        return zeros
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.add.Tensor and type(args[0]) is cls and args[0].buffer.finished() is args[1]:
+            return args[1]
+        real = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) if type(x) is cls else x for x in args]
+        if func is torch.ops.aten.add.Tensor and type(args[0]) is cls:
+            return real[0].add_(real[1])
+        return func(*real, **kwargs or {})
 
 
 def _keeps_other_dims(region: Region, band: Band) -> bool:

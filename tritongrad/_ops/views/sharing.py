@@ -22,7 +22,7 @@ from torch.autograd.function import BackwardCFunction
 from tritongrad._core import checks
 from tritongrad._core.calls import Entry
 from tritongrad._core.function import Function
-from tritongrad._ops.views.buffer import GradientBuffer
+from tritongrad._ops.views.buffer import GradientBuffer, Placeholder
 from tritongrad._ops.views.plan import rules
 from tritongrad._torch import aliasing, context, cuda, dynamo, engine
 from tritongrad._torch.context import escapes_guards
@@ -62,9 +62,8 @@ def earlier_views(x: Tensor) -> tuple[Note | None, Any]:
             return None, None
         # This alias also keeps the place before the view free in the engine's order. The collector would otherwise
         # tie with the node before, which may be the one by which FSDP2 reduces a Parameter's gradient.
-        if (node := x[...].grad_fn) is None:
-            return None, None
-        node = node.next_functions[0][0]
+        if (alias := x[...].grad_fn) is None or (node := alias.next_functions[0][0]) is None:
+            return None, None  # x is a view taken without gradients
     note = node.metadata.get(("tritongrad", x.output_nr), note)  # type: ignore[union-attr]
     return note if note and note.version == version else None, node
 
@@ -76,6 +75,10 @@ def note_views(x: Tensor, node: Any, views: object, number: int, latest: tuple[A
         node.metadata["tritongrad", x.output_nr] = note
     if forget:
         _of_leaves[id(x)] = note
+
+
+def forget_views(leaf: Tensor) -> None:
+    _of_leaves.pop(id(leaf), None)
 
 
 def is_traced(node: Any) -> bool:
@@ -113,7 +116,7 @@ class Group:
 
     def repeats(self, x: Tensor) -> bool:
         """Whether all is as it was for the group's first view, so that none of the router's checks can fail."""
-        return self._guard(x) and not escapes_guards() and _stream_of(x) == self._stream
+        return self._guard(x) and not escapes_guards() and _stream_of(x) == self._stream and _sums_in_own_dtype(x)
 
     def suits(self, x: Tensor) -> bool:
         """Nothing would order writes from two streams into one buffer. The rest can change through `x.data`."""
@@ -137,11 +140,7 @@ class Group:
         # A first view has no edge to the collector, so only the engine's order can make that wait for it.
         first = self._first if self._first and engine.will_run(self._first) else None
         engine.run_right_after(self.token.grad_fn, first)
-        # From now on torch would add each gradient of x to a sum of its own at once, before anything can overwrite it.
-        # A zero makes autograd do the same, and a sparse zero costs nothing if the buffer is all that comes.
-        if grad.is_cuda or grad.is_cpu:
-            return torch.empty(region.shape, dtype=grad.dtype, device=grad.device, layout=torch.sparse_coo)
-        return grad.new_zeros(()).expand(region.shape)
+        return Placeholder.standing_for(buffer, region.shape, grad)
 
     def invite(self, x: Tensor, first: Any, op: Any, options: Any, shape: Any, entry: Entry | None) -> None:
         """Let the `first` view add its gradient too, in a pass in which a later view has begun a buffer."""
@@ -159,11 +158,10 @@ def group_for(x: Tensor) -> Group | None:
     """The group for a further view of x, or None if its views cannot share a gradient."""
     note, _ = earlier_views(x)
     earlier = note and note.views()
+    if not (engine.can_fuse() and _sums_in_own_dtype(x)):
+        return None
     if isinstance(earlier, Group) and earlier.suits(x):
         return earlier
-    # Autograd sums a leaf's gradient in its `grad_dtype`, which a buffer would not.
-    if not engine.can_fuse() or (x.is_leaf and x.grad_dtype != x.dtype):  # type: ignore[attr-defined]
-        return None
     group = Group(x)
     note_views(x, group.edge[0], group, rules.least_views(x))
     if note and note.latest:
@@ -187,6 +185,11 @@ def _take_first(buffers: Buffers, region: Region, placement: Any, hooks: Any, en
 def _may_share(grad: Tensor) -> bool:
     """Whether a gradient may go into a buffer. Anomaly mode must see each node's own gradient, to name the node."""
     return checks.first_order(grad) and not is_anomaly_enabled()
+
+
+def _sums_in_own_dtype(x: Any) -> bool:
+    """Autograd sums a leaf's gradient in its `grad_dtype`, which a buffer would not."""
+    return not x.is_leaf or x.grad_dtype == x.dtype
 
 
 def _placement(x: Tensor) -> tuple[object, ...]:

@@ -14,7 +14,7 @@ from tritongrad._core.calls import listening
 from tritongrad._ops.views import reference
 from tritongrad._ops.views.api.routing import ViewOp
 from tritongrad._ops.views.plan import rules
-from tritongrad._ops.views.sharing import Group, earlier_views, group_for, is_traced, note_views
+from tritongrad._ops.views.sharing import Group, earlier_views, forget_views, group_for, is_traced, note_views
 from tritongrad._torch import aliasing, context, engine
 from tritongrad.strided._region import Region
 from tritongrad.strided._registry import backend_for
@@ -32,17 +32,19 @@ class SeparateViews(ViewOp):
     @classmethod
     def with_node(cls, x: Tensor, group: Group | None, op: type["View"], options: tuple[Any, ...]) -> Tensor:
         view = cls.apply_node(x, group and group.token, (group, op, options))
+        if group and view.grad_fn.next_functions[0] != group.edge:  # a change of dtype gives a leaf a new node
+            forget_views(x)
+            return cls.with_node(x, group_for(x), op, options)
         aliasing.grant((view,), bool(group.writable if group else aliasing.writable(x)))
         return view
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, token: Tensor | None, call: tuple[Any, ...]) -> Tensor:
-        group, op, options = call
+        ctx.group, op, options = call
         view = op.reference(x, *options)  # torch checks the arguments
         region = op.locate(x.shape, *options)
         ctx.set_materialize_grads(False)
         ctx.token, ctx.region, ctx.is_alias = token, region, region.whole and _skips_slices(options[0])
-        ctx.group = group if group and ctx.next_functions[0] == group.edge else None  # a leaf may have got a new node
         return view
 
     @staticmethod
@@ -90,7 +92,7 @@ class View(SeparateViews):
     @classmethod
     def shortcut(cls, x: Tensor, *options: Any) -> Tensor | None:
         """The first views are torch's own unless one gains alone, and a step of a loop joins the group of the last."""
-        if not (x.requires_grad and is_grad_enabled() and aliasing.can_view()):
+        if not (x.requires_grad and is_grad_enabled() and aliasing.can_view()) or x.is_inference():
             return None
         note, node = earlier_views(x)
         number, least = note.number + 1 if note else 1, rules.least_views(x)
