@@ -84,6 +84,14 @@ def test_rounding_does_not_add_up_over_very_wide_rows(rig, tune):
     assert {"distance", "ranking"} <= reached(rig.work)
 
 
+def test_a_wide_row_keeps_the_many_terms_that_follow_a_large_one(rig):
+    y = torch.full((1, 2**14), 0.9 * 2.0**-30, device=rig.device)
+    y[0, 0] = 1
+    nearest = tritongrad.knn(torch.zeros_like(y), y, 1, p=1).distances
+    torch.testing.assert_close(nearest.double(), y.double().sum(1, keepdim=True), rtol=2e-7, atol=0)
+    assert "ranking" in reached(rig.work)
+
+
 def test_a_row_that_is_not_finite_spoils_only_its_own_pairs(rig, tune):
     tune(**PRODUCTS)
     x, y = torch.randn(4, 16, device=rig.device), torch.randn(6, 16, device=rig.device)

@@ -102,13 +102,14 @@ def _walk(
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     peaks = zeros(pairs[1].starts.shape[0], SPEC.columns, SPEC.real)
-    totals, chunks = peaks, tl.cdiv(sides.width, SPEC.columns)
+    totals, sums, chunks = peaks, peaks, tl.cdiv(sides.width, SPEC.columns)
     for stretch in loop(tl.cdiv(chunks, STRETCH)):
-        sums = tl.zeros_like(totals)
         for chunk in loop(tl.minimum(chunks - stretch * STRETCH, STRETCH)):
             size = tl.abs(differences(ptrs, sides, pairs, stretch * STRETCH + chunk, SPEC, ALIGNED))
             peaks, sums = terms.accumulate(peaks, sums, size / scale if SCALED else size, p, SPEC.method)
-        totals += sums
+        # What this sum rounds away starts the next stretch, as in Kahan's summation.
+        before, totals = totals, totals + sums
+        sums = tl.where(totals < terms.INF, sums - (totals - before), 0.0)
     return terms.leading_along(peaks, 1, SPEC.method), tl.sum(totals, 1, keep_dims=True)
 
 
