@@ -7,6 +7,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from tritongrad._core import layout, router
@@ -15,7 +16,6 @@ from tritongrad._ops.distances.plan import tiling as norms
 from tritongrad._ops.neighbours import tiling as neighbours
 from tritongrad._ops.scans.plan import tiling as scans
 from tritongrad.strided import Backend
-from tritongrad.strided import _plans as copies
 from tritongrad.strided._backend import PortableBackend
 
 ROOT = Path(__file__).parent.parent
@@ -52,7 +52,7 @@ _LIMITS = {
     "scan_programs": (scans, "PROGRAMS"),
     "scan_small": (scans, "SMALL"),
     "looks_back": (scans, "LOOKS_BACK"),
-    "copy_small": (copies, "SMALL"),
+    "copy_small": ("tritongrad.strided._plans.SMALL",),  # by name, since that module imports Triton
     "norm_small": (norms, "SMALL"),
     "pairs_small": (norms, "SMALL_PAIRS"),
     "norm_serial_tiles": (norms, "SERIAL_TILES"),
@@ -67,7 +67,7 @@ _LIMITS = {
     "pairs_counted": (neighbours, "COUNTED"),
     "pairs_chunk": (neighbours, "CHUNK"),
 }
-_DEFAULTS = {name: getattr(*place) for name, place in _LIMITS.items()}
+_changed_limits = pytest.MonkeyPatch()
 
 _CASES = os.environ.get("TRITONGRAD_TEST_CASES", "few" if torch.cuda.is_available() else "all")
 FEW, HALF = _CASES == "few", _CASES == "half"
@@ -91,9 +91,10 @@ def forget_plans():
 
 
 def set_limits(**limits):
-    """Specialization from now on with these numbers of the tile rules, and the defaults for the rest."""
-    for name, value in {**_DEFAULTS, **(TUNED if "max_tile" in limits else {}), **limits}.items():
-        setattr(*_LIMITS[name], value)
+    """Plan from now on with these numbers of the tile rules, and the defaults for the rest."""
+    _changed_limits.undo()
+    for name, value in {**(TUNED if "max_tile" in limits else {}), **limits}.items():
+        _changed_limits.setattr(*_LIMITS[name], value)
     forget_plans()
 
 

@@ -307,8 +307,8 @@ def test_the_disk_cache_does_not_serve_the_backward_of_another_release(tmp_path)
         return run_python(tmp_path / "step.py", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).strip()
 
     assert [run(), run()] == ["[3.0, 2.0, 1.0] 0", "[3.0, 2.0, 1.0] 1"]
-    source = tmp_path / "tritongrad/_scans/cumulative.py"
-    source.write_text(source.read_text().replace("plan.backward(ctx, grad, *saved)", "[grad]"))
+    source = tmp_path / "tritongrad/_ops/scans/api/cumulative.py"
+    source.write_text(source.read_text().replace("return results[0], None, None", "return grad, None, None"))
     assert run() == "[1.0, 1.0, 1.0] 0"
 
 

@@ -100,7 +100,7 @@ def test_views(name, rig, tune, data):
     shape = data.draw(shapes(2 if name == "diagonal" else 1, 5, 400))
     # A view of everything may hand its incoming gradient on with no work.
     sample = Sample(shape, *view_arguments(name, data.draw, shape))
-    verify(name, sample, data.draw, rig, tune, idle=name in ("diagonal", "index"))
+    verify(name, sample, data.draw, rig, tune, idle=name in ("diagonal", "index", "views"))
 
 
 @pytest.mark.parametrize("name", ["cummax", "cummin", "cumsum", "cumprod", "logcumsumexp", "cummaxmin_backward"])

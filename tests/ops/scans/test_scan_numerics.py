@@ -97,6 +97,8 @@ def test_other_scans_keep_their_order_on_each_schedule(name, dtype, neutral, sha
         within = ~resets.narrow(dim, 1, shape[dim] - 1) | (not exclusive)
         assert (after == before)[within & (terms == neutral)].all()
         assert name == "cumprod" or (after >= before)[within].all()
+        with tritongrad.routing("never"):
+            assert_accurate(result, getattr(tritongrad, name)(x.double(), dim, exclusive=exclusive, **options).cpu())
     assert schedule in reached(rig.work) or (schedule == "torch" and not rig.work)
 
 

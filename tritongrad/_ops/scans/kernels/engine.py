@@ -153,6 +153,8 @@ def scan_kernel(
     if OP.highest is not None:
         lowest = start[:1] + start[OP.words :]
         highest_carry = lowest
+        if PHASE == RESUME and HIGHEST.exclusive:  # the chunk's first result is that of the chunks before it
+            highest_carry = OP.leave(earlier, earlier, 0)[:1] + lowest[1:]
     if CHECKED:
         from_end, from_start = tl.zeros_like(slots), tl.zeros_like(slots)
         if PHASE != WHOLE:
