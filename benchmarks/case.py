@@ -16,6 +16,7 @@ MIB = 2**20
 TABLES = {
     "scans": "Scans",
     "recurrences": "Recurrences, and packed scans",
+    "selective": "The selective scan",
     "distances": "Distances",
     "neighbours": "Neighbours, and cdist at p = 2",
     "views": "Views",
@@ -32,6 +33,7 @@ _CROSSINGS = {
     **dict.fromkeys(("cummax", "cummin", "cumsum"), (2, 2)),
     "cumprod": (3, 2),
     "linear_scan": (2, 3),  # and the gates once more
+    "selective_scan": (3, 2),
     **dict.fromkeys(("logcumsumexp", "dist", "cdist", "pdist", "knn"), (3, 3)),
 }
 

@@ -30,6 +30,10 @@ def _with_log_gates(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     return a.detach().log().requires_grad_(a.requires_grad), b
 
 
+def _mamba_ssm(*arguments: Any) -> Tensor:
+    return importlib.import_module("mamba_ssm.ops.selective_scan_interface").selective_scan_fn(*arguments)
+
+
 def distances_to(x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
     """From each row of x to the rows of y that a search has chosen for it."""
     places = indices.long().flatten(-2).unsqueeze(-1)
@@ -66,6 +70,7 @@ LIBRARIES = {
     "fla_recurrent": Library(
         "fla, serial", "fla-core", "fla", functools.partial(_fla, "fused_recurrent_hgrn"), _with_log_gates
     ),
+    "mamba_ssm": Library("mamba_ssm", "mamba-ssm", "mamba_ssm", _mamba_ssm),
     "keops": Library("KeOps", "pykeops", "pykeops", _keops),
     "flash_kmeans": Library("flash-kmeans", "flash-kmeans", "flash_kmeans", _flash_kmeans),
 }

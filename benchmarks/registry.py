@@ -28,6 +28,7 @@ from benchmarks.loops import loop_case, loops
 from benchmarks.models import models
 from benchmarks.neighbours import neighbours
 from benchmarks.recurrences import recurrences
+from benchmarks.selective import selective
 
 BF16 = torch.bfloat16
 SQUARE = (8192, 8192), (4, 8)
@@ -181,6 +182,7 @@ def table_cases(toy: bool = False) -> list[Case]:
     def pick(real: Any, small: Any) -> Any:
         return small if toy else real
 
-    tables = {"scans": _scans, "recurrences": recurrences, "distances": _distances, "neighbours": neighbours}
+    tables = {"scans": _scans, "recurrences": recurrences, "selective": selective}
+    tables |= {"distances": _distances, "neighbours": neighbours}
     tables |= {"views": _views, "everyday": everyday, "loops": loops, "steps": _steps, "models": models, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

@@ -36,7 +36,7 @@ def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().double().requires_grad_() if x.is_floating_point() else x
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 
 def as_sequence(outputs: Any) -> Sequence[torch.Tensor]:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_launches, set_limits
+from records import selective_shapes
+from support import CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_launches, set_limits
 
 import tritongrad
 from tritongrad._ops.registry import OPS, VIEWS
@@ -30,7 +31,7 @@ def step(op, shapes, *args, dtype=f32, backward=True, tiles=None, **kwargs):
         if backward:
             torch.autograd.grad(outputs, operands, [torch.ones_like(output) for output in outputs])
 
-    run.op = op
+    run.op = getattr(op, "op", op)
     return run
 
 
@@ -52,6 +53,14 @@ def _padded_knn(x, y, *args):
     return tritongrad.knn(x, y, *args, x_lengths=lengths, y_lengths=lengths)
 
 
+def _selective(*operands):
+    u, initial = operands[0], operands[-1]
+    options = {"initial": initial, "resets": u[:, 0].detach() > 1, "reverse": True}
+    return tritongrad.selective_scan(*operands[:-1], True, True, **options)
+
+
+_selective.op = tritongrad.selective_scan
+
 # No size fills its tiles, so every mask matters.
 EACH_KERNEL = [
     step(_primitives, [(70, 70)], dtype=bf16, backward=False),
@@ -67,6 +76,7 @@ EACH_KERNEL = [
     step(tritongrad.cdist, [(70, 20), (131, 20)], tiles=PRODUCTS),
     step(tritongrad.knn, [(9, 3), (301, 3)], 5, tiles=SPLIT),
     step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, tiles=SEARCH),
+    step(_selective, [*selective_shapes(2, 70, 11, 3, 2), (2, 70, 3)], dtype=bf16, tiles=CHUNKED),
 ]
 EACH_OPERATOR = [
     step(tritongrad.cummin, [(40, 100, 72)], 1, dtype=torch.int64, backward=False, reverse=True),

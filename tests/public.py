@@ -19,14 +19,18 @@ class Case(NamedTuple):
     operands: int
     stock: Callable
 
+    def given(self, x, y):
+        spread = BY_NAME[self.name].spread
+        return spread(x, y) if spread else (x, y)[: self.operands]
+
     def function(self, x, y):
-        return getattr(tritongrad, self.name)(*(x, y)[: self.operands], *self.args)
+        return getattr(tritongrad, self.name)(*self.given(x, y), *self.args)
 
     def apply(self, x, y):
-        return getattr(tritongrad, self.title).apply(*(x, y)[: self.operands], *self.args)
+        return getattr(tritongrad, self.title).apply(*self.given(x, y), *self.args)
 
     def torch(self, x, y):
-        return self.stock(*(x, y)[: self.operands], *self.args)
+        return self.stock(*self.given(x, y), *self.args)
 
     def module(self):
         return getattr(tritongrad.nn, self.title)(*self.args)

@@ -10,6 +10,7 @@ import torch
 from numpy import s_
 from support import (
     BACK,
+    CHUNKED,
     CUT,
     LAYOUTS,
     PRODUCTS,
@@ -74,11 +75,13 @@ class Record:
     """From a width of about 264 to a sample that fills real tiles. Copies get theirs from 2^16 elements."""
     call: tuple = ()
     """The arguments for operands of 4 columns and any number of rows."""
+    spread: Callable | None = None
+    """From two such operands to the op's, if it takes others."""
 
     @property
     def in_torch(self):
         """Whether torch has the op, with errors and edge cases for ours to agree with."""
-        return self.name != "views" and self.family not in ("recurrence", "neighbours")
+        return self.name != "views" and self.family not in ("recurrence", "selective", "neighbours")
 
     @property
     def op(self):
@@ -173,6 +176,51 @@ def loop(a, b, dim, *, initial=None, reverse=False, resets=None):
 def gated(sample):
     a, *others = normal(sample)
     return [a.tanh(), *others]
+
+
+def selective_loop(
+    u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False, return_last_state=False, *,
+    initial=None, resets=None, reverse=False,
+):  # fmt: skip
+    """selective_scan, step by step."""
+    if u.ndim != 3 or len(A) != u.shape[1] or any(M.ndim > 2 and M.shape[-2] != A.shape[1] for M in (B, C)):
+        raise RuntimeError("the shapes do not fit")
+    (batch, channels, length), n = u.shape, A.shape[1]
+
+    def at_each_step(M):
+        if M.ndim == 2:
+            return M[..., None].expand(batch, channels, n, length)
+        if A.is_complex() and not M.is_complex():
+            M = torch.view_as_complex(M.unflatten(-1, (length, 2)))
+        return M[:, None] if M.ndim == 3 else M.repeat_interleave(channels // M.shape[1], 1)
+
+    dt = delta if delta_bias is None else delta + delta_bias[:, None]
+    dt = torch.nn.functional.softplus(dt) if delta_softplus else dt
+    decays, terms = (dt[:, :, None] * A[..., None]).exp(), (dt * u)[:, :, None] * at_each_step(B)
+    states = loop(
+        decays,
+        terms,
+        3,
+        initial=initial,
+        reverse=reverse,
+        resets=None if resets is None else resets[..., None, None, :],
+    )
+    y = (states * at_each_step(C)).sum(2)
+    y = 2 * y.real if y.is_complex() else y
+    y = y if D is None else y + D[:, None] * u
+    y = (y if z is None else y * torch.nn.functional.silu(z)).contiguous()
+    last = states[..., 0 if reverse else -1].clone() if length else states.sum(3) + (0 if initial is None else initial)
+    return (y, last) if return_last_state else y
+
+
+def selective_shapes(batch, channels, length, n, *groups, optional=True):
+    steps, weights = (batch, channels, length), (batch, *groups, n, length)
+    return [steps, steps, (channels, n), weights, weights, *[(channels,), steps, (channels,)] * optional]
+
+
+def decaying(sample):
+    u, delta, A, *others = normal(sample)
+    return [u, delta.abs() / 2, -A.abs(), *others]
 
 
 def _dist(a, b, p=2, *, dim=None, keepdim=False):
@@ -457,6 +505,22 @@ RECORDS = [
         gated,
         real=lambda n: S([(3, 6, n)] * 2, 1),
         call=(1,),
+    ),
+    Record(
+        "selective_scan",
+        "SelectiveScan",
+        "selective",
+        selective_loop,
+        [
+            S(selective_shapes(1, 2, 2, 1, optional=False)),
+            S(selective_shapes(1, 8, 8, 2), delta_softplus=True, tiles=CHUNKED, reaches="summary"),
+            S(selective_shapes(2, 4, 5, 3, 2), return_last_state=True, reverse=True, tiles=CHUNKED),
+            S(selective_shapes(1, 3, 6, 2), delta_softplus=True, tiles={**CHUNKED, "wide_from": 0}, reaches="wide"),
+        ],
+        [S([*selective_shapes(1, 2, 3, 2)[:4], shape]) for shape in [(1, 2, 4), (1, 3, 3)]],
+        decaying,
+        real=lambda n: S(selective_shapes(1, n // 2, n // 11 + n % 2, 4), delta_softplus=True),
+        spread=lambda x, y: (u := torch.stack([y]), u.sigmoid() / 4, x, u.sum(1).sin().repeat(1, 4, 1), y),
     ),
     Record(
         "dist",

@@ -15,6 +15,7 @@ from tritongrad._core.plan import Plan, allocate
 from tritongrad._ops.distances.plan import tiling as norms
 from tritongrad._ops.neighbours import tiling as neighbours
 from tritongrad._ops.scans.plan import tiling as scans
+from tritongrad._ops.selective import tiling as selective
 from tritongrad.strided import Backend
 from tritongrad.strided._backend import PortableBackend
 
@@ -22,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-TUNED = {"scan_small": 0, "norm_small": 0, "pairs_small": 0, "copy_small": 0}
+TUNED = {"scan_small": 0, "norm_small": 0, "pairs_small": 0, "copy_small": 0, "selective_small": 0}
 """Small inputs get the tiles and vectors of large ones. Any smaller `max_tile` implies it."""
 SERIAL = {"max_tile": 16, "scan_serial_tiles": 1 << 20, "norm_serial_tiles": 1 << 20}
 """Small inputs span several tiles, and one program walks a whole line."""
@@ -44,6 +45,8 @@ SEARCH = {"search_from": 0, "search_queries": 1, "pairs_chunk": 8}
 """knn searches groups first, however few the queries, and sums a row's pairs in small chunks."""
 SPLIT = {**SEARCH, "search_span": 32, "pairs_counted": 0}
 """It also splits few rows between programs, and has torch sort the pairs."""
+CHUNKED = {**TUNED, "selective_steps": 4, "selective_ring": 2, "selective_span": 1}
+"""A short selective scan has several chunks, each a segment, and three states take two laps."""
 _LIMITS = {
     "max_tile": (layout, "MAX_TILE"),
     "wide_from": (layout, "WIDE_FROM"),
@@ -66,6 +69,10 @@ _LIMITS = {
     "search_span": (neighbours, "LEAST_SPAN"),
     "pairs_counted": (neighbours, "COUNTED"),
     "pairs_chunk": (neighbours, "CHUNK"),
+    "selective_small": (selective, "SMALL"),
+    "selective_steps": (selective, "STEPS"),
+    "selective_ring": (selective, "RING"),
+    "selective_span": (selective, "LEAST_SPAN"),
 }
 _changed_limits = pytest.MonkeyPatch()
 

@@ -12,6 +12,7 @@ from tritongrad._ops.scans.api.cumulative import CumProd, CumSum, LogCumSumExp, 
 from tritongrad._ops.scans.api.extrema import CumMax, CumMin, cummax, cummin
 from tritongrad._ops.scans.api.linear import LinearScan, linear_scan
 from tritongrad._ops.scans.api.scatter import cummaxmin_backward
+from tritongrad._ops.selective.api import SelectiveScan, selective_scan
 from tritongrad._ops.views.api.diagonals import Diagonal, diagonal
 from tritongrad._ops.views.api.gradients import diagonal_backward, select_backward, slice_backward
 from tritongrad._ops.views.api.many import Views, views
@@ -52,6 +53,7 @@ __all__ = [
     "Narrow",
     "PDist",
     "Select",
+    "SelectiveScan",
     "Slice",
     "Split",
     "SplitWithSizes",
@@ -84,6 +86,7 @@ __all__ = [
     "routing",
     "select",
     "select_backward",
+    "selective_scan",
     "slice",
     "slice_backward",
     "split",

@@ -13,6 +13,7 @@ from tritongrad._ops.distances import api as distances
 from tritongrad._ops.neighbours import api as neighbours
 from tritongrad._ops.neighbours.reference import Neighbours
 from tritongrad._ops.scans.api import cumulative, extrema, linear
+from tritongrad._ops.selective.api import selective_scan
 from tritongrad._ops.views.api import diagonals, many, slicing, splitting
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Narrow",
     "PDist",
     "Select",
+    "SelectiveScan",
     "Slice",
     "Split",
     "SplitWithSizes",
@@ -242,6 +244,28 @@ class LinearScan(_Stateless):
         self, a: Tensor | complex, b: Tensor, initial: Tensor | complex | None = None, resets: Tensor | None = None
     ) -> Any:
         return linear.linear_scan(a, b, initial=initial, resets=resets, **self._keywords())
+
+
+class SelectiveScan(_Stateless):
+    """`tritongrad.selective_scan` with fixed arguments."""
+
+    def __init__(self, *, delta_softplus: bool = False, return_last_state: bool = False, reverse: bool = False) -> None:
+        super().__init__(delta_softplus=delta_softplus, return_last_state=return_last_state, reverse=reverse)
+
+    def forward(
+        self,
+        u: Tensor,
+        delta: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor | None = None,
+        z: Tensor | None = None,
+        delta_bias: Tensor | None = None,
+        initial: Tensor | None = None,
+        resets: Tensor | None = None,
+    ) -> Any:
+        return selective_scan(u, delta, A, B, C, D, z, delta_bias, initial=initial, resets=resets, **self._keywords())
 
 
 class Dist(_Stateless):

@@ -43,7 +43,7 @@ class Everything(torch.nn.Module):
 
     def forward(self, x, y):
         return [
-            (case.function(x, y), case.apply(x, y), op(*(x, y)[: case.operands]))
+            (case.function(x, y), case.apply(x, y), op(*case.given(x, y)))
             for case, op in zip(self.cases, self.ops, strict=True)
         ]
 
@@ -94,7 +94,7 @@ def test_options_compile_with_symbolic_arguments(option, device):
 def test_an_op_compiles_on_its_own(case, device):
     x, y = operands(device)
     fast = compiled(getattr(tritongrad, case.name))
-    close(step(lambda *inputs: fast(*inputs[: case.operands], *case.args), x, y), step(case.torch, x, y))
+    close(step(lambda *inputs: fast(*case.given(*inputs), *case.args), x, y), step(case.torch, x, y))
 
 
 def _filled_through_a_view(x):
@@ -174,7 +174,7 @@ def test_ops_called_from_a_frame_that_dynamo_skips(device):
 
     @torch.compiler.disable(recursive=False)
     def skipped(x, y):
-        return [getattr(tritongrad, case.name)(*(x, y)[: case.operands], *case.args) for case in CASES[::3]]
+        return [getattr(tritongrad, case.name)(*case.given(x, y), *case.args) for case in CASES[::3]]
 
     with tritongrad.routing("always"):
         ours = step(compiled(lambda x, y: skipped(x, y), fullgraph=False), x, y)

@@ -109,7 +109,8 @@ def test_compiled_cdist_refuses_rows_that_have_become_narrower(device):
 def test_a_parameter_made_in_inference_mode_gets_no_graph(case, device, launches):
     with torch.inference_mode():
         x, y = (torch.nn.Parameter(operand.detach().clone()) for operand in operands(device))
-    results = tensors(case.function(x, y))
+        given = [torch.nn.Parameter(each) for each in case.given(x, y)]
+    results = tensors(getattr(tritongrad, case.name)(*given, *case.args))
     close(results, tensors(case.torch(x.detach(), y.detach())))
     assert launches and not any(result.requires_grad for result in results)
     if case.name in ("cumsum", "cumprod"):

@@ -164,7 +164,7 @@ def test_modules_pickle_and_deepcopy(case, device):
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), torch.load(saved, weights_only=False)):
         assert (type(twin), repr(twin), twin.state_dict()) == (type(module), repr(module), {})
         with tritongrad.record() as calls:
-            close(tensors(twin(*(x, y)[: case.operands])), tensors(case.torch(x, y)))
+            close(tensors(twin(*case.given(x, y))), tensors(case.torch(x, y)))
         assert [(call.op, call.path) for call in calls] == [(case.name, "triton")]
 
 

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from records import selective_shapes
 from support import as_tuple, log_launches
 
 import tritongrad
@@ -44,10 +45,10 @@ def variants(planned, function, shapes_at, device, lengths=LENGTHS):
 
 @pytest.mark.parametrize("op", OPS, ids=_name)
 def test_every_op_compiles_few_kernels_over_changing_lengths(op, planned, device):
-    """The longest dim of each operand of its example changes, and the others are at most 16."""
+    """The longest dim of each operand of its example changes, if it is long, and the others are at most 16."""
 
     def shapes_at(length):
-        longest = [shape.index(max(shape)) for shape in op.shapes]
+        longest = [shape.index(max(shape)) if max(shape) >= 200 else None for shape in op.shapes]
         return [
             [length if dim == at else min(size, 16) for dim, size in enumerate(shape)]
             for at, shape in zip(longest, op.shapes, strict=True)
@@ -94,6 +95,8 @@ def test_a_new_length_is_not_tiled_again(op, planned, device, monkeypatch):
         for first in firsts:
             for scale in (1, 64):  # a small size and a large one
                 shapes = [(first * scale, 40) for _ in op.shapes]
+                if op.function.op_name == "selective_scan":
+                    shapes = selective_shapes(1, 40, first * scale, 16, optional=False)
                 if op.function.op_name not in ("cdist", "pdist") or scale == 1:
                     step(lambda *operands: op.public(*operands, *op.calls[0]), shapes, device)
 

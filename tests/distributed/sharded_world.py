@@ -14,6 +14,7 @@ from pathlib import Path
 import sharded_checks
 import sharded_neighbours  # noqa: F401
 import sharded_scans  # noqa: F401
+import sharded_selective  # noqa: F401
 import torch
 import torch.distributed as c10d
 from support import set_limits

@@ -19,6 +19,7 @@ if not c10d.is_available():
 import sharded_checks
 import sharded_neighbours  # noqa: F401
 import sharded_scans  # noqa: F401
+import sharded_selective  # noqa: F401
 from support import ROOT
 
 HERE = Path(__file__).parent

@@ -200,7 +200,10 @@ def test_incoming_gradients_that_are_more_than_their_memory(record, kind, rig):
         assert_accurate(grad.clone(), expected)
 
 
-@once([r for r in RECORDS if r.name not in ("cummax", "cummin", "cdist", "pdist", "knn", "cummaxmin_backward")])
+_REAL_ONLY = "cummax", "cummin", "selective_scan", "cdist", "pdist", "knn", "cummaxmin_backward"
+
+
+@once([record for record in RECORDS if record.name not in _REAL_ONLY])
 def test_complex_operands_and_conjugate_gradients(record, rig):
     sample = record.samples[0]
     plain = [torch.randn(shape, dtype=torch.complex64, device=rig.device) for shape in sample.shapes]
@@ -250,7 +253,7 @@ _UNCOVERED = {
 def test_what_no_kernel_covers_goes_to_torch(record, kind, rig):
     sample, operands = first(record, rig)
     operands = [_UNCOVERED[kind](x.detach()).requires_grad_(x.requires_grad) for x in operands]
-    if kind == "sparse" and not record.in_torch:
+    if (kind == "sparse" and not record.in_torch) or (kind, record.family) == ("complex", "selective"):
         assert issubclass(outcome(sample, record.op, operands), RuntimeError)
     else:
         assert_same_outcome(record, sample, operands)
@@ -262,7 +265,7 @@ def test_what_no_kernel_covers_goes_to_torch(record, kind, rig):
 def test_integers_behave_as_in_torch(record, dtype, rig):
     sample, operands = first(record, rig)
     operands = [(x.detach().abs() * 2).to(dtype) for x in operands]
-    if record.family in ("recurrence", "neighbours"):
+    if record.family in ("recurrence", "selective", "neighbours"):
         assert outcome(sample, record.op, operands) is RuntimeError
     else:
         assert_same_outcome(record, sample, operands)
@@ -293,8 +296,8 @@ def test_errors_are_torchs_and_come_before_any_launch(record, at, rig):
 @pytest.mark.parametrize("record", RECORDS, ids=str)
 def test_an_operand_must_be_a_tensor(record, rig):
     sample, operands = first(record, rig)
-    if record.family in ("recurrence", "neighbours"):
-        assert {outcome(sample, record.op, [operands[0], bad]) for bad in (None, 1.5)} == {TypeError}
+    if record.family in ("recurrence", "selective", "neighbours"):
+        assert {outcome(sample, record.op, [operands[0], bad, *operands[2:]]) for bad in (None, 1.5)} == {TypeError}
         return
     for bad in (None, 1.5):
         with pytest.raises((TypeError, AttributeError, RuntimeError)) as expected:
@@ -370,7 +373,7 @@ def test_backward_may_run_twice_and_accumulates(record, rig):
 
 
 @pytest.mark.parametrize(
-    "record", [r for r in RECORDS if r.family in ("scan", "recurrence", "distance", "neighbours")], ids=str
+    "record", [r for r in RECORDS if r.family in ("scan", "recurrence", "selective", "distance", "neighbours")], ids=str
 )
 @pytest.mark.parametrize("victim", ["input", "output"])
 def test_a_write_before_backward_is_refused_or_harmless(record, victim, rig):

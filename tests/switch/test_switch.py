@@ -345,7 +345,7 @@ def test_with_a_default_device(device):
 def block(family, ops, x, y):
     x, y = x.cos(), y * 2
     cases = [case for case in CASES if case.name in family.split()]
-    return scalar([getattr(ops, case.name)(*(x, y)[: case.operands], *case.args) for case in cases])
+    return scalar([getattr(ops, case.name)(*case.given(x, y), *case.args) for case in cases])
 
 
 FAMILIES = ["select narrow cummax", "cumsum cumprod logcumsumexp", "dist cdist pdist"]

@@ -35,6 +35,13 @@ class PlanBuilder:
         self._dtypes.append(dtype)
         return len(self._dtypes) - 1
 
+    def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+        """One more output, with any dense strides. It must come before all scratch."""
+        self._outputs += 1
+        self._buffers.append((tuple(shape), tuple(strides), dtype))
+        self._dtypes.append(dtype)
+        return len(self._dtypes) - 1
+
     def launch(
         self, function: Any, programs: int, tensors: Sequence[int], *scalars: Any, warps: int = 4, **constants: Any
     ) -> None:

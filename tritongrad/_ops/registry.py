@@ -7,6 +7,7 @@ from tritongrad._core.function import Function
 from tritongrad._ops.distances import api as distances
 from tritongrad._ops.neighbours import api as neighbours
 from tritongrad._ops.scans.api import cumulative, extrema, linear
+from tritongrad._ops.selective.api import SelectiveScan, selective_scan
 from tritongrad._ops.views.api import diagonals, many, slicing, splitting
 
 
@@ -17,9 +18,12 @@ class Op(NamedTuple):
     """The operands of an example, large enough to fill real tiles."""
     calls: Sequence[tuple[Any, ...]]
     """For each call in that example, the arguments after the operands."""
+    negative: Sequence[int] = ()
+    """The operands that must be negative, or the example would overflow."""
 
 
 _MATRIX, _STACK = [(384, 520)], [(4, 120, 264)]
+_STEPS, _WEIGHTS = (2, 136, 264), (2, 16, 264)
 VIEWS = [
     Op(diagonals.diagonal, diagonals.Diagonal, _MATRIX, [(1,)]),
     Op(slicing.slice, slicing.Slice, _MATRIX, [(1, 5, -5, 2)]),
@@ -41,6 +45,7 @@ OPS = [
     Op(cumulative.cumprod, cumulative.CumProd, _MATRIX, [(1,)]),
     Op(cumulative.logcumsumexp, cumulative.LogCumSumExp, _MATRIX, [(1,)]),
     Op(linear.linear_scan, linear.LinearScan, _MATRIX * 2, [(1,)]),
+    Op(selective_scan, SelectiveScan, [_STEPS, _STEPS, (136, 16), _WEIGHTS, _WEIGHTS], [(None, None, None, True)], [2]),
     Op(distances.dist, distances.Dist, _MATRIX * 2, [(2,)]),
     Op(distances.cdist, distances.CDist, [(200, 40), (120, 40)], [(1,)]),
     Op(distances.pdist, distances.PDist, [(200, 40)], [(2,)]),

@@ -70,6 +70,7 @@ def check(op: Op, layout: Layout, device: torch.device) -> Check:
     most = 1 << 30 if device.type == "cuda" else 24 if op in VIEWS else 6
     shapes = [[min(size, most) - (layout.odd and size > 4) for size in shape] for shape in op.shapes]
     values = [1 + torch.randn(shape, generator=generator) / 64 for shape in shapes]  # products stay in range
+    values = [-x if at in op.negative else x for at, x in enumerate(values)]
     inputs = [layout.input(x.to(device)).requires_grad_() for x in values]
     doubles = [x.detach().cpu().double().requires_grad_() for x in inputs]
     with routing("never"):

@@ -10,9 +10,10 @@ from tritongrad._ops.scans.api.cumulative import Cumulative
 from tritongrad._ops.scans.api.extrema import Extremum
 from tritongrad._ops.scans.api.linear import LinearScan
 from tritongrad._ops.scans.api.scatter import Scatter
+from tritongrad._ops.selective.api import SelectiveScan
 from tritongrad._ops.views.api.gradients import Embedding
 from tritongrad._ops.views.api.routing import ViewOp
-from tritongrad.distributed import _distances, _neighbours, _scans, _views
+from tritongrad.distributed import _distances, _neighbours, _scans, _selective, _views
 from tritongrad.distributed._local import run_outside_mesh
 from tritongrad.distributed._placements import mesh_of
 
@@ -22,6 +23,7 @@ TABLE: dict[type, Callable[..., Any]] = {
     Extremum: _scans.extremum,
     Cumulative: _scans.cumulative,
     LinearScan: _scans.linear_scan,
+    SelectiveScan: _selective.selective_scan,
     Scatter: _scans.scatter,
     Dist: _distances.dist,
     CDist: _distances.cdist,
