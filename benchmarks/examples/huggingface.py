@@ -42,14 +42,17 @@ def build_phi3(device: str, toy: bool) -> tuple[nn.Module, Tensor]:
     return _build(Phi3Config(vocab_size=VOCABULARY, num_hidden_layers=2, **_COMMON), torch.bfloat16, (4, 2048), device)
 
 
-def build_mamba(device: str, toy: bool, batch: tuple[int, int] = (4, 512)) -> tuple[nn.Module, Tensor]:
-    """Two layers of Mamba-130m. Without the `mamba_ssm` kernels it indexes three tensors at every position."""
+def build_mamba(
+    device: str, toy: bool, batch: tuple[int, int] = (4, 512), layers: int = 2, autocast: bool = False
+) -> tuple[nn.Module, Tensor]:
+    """Layers of Mamba-130m, which has 24. Without the `mamba_ssm` kernels it loops over the positions."""
     from transformers import MambaConfig
 
     if toy:
         config = MambaConfig(vocab_size=16, num_hidden_layers=1, hidden_size=4, state_size=2, **_COMMON)
         return _build(config, torch.float32, (1, 3), device)
-    return _build(MambaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **_COMMON), torch.float32, batch, device)
+    config = MambaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **_COMMON)
+    return _build(config, torch.float32, batch, device, autocast)
 
 
 def build_recurrent_gemma(device: str, toy: bool, batch: tuple[int, int] = (16, 512)) -> tuple[nn.Module, Tensor]:

@@ -41,15 +41,15 @@ class Entry:
     """One call in each log that heard it."""
 
     def __init__(self, call: Call, logs: Sequence[Calls]) -> None:
-        self._call, self._places, self.path = call, [(log, len(log)) for log in logs], call.path
+        self.call, self._places, self.path = call, [(log, len(log)) for log in logs], call.path
         for log in logs:
             log.append(call)
 
     def correct(self, path: str, reason: str) -> None:
-        earlier, self._call = self._call, self._call._replace(path=path, reason=reason)
+        earlier, self.call = self.call, self.call._replace(path=path, reason=reason)
         for log, at in self._places:
             if at < len(log) and log[at] is earlier:  # its owner may have cleared it
-                log[at] = self._call
+                log[at] = self.call
 
 
 class _Listening(threading.local):

@@ -17,11 +17,11 @@ from tritongrad._core import router
 from tritongrad._torch import context, dynamo
 
 
-class _Forward:
-    """Stands for `forward` on the class. Outside the switch, looking it up gives torch's very method."""
+class Forward:
+    """Stands for `forward` on a class. Inside the switch `runner` calls it, and outside it is the very method."""
 
-    def __init__(self, function: Any) -> None:
-        run = functools.partial(_run, function)
+    def __init__(self, function: Any, runner: Callable[..., Any]) -> None:
+        run = functools.partial(runner, function)
 
         @dynamo.not_a_frame
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,4 +56,4 @@ def _trains(module: nn.Module) -> bool:
 def install() -> None:
     """Called when a switch goes on, so that importing patches nothing."""
     for cls in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
-        cls.forward = _Forward(cls.forward)  # type: ignore
+        cls.forward = Forward(cls.forward, _run)  # type: ignore

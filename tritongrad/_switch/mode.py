@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,7 +17,7 @@ from tritongrad._core.function import Function
 from tritongrad._ops.views.api.diagonals import Diagonal
 from tritongrad._ops.views.api.routing import is_large
 from tritongrad._ops.views.api.slicing import Index
-from tritongrad._switch import fast_paths, recomputation
+from tritongrad._switch import adapters, fast_paths, recomputation
 from tritongrad._switch.spellings import SPELLINGS
 from tritongrad._torch import checkpoints, context, dynamo
 from tritongrad._torch.checkpoints import traced_checkpoint
@@ -86,7 +86,7 @@ class enabled(router.Switch):
         elif has_torch_function_unary(None) and _another_mode_waits():
             reason = "another torch function mode is waiting for this call"
         elif not is_view:
-            reason = self._obstacle_in_hooks(function, args, kwargs) if context.saved_tensor_hooks() else None
+            reason = self._obstacle_in_hooks(function.op_name, args, kwargs) if context.saved_tensor_hooks() else None
         # DTensor's own diagonal gathers the whole tensor, while its other views lose nothing.
         elif args and type(args[0]) is not Tensor and function is not Diagonal and router.any_dtensor(args[:1]):
             reason = "DTensor's own view can be written in place"
@@ -97,17 +97,35 @@ class enabled(router.Switch):
             calls.note(function.op_name, args[:2], "torch", reason)
         return not reason
 
-    def _obstacle_in_hooks(self, function: type[Function], args: tuple[Any, ...], kwargs: Any) -> str | None:
-        """Why a checkpoint's two passes might save different tensors, if this call were ours."""
+    def obstacle_to_adapter(self, op: str, tensors: list[Tensor], reason: str | None) -> str | None:
+        """Why a model's loop on these tensors cannot be replaced by `op`. The adapter may have its own `reason`."""
+        if _another_mode_waits():
+            reason = reason or "another torch function mode is waiting for its calls"
+        if is_dynamo_compiling():
+            # A checkpoint around compiled code may recompute without the switch.
+            ours = calls.in_graph and not modes.hooked and modes.current.mode != "never" and not dynamo.exporting()
+            return reason or (None if ours else "compiled code cannot take it")
+        if modes.current.mode == "never":
+            reason = reason or "routing is 'never'"
+        if not checkpoints.outside_functions() and self._entered:
+            recomputation.carry_into_reentrant(enabled, self._entered)
+        return self._obstacle_in_hooks(op, tensors, None, reason) if context.saved_tensor_hooks() else reason
+
+    def _obstacle_in_hooks(self, op: str, args: Sequence[Any], kwargs: Any, reason: str | None = None) -> str | None:
+        """Why a checkpoint's two passes might save different tensors, if this call were ours.
+
+        Any other `reason` counts only in the first pass, since it may be new in the second.
+        """
         if self._entered is None or not recomputation.carry_through_hooks(enabled, self._entered):
             return "saved-tensor hooks are set, which may be a checkpoint that recomputes without the switch"
         tensors = (x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor))
-        if not recomputation.in_both_passes(function.op_name, needs_grad(*tensors)):
-            return "the first pass of the checkpoint ran without the switch"
+        if not recomputation.in_both_passes(op, needs_grad(*tensors), not reason):
+            return reason or "the first pass of the checkpoint ran without the switch"
         return None
 
     @dynamo.never_a_frame
     def __enter__(self) -> "enabled":
+        adapters.install(is_dynamo_compiling())
         if is_dynamo_compiling():
             return dynamo.undone_in_time(router.Switch.__enter__, self)
         fast_paths.install()

@@ -66,14 +66,14 @@ def _carry(switch: Switch, checkpoint: Any) -> None:
         checkpoint.recompute_fn = _Recomputation(checkpoint.recompute_fn, switch, ())
 
 
-def in_both_passes(op: str, differentiable: bool) -> bool:
-    """Note a call that is about to be rerouted. False if a checkpoint recomputes it, and first left it to torch."""
+def in_both_passes(op: str, differentiable: bool, wanted: bool = True) -> bool:
+    """Whether to reroute a call: `wanted`, unless a checkpoint is recomputing it, which does as its first pass did."""
     pack = context.pack_hooks()[0]
     progress = checkpoints.is_checkpoints(pack) and checkpoints.can_recompute() and checkpoints.progress_under(pack)
     if not progress:
-        return True
+        return wanted
     known, call = _rerouted.setdefault(progress.frame, set()), (progress.saved, op, differentiable)
-    if progress.first_pass:
+    if progress.first_pass and wanted:
         known.add(call)
     return call in known
 

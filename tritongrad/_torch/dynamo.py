@@ -24,6 +24,12 @@ def constant_while_tracing(function: Any) -> Any:
     return function
 
 
+def trace_again() -> None:
+    """From a function that is constant while tracing, and has rebound a name that Dynamo may have read already."""
+    if restart := getattr(torch._dynamo.exc, "UnspecializeRestartAnalysis", None):
+        raise restart()
+
+
 def never_a_frame(function: _Function) -> _Function:
     """Let Dynamo inline `function`, but run it and all that it calls eagerly when eager code calls it."""
     with contextlib.suppress(AttributeError, TypeError):  # the probe reports it

@@ -39,7 +39,12 @@ class Timer:
 
     def __init__(self, step: Step, max_calls: int, max_seconds: float) -> None:
         self._step, self._max_calls, self._max_seconds, self._start = step, max_calls, max_seconds, clock(())
-        self.ran_out = False
+        self.ran_out, self._known = False, Turn()
+
+    def spare_torch(self, first: Turn) -> None:
+        """Reuse torch's `first` time if it is far behind, and timing it again would take much of the budget."""
+        if first[TORCH] > max(3 * first[WHOLE_STEP], self._max_seconds / 20):
+            self._known = {TORCH: first[TORCH]}
 
     def _spent(self) -> float:
         """The share of the calls or of the time that is gone, whichever is larger."""
@@ -52,12 +57,13 @@ class Timer:
         self._step.run()
 
     def _turns(self, variants: Sequence[Variant], most: int) -> Iterator[Turn]:
-        providers = {each: Provider(self._run, functools.partial(self._step.running, each)) for each in variants}
+        timed = [each for each in variants if each not in self._known]
+        providers = {each: Provider(self._run, functools.partial(self._step.running, each)) for each in timed}
         turns = take_turns(providers, self._step.snapshot.devices, max(1, self._max_calls // SAMPLES))
         with contextlib.suppress(_OutOfBudget):
             for turn in itertools.islice(turns, most):
                 print(".", end="", file=sys.stderr, flush=True)
-                yield turn
+                yield turn | self._known
 
     def screen(self, variants: Sequence[Variant]) -> list[Turn]:
         """Five turns, or up to fifteen of a quick step. Two thirds of the budget are left for the races."""
@@ -88,7 +94,8 @@ class Timer:
 
 def choose(step: Step, trace: Trace, timer: Timer, first: Turn) -> tuple[list[Turn], Variant, float]:
     """The turns in which torch and the whole step were timed, the variant to advise, and its speed-up over torch."""
-    modules = {site.module for site in trace.sites if site.path != "torch"}
+    timer.spare_torch(first)
+    modules = {site.module for site in trace.sites if site.taken}
     groups = [Variant(names) for names in by_class(step.model, modules).values()]
     plain = AS_WRITTEN if step.uses_tritongrad else TORCH
     # One class of Module may gain while another loses, so each is timed with only its own Modules patched.

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from tritongrad._core.calls import record
+from tritongrad._switch.adapters.binding import REPLACED
 from tritongrad._tools.compare import probes, report
 from tritongrad._tools.compare.advice import Timer, choose
+from tritongrad._tools.compare.patterns import SCAN
 from tritongrad._tools.compare.step import TORCH, WHOLE_STEP, Step, Variant
 from tritongrad._tools.timing import Provider, seconds_per_step
 from tritongrad._torch import context
@@ -52,6 +54,8 @@ def compare(
         seconds(TORCH)  # a compiled model compiles only now
         cold_seconds = seconds(WHOLE_STEP)
         trace = probes.trace_step(step)
+        if any(site.reason.startswith(REPLACED) for site in trace.sites):
+            hints.pop(SCAN, None)  # an adapter already replaces that loop
         their_peak, theirs = probes.peak_and_gradients(step, TORCH)
         our_peak, ours = probes.peak_and_gradients(step, WHOLE_STEP)
         error, worst = probes.difference(ours, theirs)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tritongrad._core import calls
+from tritongrad._switch.adapters.binding import REPLACED
 from tritongrad._tools.compare.patterns import Patterns, callers, current_line
 from tritongrad._tools.compare.step import TORCH, WHOLE_STEP, Step, Variant, refuse_unsupported
 from tritongrad._tools.timing import clock
@@ -72,6 +73,11 @@ class Site(NamedTuple):
     op: str
     path: str
     reason: str
+
+    @property
+    def taken(self) -> bool:
+        """An adapter's call counts even where its op has no kernel."""
+        return self.path != "torch" or self.reason.startswith(REPLACED)
 
 
 class Trace(NamedTuple):

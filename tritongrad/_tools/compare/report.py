@@ -74,14 +74,14 @@ def budget(calls: int, max_calls: int, max_seconds: float, ran_out: bool) -> str
 def tables(model: Module, trace: Trace) -> list[str]:
     """The calls by line, the calls by submodule, and the costliest backward nodes that are not ours."""
     counts = Counter(site._replace(module=None) for site in trace.sites.elements())
-    ranked = sorted(counts, key=lambda site: (site.path == "torch", -counts[site]))
+    ranked = sorted(counts, key=lambda site: (not site.taken, -counts[site]))
     lines = [(site.line, site.op, counts[site], site.path, site.reason) for site in ranked]
     by_line = _first_rows(("line", "op", "calls", "path", "reason"), lines)
     by_line += "\nCalls inside compiled code are not listed." * trace.compiled
 
     def row(label: str, cls: str, names: Sequence[str | None]) -> tuple[str, str, int, int]:
         made = [site for site in trace.sites.elements() if site.module in names]
-        return label, cls, len(made), sum(site.path != "torch" for site in made)
+        return label, cls, len(made), sum(site.taken for site in made)
 
     callers = {site.module for site in trace.sites}
     modules = [row(_starred(names), cls, names) for cls, names in by_class(model, callers).items()]
