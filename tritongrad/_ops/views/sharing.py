@@ -64,7 +64,7 @@ def earlier_views(x: Tensor) -> tuple[Note | None, Any]:
         # tie with the node before, which may be the one by which FSDP2 reduces a Parameter's gradient.
         if (alias := x[...].grad_fn) is None or (node := alias.next_functions[0][0]) is None:
             return None, None  # x is a view taken without gradients
-    note = node.metadata.get(("tritongrad", x.output_nr), note)  # type: ignore[union-attr]
+    note = node.metadata.get(("tritongrad", x.output_nr), note)  # type: ignore[attr-defined]
     return note if note and note.version == version else None, node
 
 
