@@ -246,6 +246,22 @@ def test_the_first_switch_may_go_on_in_a_graph_that_has_already_called_the_loop(
     assert calls.compiled
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+def test_a_mixer_that_is_compiled_on_its_own_follows_the_patch(device):
+    """The switch has stepped aside around it, so the stack of modes cannot tell the two graphs apart."""
+    (_, model), ran = pair("Mamba", device), []
+
+    def backend(graph, inputs):
+        return lambda *args: ran.append("tritongrad" in graph.code) or graph(*args)
+
+    torch.compiler.reset()
+    model.backbone.layers[0].mixer.compile(backend=backend, fullgraph=True)
+    with torch.no_grad():
+        for change in (tritongrad.patch, tritongrad.unpatch, tritongrad.patch):
+            forward(change(model))
+    assert ran == [True, False, True]
+
+
 def test_a_graph_break_inside_a_layer_keeps_the_adapter(device, launches):
     stock, model = pair("Mamba", device)
     model.backbone.layers[0].mixer.x_proj.register_forward_hook(torch.compiler.disable(lambda *_: None))

@@ -35,8 +35,11 @@ class Adapter(NamedTuple):
 
 class _Aside(threading.local):
     def __init__(self) -> None:
-        self.switch: Any = None
-        """The switch that has left the stack of modes while a layer runs. It still counts as on for the adapters."""
+        self.switches: tuple[Any, ...] = ()
+        """Any switch that has left the stack of modes while a layer runs. It still counts as on for the adapters.
+
+        Dynamo guards on the length of a tuple. It sets no guard on a mode, so None would pass for one.
+        """
 
 
 _aside = _Aside()
@@ -78,7 +81,7 @@ def _switch() -> Any:
     for mode in reversed(context.function_modes() if is_dynamo_compiling() or context.can_route() else ()):
         if isinstance(mode, router.Switch):
             return mode
-    return _aside.switch
+    return _aside.switches[0] if _aside.switches else None
 
 
 def _choices(stock: Any) -> tuple[Callable[..., Any], bool, Sequence[str] | None]:
@@ -119,7 +122,7 @@ def _adapted(adapter: Adapter, stock: Any) -> Callable[..., Any]:
         if reason:
             _note_declined(adapter, tensors, reason)
             # The switch comes back for the loop, whose views gain from it.
-            back = [switch] * (switch is _aside.switch)
+            back = [each for each in _aside.switches if each is switch]
             return context.under_function_modes([*context.function_modes(), *back], lambda: stock(*args, **kwargs))
         calls.listening.latest = None
         result = replacement(*args, **kwargs)
@@ -181,10 +184,10 @@ def _layer_runner(module: ModuleType, adapter: Adapter, innermost: bool) -> Call
         call = functools.partial(function, layer, *args, **kwargs)
         if is_dynamo_compiling() or (others := router.beside_switch()) is None or not is_recognised(args[:1]):
             return call()
-        earlier, _aside.switch = _aside.switch, _switch()
+        earlier, _aside.switches = _aside.switches, (_switch(),)
         try:
             return context.under_function_modes(others, call)
         finally:
-            _aside.switch = earlier
+            _aside.switches = earlier
 
     return run
