@@ -303,6 +303,15 @@ def test_a_function_that_has_changed_runs_as_it_is(mamba, device, launches, monk
     assert "raised TypeError" in declined(*pair("Mamba", device), launches)
 
 
+def test_the_first_use_may_come_after_the_main_thread_has_ended(mamba, monkeypatch):
+    monkeypatch.setattr(mamba, "mamba_selective_scan", inspect.unwrap(mamba.mamba_selective_scan))
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as the end of the main thread leaves it
+    x = torch.ones(1, 1, 1)
+    with tritongrad.enabled(), tritongrad.record() as calls:
+        mamba.mamba_selective_scan(x, x, x[0], x, x)
+    assert len(replaced(calls)) == 1
+
+
 def test_an_unknown_argument_goes_to_the_librarys_function(mamba):
     x = torch.ones(1, 1, 1)
     with tritongrad.enabled(), tritongrad.record() as calls:

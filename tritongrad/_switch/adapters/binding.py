@@ -4,7 +4,6 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -160,12 +159,18 @@ def _check(adapter: Adapter, loop: Callable[..., Any]) -> str:
             for x, y in zip(ours, theirs, strict=True)
         )
 
-    # A new thread has none of the caller's autocast, hooks, transforms or modes.
-    with ThreadPoolExecutor(1) as executor:
-        outcome = executor.submit(agree)
-    if error := outcome.exception():
-        return f"{adapter.name} raised {type(error).__name__} on a test input"
-    return "" if outcome.result() else f"{adapter.name} gave an unexpected result on a test input"
+    def run() -> None:
+        try:
+            faults.append("" if agree() else f"{adapter.name} gave an unexpected result on a test input")
+        except BaseException as error:
+            faults.append(f"{adapter.name} raised {type(error).__name__} on a test input")
+
+    # A new thread has none of the caller's autocast, hooks, transforms or modes. An executor would refuse the work once
+    # the main thread has ended, though others may still be training.
+    faults: list[str] = []
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    return faults[0]
 
 
 def _layer_runner(module: ModuleType, adapter: Adapter, innermost: bool) -> Callable[..., Any]:
