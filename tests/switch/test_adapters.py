@@ -14,6 +14,7 @@ import types
 import pytest
 import torch
 from public import close
+from torch.utils.checkpoint import checkpoint
 
 import tritongrad
 from tritongrad._switch.adapters.binding import REPLACED
@@ -127,6 +128,14 @@ def test_recurrent_gemma_carries_its_state_into_the_next_call(device):
         close(tritongrad.patch(ours)(x, positions), theirs(x, positions))
     close(ours.recurrent_states, theirs.recurrent_states)
     assert replaced(calls) == ["triton"]
+
+
+def test_a_checkpoint_may_recompute_recurrent_gemma_from_the_state_that_its_first_pass_left(device):
+    stock, model = pair("RecurrentGemma", device)
+    x, positions = torch.randn(1, 3, 4, device=device, requires_grad=True), torch.arange(3, device=device)[None]
+    ours, theirs = (each.model.layers[0].temporal_block.rg_lru for each in (model, stock))
+    results = checkpoint(tritongrad.patch(ours), x, positions, use_reentrant=False), theirs(x, positions)
+    close(*[torch.autograd.grad(y.sum(), x) for y in results])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

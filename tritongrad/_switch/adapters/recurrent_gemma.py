@@ -18,7 +18,11 @@ def _scan(
     recurrent_states: Tensor | None,
     acc_dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
-    initial = None if recurrent_states is None else recurrent_states.to(recurrent_gate.device)
+    # The layer keeps its last state, so a checkpoint's second pass may find one where the first had none. Both must
+    # save the same tensors.
+    if recurrent_states is None:
+        recurrent_states = hidden_states.new_zeros(hidden_states.shape[::2], dtype=acc_dtype)
+    initial = recurrent_states.to(recurrent_gate.device)
     states, last = linear_scan(recurrent_gate, hidden_states, 1, initial=initial, resets=reset, return_last_state=True)
     return states.to(hidden_states.dtype), last.to(acc_dtype)
 
