@@ -211,11 +211,12 @@ def test_a_step_that_slows_down_keeps_to_the_time(clock):
     assert len(starts) > 8 and starts[-1] - starts[8] < 30 and "It ran out" in str(report)
 
 
-@pytest.mark.parametrize(("with_us", "advised"), [(20, True), (95, False)])
+@pytest.mark.parametrize(("with_us", "advised"), [(20, True), (50, True), (95, False)])
 def test_only_a_large_gain_is_advised_when_time_runs_out(with_us, advised, clock):
     model = Costly(clock, with_us, 100)
     report = tritongrad.compare(model, lambda: model(torch.ones(4)))
-    assert (report.whole_step, report.speedup) == (advised, pytest.approx(5 if advised else 1))
+    assert bool(report.whole_step or report.modules) == advised
+    assert report.speedup == pytest.approx(100 / with_us if advised else 1)
 
 
 @pytest.mark.parametrize("budget", [{"max_calls": 7}, {"max_seconds": 0}, {"max_seconds": math.nan}])

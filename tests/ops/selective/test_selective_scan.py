@@ -202,6 +202,27 @@ def test_step_sizes_keep_their_digits(path):
 
 
 @own_variants
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_state_that_forgets_infinitely_fast(reverse, path):
+    given = {name: x.detach() for name, x in operands(path, length=7).items()}
+    given["A"][:, 0] = -math.inf
+    options = {"delta_softplus": True, "return_last_state": True, "reverse": reverse}
+    expected = selective_loop(**dict(zip(given, doubles(given.values()), strict=True)), **options)
+    for actual, wanted in zip(tritongrad.selective_scan(**given, **options), expected, strict=True):
+        assert wanted.isfinite().all()
+        assert_accurate(actual, wanted)
+
+
+def test_an_unused_result_cannot_spoil_the_gradient_of_the_last_state(path):
+    given = operands(path)
+    expected = step(tritongrad.selective_scan, given, use=(1,))[1:]
+    with torch.no_grad():
+        given["z"][..., 2] = given["C"][..., 3] = given["D"][0] = math.inf
+    for actual, wanted in zip(step(tritongrad.selective_scan, given, use=(1,))[1:], expected, strict=True):
+        assert_same_bits(actual, wanted)
+
+
+@own_variants
 def test_decays_that_underflow_or_grow(path):
     """One channel forgets at once. Another grows by more than fp32's range over a segment, and stays within it."""
     given = operands(path, 1, 3, 12, 1, without=("D", "z", "delta_bias"))

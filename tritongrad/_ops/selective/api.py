@@ -136,7 +136,8 @@ class SelectiveScan(Function):
         if dout is None and dlast is None:
             return (None,) * (len(settings.wanted) + 1)
         if dout is None:
-            dout = saved[0].new_zeros(()).expand(saved[0].shape)
+            dout, given = settings.operands(saved).without_result()
+            saved = *[x for x in given if x is not None], saved[-1]
         tensors = (dout, *saved) if dlast is None else (dout, dlast, *saved)
         results = spec.backward(*tensors) or SelectiveScan.backward_in_torch(settings, *tensors)
         return *[results[at] if wanted else None for at, wanted in enumerate(settings.wanted)], None

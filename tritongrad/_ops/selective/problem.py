@@ -34,6 +34,11 @@ class Operands(NamedTuple):
     def last_shape(self) -> Ints:
         return *self.u.shape[:2], self.A.shape[1]
 
+    def without_result(self) -> tuple[Tensor, "Operands"]:
+        """The gradient of a result that no loss used, and operands that hold no inf to make a NaN of its zeros."""
+        blank = {name: torch.zeros_like(x) for name in ("C", "D", "z") if (x := getattr(self, name)) is not None}
+        return self.u.new_zeros(()).expand(self.u.shape), self._replace(**blank)
+
 
 class Settings(NamedTuple):
     softplus: bool

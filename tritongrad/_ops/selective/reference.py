@@ -227,11 +227,14 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.settings = inputs[0]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlast: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlast: Tensor | None) -> tuple[Tensor | None, ...]:
         given = ctx.settings.operands(ctx.saved_tensors)
+        if dout is None:
+            dout, given = given.without_result()
         return None, *gradients(ctx.settings, given, dout, dlast), *[None] * (given.resets is not None)
 
 

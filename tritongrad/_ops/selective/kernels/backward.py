@@ -226,7 +226,7 @@ def backward_kernel(
     for lap in loop(FORM.laps):
         slots, columns = lap * FORM.ring + tl.arange(0, FORM.ring)[:, None], lanes[None, :]
         held, fresh = _state_in(slots, columns, FORM), work_ptr + (slots * WIDTH + columns)
-        rates = states.read(A_ptr, A_strides, held, columns, place, sizes, FORM) * LOG2E
+        rates = states.read_rates(A_ptr, A_strides, held, columns, place, sizes, FORM)
         zeros = tl.zeros_like(rates)
         qs = states.read(dlast_ptr, dlast_strides, held, columns, place, sizes, FORM) if LAST else zeros
         qs = states.entering(qs, rates, ends_ptr, totals_ptr, held, columns, place, sizes, FORM, True)

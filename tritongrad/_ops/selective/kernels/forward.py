@@ -12,7 +12,7 @@ from tritongrad._core.tiles import load, loop, store
 from tritongrad._ops.selective.kernels import chunks, states
 from tritongrad._ops.selective.kernels.activations import silu, step_sizes
 from tritongrad._ops.selective.kernels.chunks import folded, in_order, real, repeated, rows_of, tile_of, unless_reset
-from tritongrad._ops.selective.kernels.grid import LOG2E, Place, Sizes, chunk_after, locate, row_start
+from tritongrad._ops.selective.kernels.grid import Place, Sizes, chunk_after, locate, row_start
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def summary_kernel(
 
     held, lanes = _threads(WIDTH, SHARES, FORM)
     bias = chunks.per_channel(bias_ptr, bias_stride, WIDTH, place, sizes, FORM) if FORM.bias else 0
-    rates = states.read(A_ptr, A_strides, held, lanes, place, sizes, FORM) * LOG2E
+    rates = states.read_rates(A_ptr, A_strides, held, lanes, place, sizes, FORM)
     dt, x = _inputs(tiles, bias, chunk, sizes, BACKWARD, FORM)
     PLANE: tl.constexpr = 1 if BACKWARD and FORM.varying[0] else 0
     VARYING: tl.constexpr = FORM.varying[1 if BACKWARD else 0]
@@ -207,7 +207,7 @@ def forward_kernel(
     bias = chunks.per_channel(bias_ptr, bias_stride, WIDTH, place, sizes, FORM) if FORM.bias else 0
     if FORM.skip:
         D = chunks.per_channel(D_ptr, D_stride, WIDTH, place, sizes, FORM)
-    rates = states.read(A_ptr, A_strides, held, lanes, place, sizes, FORM) * LOG2E
+    rates = states.read_rates(A_ptr, A_strides, held, lanes, place, sizes, FORM)
     h = states.read(initial_ptr, initial_strides, held, lanes, place, sizes, FORM) if INITIAL else tl.zeros_like(rates)
     h = states.entering(h, rates, ends_ptr, totals_ptr, held, lanes, place, sizes, FORM, False)
     dt, x = _inputs(tiles, bias, chunk, sizes, False, FORM)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tritongrad._core.tiles import convert, loop
 from tritongrad._ops.selective.kernels.chunks import real
-from tritongrad._ops.selective.kernels.grid import STRIP, Place, Sizes, row_start
+from tritongrad._ops.selective.kernels.grid import LOG2E, STRIP, Place, Sizes, row_start
 
 
 @triton.jit
@@ -59,6 +59,16 @@ def read(
 ) -> tl.tensor:
     pointers, mask = _pointers(base, strides, state, lanes, place, sizes, FORM)
     return real(tl.reshape(tl.load(pointers, mask, 0), state.shape[0], lanes.shape[1]), FORM)
+
+
+@triton.jit
+def read_rates(
+    A_ptr: tl.tensor, strides: tl.tuple, state: tl.tensor, lanes: tl.tensor, place: Place, sizes: Sizes,
+    FORM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A, for `exp2`. A -inf becomes finite, since the steps that pad a chunk multiply it by zero."""
+    rates = read(A_ptr, strides, state, lanes, place, sizes, FORM) * LOG2E
+    return tl.where(rates == float("-inf"), -3e38, rates)
 
 
 @triton.jit
