@@ -205,8 +205,9 @@ def test_a_plan_is_data(device):
 
 
 @pytest.mark.parametrize("bundled", [False, True])
-def test_a_repeated_plan_is_written_out_and_launches_the_same(bundled, monkeypatch):
+def test_a_repeated_plan_is_written_out_and_launches_the_same(bundled, monkeypatch, request):
     """On the CPU, with a launcher that only takes notes."""
+    request.addfinalizer(forget_plans)  # or a cached Kernel would keep that launcher
     seen, memory = [], torch.empty(1 << 12, dtype=torch.uint8)
     places = itertools.cycle([0, 1024, 2048])
     monkeypatch.setattr(compiler, "interpreting", lambda: False)
