@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from public import close
+from torch.torch_version import TorchVersion
 from torch.utils.checkpoint import checkpoint
 
 import tritongrad
@@ -126,13 +127,17 @@ def test_accelerate_in_any_order(device, accelerate, no_gc):
             except (AttributeError, TypeError):  # accelerate itself cannot take its layers off in every order
                 break
             assert observed(model) == ("patch" in order[: at + 1], expected), (order, step)
-            assert list(inspect.signature(model.forward).parameters) == ["x"]
+            # Before 1.16, a hook on an unwrapped model takes the signature of the unbound function.
+            unbound = "unwrap" in order[:at] and TorchVersion(accelerate.__version__) < "1.16"
+            assert list(inspect.signature(model.forward).parameters) in [["x"], *[["self", "x"]] * unbound]
         else:
             assert not is_switched(tritongrad.unpatch(model), device), order
 
 
 @pytest.mark.parametrize("order", [*orders("patch", "hook unhook"), *orders("patch", "prepare unwrap")], ids="-".join)
 def test_what_accelerate_leaves_can_be_copied_saved_and_freed(order, device, accelerate, no_gc):
+    if "unwrap" in order:
+        pytest.importorskip("accelerate", "1.16", reason="its unwrap_model binds any model's forward in a cycle")
     accelerator, model = accelerate.Accelerator(mixed_precision="bf16"), Sums().to(device)
     steps = {
         "patch": tritongrad.patch,

@@ -150,6 +150,15 @@ def _switched(function: Callable[..., Any]) -> Callable[..., Any]:
 _SWITCHED_CODE = _switched(_in_a_frame).__code__
 
 
+def _switch_under_wrappers(module: Module) -> None:
+    """Before 1.16, accelerate's `unwrap_model` binds whatever is at the end of the `__wrapped__` of `forward`."""
+    function, bound = type(module).forward, vars(module).get("_old_forward", module.forward)
+    if isinstance(bound, MethodType):
+        last: Any = inspect.unwrap(bound.__func__, stop=lambda each: getattr(each, "__wrapped__", None) is function)
+        if getattr(last, "__wrapped__", None) is function:
+            last.__wrapped__ = _switched(function)
+
+
 class Replicating(Patch):
     """A method that returns a copy of the Module."""
 
@@ -218,6 +227,8 @@ def _add_entries(module: Module) -> None:
             ordinary = from_class and getattr(method, "__self__", None) is module
             attributes[key] = entry(module, name, None if ordinary else method)
 
+    if "_original_forward" in attributes:
+        _switch_under_wrappers(module)
     for key in _methods_of(module):
         shadow(key, Switched, key)
     for key in filter(attributes.__contains__, _SAVED_FORWARDS):
