@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -231,3 +232,10 @@ def test_it_says_when_calls_are_hidden_in_compiled_code(ops, device):
         with tritongrad.enabled() if ops is torch else contextlib.nullcontext(), record() as calls:
             function(x)
         assert (calls, calls.compiled, "inside compiled code" in str(calls)) == ([], hidden, hidden)
+
+
+def test_a_call_while_another_thread_is_still_importing_dtensor(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.distributed.tensor", types.ModuleType("partway"))
+    x = torch.ones(4, requires_grad=True)
+    with tritongrad.routing("always"):
+        assert [piece.tolist() for piece in tritongrad.split(x, 3)] == [[1, 1, 1], [1]]

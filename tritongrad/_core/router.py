@@ -169,9 +169,9 @@ def by_shards(function: type[Function], args: tuple[Any, ...], local: Callable[.
 
 
 def any_dtensor(operands: tuple[Any, ...]) -> bool:
-    # No DTensor exists before its module is imported, and importing it takes a second.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and any(isinstance(x, module.DTensor) for x in operands)
+    # No DTensor exists before its module is imported, which takes a second. Another thread may be partway through.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and any(isinstance(x, kind) for x in operands)
 
 
 def _traceable(function: type[Function], args: tuple[Any, ...]) -> bool:
