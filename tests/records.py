@@ -208,7 +208,7 @@ def selective_loop(
     y = (states * at_each_step(C)).sum(2)
     y = 2 * y.real if y.is_complex() else y
     y = y if D is None else y + D[:, None] * u
-    y = (y if z is None else y * torch.nn.functional.silu(z)).contiguous()
+    y = (y if z is None else y * torch.nn.functional.silu(z)).to(u.dtype).contiguous()
     last = states[..., 0 if reverse else -1].clone() if length else states.sum(3) + (0 if initial is None else initial)
     return (y, last) if return_last_state else y
 

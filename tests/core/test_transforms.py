@@ -57,7 +57,7 @@ def test_transforms_give_what_torch_gives(case, name, device, launches):
         ours = [outcome(form) for form in (case.function, case.apply, tritongrad.enabled()(case.torch))]
     close(ours, [outcome(WITH_FORWARD_AD.get(case.name, case.torch))] * 3)
     assert {call.reason for call in calls} == {"forward-mode AD is on" if name == "dual" else "inside torch.func"}
-    assert not launches
+    assert bool(launches) == (case.name == "linear_scan" and x.is_cuda)
 
 
 @each(CASES)

@@ -98,7 +98,9 @@ def test_other_scans_keep_their_order_on_each_schedule(name, dtype, neutral, sha
         assert (after == before)[within & (terms == neutral)].all()
         assert name == "cumprod" or (after >= before)[within].all()
         with tritongrad.routing("never"):
-            assert_accurate(result, getattr(tritongrad, name)(x.double(), dim, exclusive=exclusive, **options).cpu())
+            expected = getattr(tritongrad, name)(x.double(), dim, exclusive=exclusive, **options)
+        # Millions of fp64 factors round differently in another order.
+        assert_accurate(result, expected.cpu(), slack=1000 if dtype == f64 else 1)
     assert schedule in reached(rig.work) or (schedule == "torch" and not rig.work)
 
 

@@ -161,7 +161,7 @@ def run_program(ops, seed, device):
     options = {"retain_graph": True, "allow_unused": True, "create_graph": rng.random() < 0.2}
     attempt(lambda: list(map(listed, torch.autograd.grad(total, some, **options))))
     attempt(total.backward)
-    return seen, hooked, [x.tolist() for x in pool], [listed(x.grad) for x in leaves], groups(total)
+    return seen, hooked, [x.detach().tolist() for x in pool], [listed(x.grad) for x in leaves], groups(total)
 
 
 def check_programs(seeds, device):

@@ -79,8 +79,8 @@ def is_eager(x: Tensor) -> bool:
 
 
 def can_read(*tensors: Tensor) -> bool:
-    """Whether the host may branch on their values. On a GPU it would have to wait."""
-    return all(x.is_cpu and is_eager(x) for x in tensors)
+    """Whether the host may branch on their values. It then waits for a GPU, which no captured graph can do."""
+    return all(is_eager(x) and not (x.is_cuda and torch.cuda.is_current_stream_capturing()) for x in tensors)
 
 
 def allows_function(*tensors: Tensor) -> bool:

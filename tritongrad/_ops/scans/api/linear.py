@@ -17,7 +17,7 @@ from tritongrad._core.function import Function
 from tritongrad._core.plan import Runnable
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
-from tritongrad._ops.scans.arguments import can_read, is_compiled_for_cpu, is_eager, require_kernels
+from tritongrad._ops.scans.arguments import is_compiled_for_cpu, is_eager, require_kernels
 from tritongrad._ops.scans.reference import recurrence
 from tritongrad._ops.scans.reference.recurrence import Recurrence, fault_in, result_dtype, state_dtype, with_dim
 from tritongrad._torch import context
@@ -176,8 +176,8 @@ def _states_by_router(settings: Recurrence, b: Tensor, a: Tensor, resets: Tensor
 
 
 def _states_by_kernel(settings: Recurrence, *operands: Tensor) -> Tensor:
-    """For the tensors that torch.func has unwrapped. Where the host cannot check the values, the kernel does."""
-    if not (can_read(*operands) or context.in_dispatch_mode()) and all(map(checks.is_plain, operands)):
+    """For the tensors that torch.func has unwrapped. On a GPU the kernel checks the values, so the host need not."""
+    if not (operands[0].is_cpu or context.in_dispatch_mode()) and all(map(checks.is_plain, operands)):
         with contextlib.suppress(KernelFailure):
             return run_planned(LinearScan.plan_forward, settings, *operands)[0]
     return recurrence.states(settings, *operands)

@@ -153,8 +153,6 @@ def scan_kernel(
     if OP.highest is not None:
         lowest = start[:1] + start[OP.words :]
         highest_carry = lowest
-        if PHASE == RESUME and HIGHEST.exclusive:  # the chunk's first result is that of the chunks before it
-            highest_carry = OP.leave(earlier, earlier, 0)[:1] + lowest[1:]
     if CHECKED:
         from_end, from_start = tl.zeros_like(slots), tl.zeros_like(slots)
         if PHASE != WHOLE:
@@ -162,6 +160,12 @@ def scan_kernel(
             marks = ptrs[WRITES[len(WRITES) - 1].pointer + 1] + 2 * line
 
     first = chunk * chunk_tiles * (GROUPS * RUN)
+    if PHASE == RESUME and (OP.highest is not None and OP.exclusive & 1):
+        # The first result is that of the chunks before. After a -inf it must repeat the last of theirs to the bit,
+        # which is left to the scan that follows.
+        previous = read_all(place, tl.maximum(first - RUN, 0) + 0 * group, RUN, READS, REVERSE, ALIGNED)
+        level = widen(previous[0][RUN - 1]) == lowest[0]
+        highest_carry = (tl.where(level, lowest[0], OP.leave(earlier, earlier, 0)[0]),) + lowest[1:]
     if AHEAD:
         upcoming = read_all(place, first + group * RUN, RUN, READS, REVERSE, ALIGNED)
     tiles = tl.minimum(chunk_tiles, tl.cdiv(length - first, GROUPS * RUN))

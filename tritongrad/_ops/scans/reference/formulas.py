@@ -58,7 +58,7 @@ def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
 
     torch's gradient sums the results and divides by the factors, so the results have to keep their digits.
     """
-    if is_transformed(x) or not can_read(x):
+    if is_transformed(x) or not (x.is_cpu and can_read(x)):
         return None
     if axis.resets is None:
         result = axis.by_op(torch.cumprod, x)
