@@ -237,11 +237,11 @@ def test_the_range_is_the_loops_when_compiled_for_the_cpu(monkeypatch, launches)
 
 @pytest.fixture(params=["host", "kernel"])
 def checked_by(request, rig, tune, monkeypatch):
-    """The device for each of the two that can check the values under torch.func. On a GPU the host cannot."""
+    """The device for each of the two that can check the values under torch.func. On a GPU it is the kernel."""
     if request.param == "kernel":
         tune(max_tile=64)
-        for module in linear, recurrence:
-            monkeypatch.setattr(module, "can_read", lambda *tensors: False)
+        monkeypatch.setattr(linear, "_host_should_check", lambda x: False)
+        monkeypatch.setattr(recurrence, "can_read", lambda *tensors: False)
     yield rig.device if request.param == "kernel" else "cpu"
     assert bool(rig.work) == (request.param == "kernel")
 

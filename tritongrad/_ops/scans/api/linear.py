@@ -175,9 +175,14 @@ def _states_by_router(settings: Recurrence, b: Tensor, a: Tensor, resets: Tensor
     return route(LinearScan, (a, b, None, resets, settings.dim, settings.reverse, False), True)
 
 
+def _host_should_check(x: Tensor) -> bool:
+    """On a GPU the kernel checks the values, so that the host need not wait."""
+    return x.is_cpu
+
+
 def _states_by_kernel(settings: Recurrence, *operands: Tensor) -> Tensor:
-    """For the tensors that torch.func has unwrapped. On a GPU the kernel checks the values, so the host need not."""
-    if not (operands[0].is_cpu or context.in_dispatch_mode()) and all(map(checks.is_plain, operands)):
+    """For the tensors that torch.func has unwrapped."""
+    if not (_host_should_check(operands[0]) or context.in_dispatch_mode()) and all(map(checks.is_plain, operands)):
         with contextlib.suppress(KernelFailure):
             return run_planned(LinearScan.plan_forward, settings, *operands)[0]
     return recurrence.states(settings, *operands)
