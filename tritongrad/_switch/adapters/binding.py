@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from tritongrad._core import calls, modes, router
 from tritongrad._switch.fast_paths import Forward
 from tritongrad._torch import context, dynamo
+from tritongrad._torch.probe import on_new_thread
 
 REPLACED = "in place of the model's loop"
 """How `record()` starts the reason of a call that an adapter made."""
@@ -159,18 +160,9 @@ def _check(adapter: Adapter, loop: Callable[..., Any]) -> str:
             for x, y in zip(ours, theirs, strict=True)
         )
 
-    def run() -> None:
-        try:
-            faults.append("" if agree() else f"{adapter.name} gave an unexpected result on a test input")
-        except BaseException as error:
-            faults.append(f"{adapter.name} raised {type(error).__name__} on a test input")
-
-    # A new thread has none of the caller's autocast, hooks, transforms or modes. An executor would refuse the work once
-    # the main thread has ended, though others may still be training.
-    faults: list[str] = []
-    (thread := threading.Thread(target=run)).start()
-    thread.join()
-    return faults[0]
+    if isinstance(outcome := on_new_thread(agree), BaseException):
+        return f"{adapter.name} raised {type(outcome).__name__} on a test input"
+    return "" if outcome else f"{adapter.name} gave an unexpected result on a test input"
 
 
 def _layer_runner(module: ModuleType, adapter: Adapter, innermost: bool) -> Callable[..., Any]:
