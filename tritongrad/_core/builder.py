@@ -31,13 +31,14 @@ class PlanBuilder:
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> int:
         """A new row-major tensor."""
-        self._buffers.append((tuple(shape), dense_strides(shape), dtype))
-        self._dtypes.append(dtype)
-        return len(self._dtypes) - 1
+        return self._add(shape, dense_strides(shape), dtype)
 
     def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
         """One more output, with any dense strides. It must come before all scratch."""
         self._outputs += 1
+        return self._add(shape, strides, dtype)
+
+    def _add(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
         self._buffers.append((tuple(shape), tuple(strides), dtype))
         self._dtypes.append(dtype)
         return len(self._dtypes) - 1
