@@ -1,10 +1,12 @@
 """A workload that reaches every kernel, for a process of its own.
 
-`every_kernel.py run` runs its first part on the GPU. `every_kernel.py sm_90` compiles all of it, with no GPU.
+`every_kernel.py run` runs its first part on the GPU. `every_kernel.py sm_120` compiles all of it for that target, with
+no GPU, and `every_kernel.py nvidia` covers all of NVIDIA's targets in less time than it would take one by one.
 """
 
 import importlib
 import sys
+import tempfile
 from math import inf
 from pathlib import Path
 
@@ -16,9 +18,9 @@ from support import CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_
 import tritongrad
 from tritongrad._ops.registry import OPS, VIEWS
 
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
-SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
-"""The consumer cards run code like that for sm_80, and have the least."""
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64}
+"""The most shared memory that one program can have on each target."""
+CONSUMER = "sm_86", "sm_89", "sm_120"
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -112,9 +114,7 @@ EACH_OPERATOR = [
 ]
 
 
-def compile_all(target):
-    from triton.backends.compiler import GPUTarget
-
+def all_variants():
     from tritongrad._ops.distances.reference.problem import Problem
     from tritongrad._ops.scans.kernels import affine, operators
 
@@ -149,11 +149,37 @@ def compile_all(target):
     assert {each.kernel.function.__name__ for each in launches} == kernels, kernels
     assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 5 and len(seen("INDEX")) == 2
     assert seen("METHOD") == {problem.method for problem in problems} | {"squared"}
-    variants = dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches))
+    return list(dict.fromkeys(each.variant(at % 5 != 4) for at, each in enumerate(launches)))
+
+
+def compile_for(target, variant, earlier=None):
+    """An `earlier` result for another NVIDIA target lends its IR, which saves the time of Triton's front end."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    print(target, variant.kernel.__name__, flush=True)
+    gpu = GPUTarget("cuda", int(target[3:]), 32) if target.startswith("sm_") else GPUTarget("hip", target, 64)
+    if earlier is None:
+        compiled = variant.compile(gpu)
+    else:
+        options = {name: getattr(earlier.metadata, name) for name in ("num_warps", "maxnreg", "enable_fp_fusion")}
+        with tempfile.NamedTemporaryFile("w", suffix=".ttir") as source:
+            print(earlier.asm["ttir"], file=source, flush=True)
+            compiled = triton.compile(source.name, gpu, options)
+    assert compiled.kernel and compiled.metadata.shared <= SHARED_KIB[target] << 10, compiled.metadata.shared
+    return compiled
+
+
+def compile_for_nvidia(variants):
+    """The consumer cards run code like that for sm_80, so each gets the variant of each kernel that is largest there."""
+    largest = {}
     for variant in variants:
-        print(variant.kernel.__name__, flush=True)
-        compiled = variant.compile(GPUTarget(*TARGETS[target]))
-        assert compiled.kernel and compiled.metadata.shared <= SHARED_MEMORY[target]
+        compiled = compile_for("sm_80", variant, compile_for("sm_90", variant))
+        if compiled.metadata.shared > largest.get(variant.kernel, (-1,))[0]:
+            largest[variant.kernel] = compiled.metadata.shared, variant, compiled
+    for _, variant, compiled in largest.values():
+        for target in CONSUMER:
+            compile_for(target, variant, compiled)
 
 
 if __name__ == "__main__":
@@ -164,6 +190,9 @@ if __name__ == "__main__":
             assert all(call.path == "triton" for call in calls), calls
         if torch.cuda.is_available():
             torch.cuda.synchronize()
+    elif sys.argv[1] == "nvidia":
+        compile_for_nvidia(all_variants())
     else:
-        compile_all(sys.argv[1])
+        for variant in all_variants():
+            compile_for(sys.argv[1], variant)
     print("done")

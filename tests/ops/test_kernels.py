@@ -13,7 +13,7 @@ from tritongrad._core.tiles import below, load
 
 
 @pytest.mark.skipif(FEW, reason="the other tests compile the kernels for this GPU, and the targets need none")
-@pytest.mark.parametrize("target", every_kernel.TARGETS)
+@pytest.mark.parametrize("target", ["nvidia", "gfx942"])
 def test_every_kernel_compiles_ahead_of_time(target):
     """A warning from the compiler fails too: users would see it."""
     output = run_python("-W", "error", every_kernel.__file__, target, TRITON_INTERPRET=None)
