@@ -171,7 +171,7 @@ def compile_for(target, variant, earlier=None):
 
 
 def compile_for_nvidia(variants):
-    """The consumer cards run code like that for sm_80, so each gets the variant of each kernel that is largest there."""
+    """The consumer cards run code like that for sm_80, so they get each kernel's variant that is largest there."""
     largest = {}
     for variant in variants:
         compiled = compile_for("sm_80", variant, compile_for("sm_90", variant))
