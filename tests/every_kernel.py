@@ -55,6 +55,11 @@ def _padded_knn(x, y, *args):
     return tritongrad.knn(x, y, *args, x_lengths=lengths, y_lengths=lengths)
 
 
+def _packed_knn(x, y, *args):
+    offsets = torch.tensor([[0, 4, 9], [1, 100, 300]], device=x.device)
+    return tritongrad.knn(x, y, *args, x_offsets=offsets[0], y_offsets=offsets[1], radius=2, exclude_self=True)
+
+
 def _selective(*operands):
     u, initial = operands[0], operands[-1]
     options = {"initial": initial, "resets": u[:, 0].detach() > 1, "reverse": True}
@@ -78,6 +83,7 @@ EACH_KERNEL = [
     step(tritongrad.cdist, [(70, 20), (131, 20)], tiles=PRODUCTS),
     step(tritongrad.knn, [(9, 3), (301, 3)], 5, tiles=SPLIT),
     step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, tiles=SEARCH),
+    step(_packed_knn, [(9, 3), (301, 3)], 2, backward=False, tiles=SEARCH),
     step(_selective, [*selective_shapes(2, 70, 11, 3, 2), (2, 70, 3)], dtype=bf16, tiles=CHUNKED),
 ]
 EACH_OPERATOR = [

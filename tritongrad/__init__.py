@@ -7,7 +7,8 @@ from tritongrad._core.modes import routing
 from tritongrad._core.release import VERSION as _VERSION
 from tritongrad._core.release import publish as _publish
 from tritongrad._ops.distances.api import CDist, Dist, PDist, cdist, dist, pdist
-from tritongrad._ops.neighbours.api import KNN, chamfer, knn
+from tritongrad._ops.neighbours.api import KNN, knn
+from tritongrad._ops.neighbours.chamfer import chamfer
 from tritongrad._ops.scans.api.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
 from tritongrad._ops.scans.api.extrema import CumMax, CumMin, cummax, cummin
 from tritongrad._ops.scans.api.linear import LinearScan, linear_scan

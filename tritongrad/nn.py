@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tritongrad._ops.distances import api as distances
 from tritongrad._ops.neighbours import api as neighbours
+from tritongrad._ops.neighbours.chamfer import chamfer
 from tritongrad._ops.neighbours.reference import Neighbours
 from tritongrad._ops.scans.api import cumulative, extrema, linear
 from tritongrad._ops.selective.api import selective_scan
@@ -301,22 +302,78 @@ class PDist(_Stateless):
 
 
 class KNN(_Stateless):
-    """`tritongrad.knn` with fixed arguments."""
+    """`tritongrad.knn` with fixed arguments. A call takes `x`, `y`, and any lengths or offsets.
 
-    def __init__(self, k: int, p: float = 2.0, *, squared: bool = False) -> None:
-        super().__init__(k=k, p=p, squared=squared)
+    Args:
+        k: How many neighbours each query gets.
+        p: The order of the norm, as in `cdist`.
+        squared: Whether to give sums of squares in place of distances. It needs `p=2`.
+        radius: Only rows at this distance or nearer count.
+        exclude_self: Whether row i of `y` is no neighbour of row i of `x`.
+
+    Returns:
+        From a call, the named tuple `(distances, indices)`, each ... x n x k.
+
+    Raises:
+        TypeError, RuntimeError: From a call, as `tritongrad.knn` does.
+
+    Example:
+        >>> x = torch.tensor([[0.0], [1.0], [3.0]])
+        >>> tritongrad.nn.KNN(1, exclude_self=True)(x, x).indices.tolist()
+        [[1], [0], [1]]
+    """
+
+    def __init__(
+        self, k: int, p: float = 2.0, *, squared: bool = False, radius: float | None = None, exclude_self: bool = False
+    ) -> None:
+        super().__init__(k=k, p=p, squared=squared, radius=radius, exclude_self=exclude_self)
 
     def forward(
-        self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None
+        self,
+        x: Tensor,
+        y: Tensor,
+        x_lengths: Tensor | None = None,
+        y_lengths: Tensor | None = None,
+        *,
+        x_offsets: Tensor | None = None,
+        y_offsets: Tensor | None = None,
     ) -> Neighbours:
-        return neighbours.knn(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+        return neighbours.knn(
+            x, y, x_lengths=x_lengths, y_lengths=y_lengths, x_offsets=x_offsets, y_offsets=y_offsets, **self._keywords()
+        )
 
 
 class Chamfer(_Stateless):
-    """`tritongrad.chamfer` with fixed arguments."""
+    """`tritongrad.chamfer` with fixed arguments. A call takes `x`, `y`, and any lengths or offsets.
+
+    Args:
+        p: The order of the norm, as in `cdist`.
+        squared: Whether to average sums of squares in place of distances. It needs `p=2`.
+
+    Returns:
+        From a call, one distance for each pair of clouds.
+
+    Raises:
+        TypeError, RuntimeError: From a call, as `tritongrad.chamfer` does.
+
+    Example:
+        >>> tritongrad.nn.Chamfer(squared=True)(torch.tensor([[0.0], [2.0]]), torch.tensor([[0.0]]))
+        tensor(2.)
+    """
 
     def __init__(self, p: float = 2.0, *, squared: bool = False) -> None:
         super().__init__(p=p, squared=squared)
 
-    def forward(self, x: Tensor, y: Tensor, x_lengths: Tensor | None = None, y_lengths: Tensor | None = None) -> Tensor:
-        return neighbours.chamfer(x, y, x_lengths=x_lengths, y_lengths=y_lengths, **self._keywords())
+    def forward(
+        self,
+        x: Tensor,
+        y: Tensor,
+        x_lengths: Tensor | None = None,
+        y_lengths: Tensor | None = None,
+        *,
+        x_offsets: Tensor | None = None,
+        y_offsets: Tensor | None = None,
+    ) -> Tensor:
+        return chamfer(
+            x, y, x_lengths=x_lengths, y_lengths=y_lengths, x_offsets=x_offsets, y_offsets=y_offsets, **self._keywords()
+        )

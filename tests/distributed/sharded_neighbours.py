@@ -41,6 +41,22 @@ def knn_matches_unsharded(kind, mesh):
         assert distances.placements == tuple(result)
 
 
+@check("packed", "alone", meshes=("2x2",))
+def knn_leaves_out_the_same_rows_as_unsharded(clouds, mesh):
+    """Clouds cross the borders of shards, one offset falls, and the last shard of 3 queries is empty."""
+    offsets = {"x_offsets": torch.tensor([0, 2, 1, 9]), "y_offsets": torch.tensor([1, 4, 4, 7])}
+    offsets = offsets if clouds == "packed" else {}
+    placed = {name: place(each, mesh, [S0, R]) for name, each in offsets.items()}
+    operands, options = [randn(3, 2).round(), randn(7, 2).round()], {"squared": True, "radius": 2, "exclude_self": True}
+    for placements in ([[S0, S0], [R, R]], [[S0, R], [R, S0]], [[R, R], [S0, S0]]):
+        ours, whole = (lambda x, y: tg.knn(x, y, 3, **options, **placed)), _whole(tg.knn, 3, **options, **offsets)
+        agree(mesh, ours, whole, operands, placements)
+    if offsets:
+        ours, whole = (lambda x, y: tg.chamfer(x, y, **placed)), _whole(tg.chamfer, **offsets)
+        total = agree(mesh, ours, whole, operands, [[S0, R], [S0, S0]])[0]
+        assert not any(each.is_partial() for each in total.placements)
+
+
 @check(meshes=("2x2",))
 def knn_ranks_unrounded_distances_with_nan_last(mesh):
     x, y = torch.zeros(1, 2).bfloat16(), torch.tensor([[NAN, 0], [1, 2**-6], [torch.inf, 0], [1, 2**-7]]).bfloat16()

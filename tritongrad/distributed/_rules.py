@@ -235,11 +235,12 @@ def cdist_rule(a: Sequence[int], b: Sequence[int]) -> Rule:
     return Rule(((*first, rows, None), (*second, rows + 1, None)), (_axes(rows + 2),))
 
 
-def knn_rule(x: Sequence[int], y: Sequence[int], *lengths: Sequence[int]) -> Rule:
-    """As for cdist, but the results have no axis for the rows of y."""
+def knn_rule(x: Sequence[int], y: Sequence[int], *extents: Sequence[int]) -> Rule:
+    """As for cdist, but the results have no axis for the rows of y. Offsets stay whole."""
     pairs, batch = cdist_rule(x, y), broadcast(x[:-2], y[:-2]) or ()
     result = (*pairs._outputs[0][:-1], None)
-    return Rule((*pairs._inputs, *[_broadcast(each, batch)[0] for each in lengths]), (result, result))
+    labels = [_broadcast(each, batch)[0] if batch else (None,) * len(each) for each in extents]
+    return Rule((*pairs._inputs, *labels), (result, result))
 
 
 def whole_rule(inputs: Sequence[int], output: int) -> Rule:

@@ -13,7 +13,7 @@ from tritongrad._core.plan import Plan
 from tritongrad._ops.distances.reference import blocks
 from tritongrad._ops.neighbours import tiling
 from tritongrad._ops.neighbours.plan import plan_forward
-from tritongrad._ops.neighbours.reference import Query
+from tritongrad._ops.neighbours.query import Query
 
 WAYS = {
     "ranking": (3, {}),

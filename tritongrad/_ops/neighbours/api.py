@@ -1,4 +1,4 @@
-"""knn and chamfer. Their plans import the kernels, and so Triton, on first use."""
+"""knn. Its plans import the kernels, and so Triton, on first use."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,13 @@ from tritongrad._core.compiled import kept_in_graphs
 from tritongrad._core.compiler import kernel_obstacle
 from tritongrad._core.function import Function, tensors_in
 from tritongrad._core.plan import Runnable, packing
-from tritongrad._core.router import any_dtensor, route
+from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization
 from tritongrad._ops.distances.api import is_exponent, is_plain_call
 from tritongrad._ops.distances.reference.problem import batch_shape, cdist_dtype
-from tritongrad._ops.neighbours.reference import Neighbours, Query, argument_error, gradients, nearest
+from tritongrad._ops.neighbours.arguments import knn_error
+from tritongrad._ops.neighbours.query import NO_RADIUS, Query
+from tritongrad._ops.neighbours.reference import Neighbours, gradients, nearest
 from tritongrad._torch import context
 
 MAX_K = 64
@@ -34,7 +36,7 @@ class KNN(Function):
     Forward saves the operands, the indices and an unrounded copy of the distances.
     """
 
-    op_name, operands, optional, Settings = "knn", 4, 2, Query
+    op_name, operands, optional, Settings = "knn", 6, 4, Query
 
     @staticmethod
     def apply(
@@ -45,16 +47,20 @@ class KNN(Function):
         squared: bool = False,
         x_lengths: Tensor | None = None,
         y_lengths: Tensor | None = None,
+        x_offsets: Tensor | None = None,
+        y_offsets: Tensor | None = None,
+        radius: float | None = None,
+        exclude_self: bool = False,
     ) -> Neighbours:
-        return route(KNN, (x, y, x_lengths, y_lengths, k, p, bool(squared)), True)
+        operands = x, y, x_lengths, y_lengths, x_offsets, y_offsets
+        return route(KNN, (*operands, k, p, bool(squared), radius, bool(exclude_self)), True)
 
     @classmethod
     def reference(cls, *args: Any) -> Neighbours:
-        if error := argument_error("knn", *args):
+        if error := knn_error(*args):
             raise error
-        x, y, x_lengths, y_lengths, *options = args
-        if y.shape[-2] == 0:  # a row of padding gives the gathers something to read
-            args = x, pad(y, (0, 0, 0, 1)), x_lengths, torch.zeros_like(y_lengths), *options
+        if args[1].shape[-2] == 0:
+            args = _with_a_row_of_padding(*args)
         query, operands = cls.settings_for(*args), tensors_in(cls, args)
         if not is_plain_call(*operands):
             return Neighbours(*nearest(query, *operands, differentiable=True)[:2])
@@ -66,18 +72,28 @@ class KNN(Function):
     def choose(cls, sized: bool, x: Tensor, y: Tensor, *args: Any) -> checks.Decision:
         if obstacle := kernel_obstacle(x) or kernel_obstacle(y):
             return "torch", obstacle
-        if argument_error("knn", x, y, *args):
+        if knn_error(x, y, *args):
             return "torch", "the arguments are not valid"
-        if args[2] > MAX_K or not is_exponent(args[3]) or _too_many(x, y):
+        k, p = args[4:6]
+        if k > MAX_K or not is_exponent(p) or _too_many(x, y):
             return "torch", "no kernel for so many rows, or such a k or p"
         return checks.at_any_size(x, y)
 
     @classmethod
-    def settings_for(
-        cls, x: Tensor, y: Tensor, x_lengths: Any, y_lengths: Any, k: int, p: float, squared: bool
-    ) -> Query:
-        padded = x_lengths is not None, y_lengths is not None
-        return Query(int(k), float(p), squared, cdist_dtype(x), *padded, checks.wanted(x, y))
+    def settings_for(cls, *args: Any) -> Query:
+        x, y, x_lengths, y_lengths, x_offsets, _, k, p, squared, radius, exclude_self = args
+        return Query(
+            k=int(k),
+            p=float(p),
+            squared=squared,
+            dtype=cdist_dtype(x),
+            x_padded=x_lengths is not None,
+            y_padded=y_lengths is not None,
+            wanted=checks.wanted(x, y),
+            packed=x_offsets is not None,
+            exclude_self=exclude_self,
+            radius=NO_RADIUS if radius is None else float(radius),
+        )
 
     @classmethod
     def forward_in_torch(cls, query: Query, *operands: Tensor) -> list[Tensor]:
@@ -105,7 +121,7 @@ class KNN(Function):
         return list(compress(gradients(query, grad, x, y, results[1]), query.wanted))
 
     @classmethod
-    def empty_results(cls, query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> list[Tensor]:
+    def empty_results(cls, query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> list[Tensor]:
         shape = *torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], query.k
         return [x.new_empty(shape, dtype=dtype) for dtype in query.dtypes()]
 
@@ -114,17 +130,15 @@ class KNN(Function):
         return [each.new_empty(each.shape) for each in compress(saved[:2], query.wanted)]
 
     @classmethod
-    def run(
-        cls, spec: Specialization, x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None
-    ) -> Neighbours:
-        lengths = [each for each in (x_lengths, y_lengths) if each is not None]
-        operands = _with_batches(x, x_lengths), _with_batches(y, y_lengths), *lengths
+    def run(cls, spec: Specialization, x: Tensor, y: Tensor, *extents: Tensor | None) -> Neighbours:
+        given = [each for each in extents if each is not None]
+        operands = _with_batches(x, extents[0]), _with_batches(y, extents[1]), *given
         return Neighbours(*(cls.apply_node(*operands, spec) if spec.differentiable else spec.forward(*operands))[:2])
 
     @staticmethod
     def forward(ctx: Any, *operands_and_spec: Any) -> Sequence[Tensor]:
-        x, y, *lengths, spec = operands_and_spec
-        distances, indices, unrounded = spec.forward(x, y, *lengths)
+        x, y, *extents, spec = operands_and_spec
+        distances, indices, unrounded = spec.forward(x, y, *extents)
         spec.save(ctx, x, y, unrounded, indices)
         return distances, indices
 
@@ -146,6 +160,17 @@ def _too_many(x: Tensor, y: Tensor) -> bool:
     return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _MAX_ROWS
 
 
+def _with_a_row_of_padding(
+    x: Tensor, y: Tensor, x_lengths: Any, y_lengths: Any, x_offsets: Any, y_offsets: Any, *options: Any
+) -> tuple[Any, ...]:
+    """The arguments for a `y` with no rows, so that the gathers have something to read."""
+    if y_offsets is None:
+        y_lengths = y.new_zeros(y.shape[:-2] if y_lengths is None else y_lengths.shape, dtype=torch.int64)
+    else:
+        y_offsets = torch.zeros_like(y_offsets)
+    return x, pad(y, (0, 0, 0, 1)), x_lengths, y_lengths, x_offsets, y_offsets, *options
+
+
 def _with_batches(rows: Tensor, lengths: Tensor | None) -> Tensor:
     """Rows that all batches share may still have a length in each."""
     return rows if lengths is None or lengths.shape == rows.shape[:-2] else rows.expand(*lengths.shape, -1, -1)
@@ -160,53 +185,47 @@ def knn(
     squared: bool = False,
     x_lengths: Tensor | None = None,
     y_lengths: Tensor | None = None,
+    x_offsets: Tensor | None = None,
+    y_offsets: Tensor | None = None,
+    radius: float | None = None,
+    exclude_self: bool = False,
 ) -> Neighbours:
-    """The distances and indices of the `k` rows of `y` nearest each row of `x`, nearest first. Batch dims broadcast.
+    """The distances and indices of the `k` rows of `y` nearest each row of `x`, with no matrix of distances.
 
-    The lower index wins a tie, and NaN comes last. The lengths say how many rows of each batch are real. Where there is
-    no neighbour, the distance is inf and the index -1. Without `y_lengths`, `k` may not exceed the rows of `y`.
+    The lower index wins a tie, and NaN comes last. Both operands get a gradient.
+
+    Args:
+        x: The queries, ... x n x d, or n x d with offsets.
+        y: The rows among which to search, ... x m x d, or m x d with offsets. The batch dims broadcast.
+        k: How many neighbours each query gets. It may exceed the rows only with `y_lengths`, offsets or a radius.
+        p: The order of the norm, as in `cdist`.
+        squared: Whether to give sums of squares in place of distances. It needs `p=2`.
+        x_lengths: For padded clouds, how many rows of each batch of `x` are real. These are integers of the batches'
+            shape, and are clamped to the rows that there are.
+        y_lengths: The same for `y`.
+        x_offsets: For packed clouds, clouds + 1 integers: cloud i is the rows of `x` from `x_offsets[i]` up to
+            `x_offsets[i + 1]`. Each is clamped to the rows, and raised to the largest before it.
+        y_offsets: The same for `y`. A query of cloud i searches only cloud i of `y`.
+        radius: Only rows at this distance or nearer count. It is a distance, also with `squared=True`.
+        exclude_self: Whether row i of `y` is no neighbour of row i of `x`. An equal row with another index still is.
+
+    Returns:
+        The named tuple `(distances, indices)`, each ... x n x k and nearest first. The indices are int64, and count
+        from the start of `y` for packed clouds. Where there is no neighbour, the distance is inf and the index -1.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        RuntimeError: The shapes, dtypes or devices do not agree, `k` is out of range, or `p` or `radius` is negative.
+
+    Example:
+        >>> x = torch.tensor([[0.0], [1.0], [3.0], [3.5]])
+        >>> distances, indices = tritongrad.knn(x, x, 2, radius=2, exclude_self=True)
+        >>> indices.tolist()
+        [[1, -1], [0, 2], [3, 1], [2, -1]]
+        >>> offsets = torch.tensor([0, 3, 4])
+        >>> tritongrad.knn(x, x, 1, x_offsets=offsets, y_offsets=offsets, exclude_self=True).distances.flatten()
+        tensor([1., 1., 2., inf])
     """
-    return route(KNN, (x, y, x_lengths, y_lengths, k, p, bool(squared)))
-
-
-def _mean_nearest(
-    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, p: float, squared: bool
-) -> Tensor:
-    if x.shape[-2] == 0 or y.shape[-2] == 0:
-        zeros = (x[..., :0, :].sum((-2, -1)) + y[..., :0, :].sum((-2, -1))).to(checks.precise(x.dtype))
-        if x.shape[-2] == 0:
-            return zeros
-        return zeros + math.inf if x_lengths is None else zeros.masked_fill(x_lengths > 0, math.inf)
-    distances, indices = knn(x, y, 1, p, squared=squared, x_lengths=x_lengths, y_lengths=y_lengths)
-    real = checks.precise(distances.dtype)
-    if x_lengths is None:
-        return distances.sum((-2, -1), dtype=real) / x.shape[-2]
-    count = x_lengths.long().clamp(0, x.shape[-2])
-    mean = distances.masked_fill(indices < 0, 0).sum((-2, -1), dtype=real) / count.clamp(min=1)
-    return mean if y_lengths is None else mean.masked_fill((count > 0) & (y_lengths <= 0), math.inf)
-
-
-def chamfer(
-    x: Tensor,
-    y: Tensor,
-    p: float = 2.0,
-    *,
-    squared: bool = False,
-    x_lengths: Tensor | None = None,
-    y_lengths: Tensor | None = None,
-) -> Tensor:
-    """For each batch, the mean distance from a row of `x` to its nearest in `y`, plus the same from `y` to `x`.
-
-    The keywords are those of `knn`. Two clouds of length 0 are 0 apart, and one is inf from any other.
-    """
-    if error := argument_error("chamfer", x, y, x_lengths, y_lengths, 1, p, squared):
-        raise error
-    dtype = cdist_dtype(x)
-    if dtype == torch.float16:  # too narrow for a distance whose mean fits, and for its share of the gradient
-        x, y = x.float(), y.float()
-    there = _mean_nearest(x, y, x_lengths, y_lengths, p, squared)
-    back = _mean_nearest(y, x, y_lengths, x_lengths, p, squared)
-    total = there + back
-    if any_dtensor((total,)):
-        total = total.clamp(min=0)  # only to finish a sum that is pending between the ranks, as `.item()` would not
-    return total.to(dtype)
+    return route(
+        KNN, (x, y, x_lengths, y_lengths, x_offsets, y_offsets, k, p, bool(squared), radius, bool(exclude_self))
+    )

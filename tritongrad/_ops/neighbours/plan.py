@@ -16,7 +16,8 @@ from tritongrad._ops.distances.reference.problem import batch_shape
 from tritongrad._ops.neighbours import tiling
 from tritongrad._ops.neighbours.kernels import gradients, ranking, search
 from tritongrad._ops.neighbours.kernels.search import Blocks
-from tritongrad._ops.neighbours.reference import Query
+from tritongrad._ops.neighbours.packed import plan_offsets, plan_ranges
+from tritongrad._ops.neighbours.query import Query
 from tritongrad._ops.neighbours.tiling import FEW_COLUMNS, Tile
 
 
@@ -28,20 +29,30 @@ def _capability(x: Tensor) -> tuple[int, int] | None:
 class _Search:
     """The launches of one forward pass: a search that narrows the candidates, if it pays, and their exact ranking."""
 
-    def __init__(self, query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> None:
+    def __init__(self, query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> None:
         self.query, self.x, self.y, self.problem = query, x, y, query.problem
         batch = batch_shape(x, y)
         self.batches, self.sides = math.prod(batch), sides_of(x, y, batch)
         self.queries, (self.count, self.width) = self.batches * x.shape[-2], y.shape[-2:]
         results = [((*batch, x.shape[-2], query.k), dtype) for dtype in query.dtypes()]
-        self.builder = PlanBuilder([each.dtype for each in (x, y, *lengths)], results)
+        self.builder = PlanBuilder([each.dtype for each in (x, y, *extents)], results)
         self.lengths = [2 if query.x_padded else None, 2 + query.x_padded if query.y_padded else None]
+        self.ranges, self.clouds = None, self.batches
+        if query.packed:
+            clouds = extents[0].shape[0] - 1
+            rising = plan_offsets(self.builder, (2, 3), (self.queries, self.count), clouds)
+            self.ranges, self.clouds = plan_ranges(self.builder, rising, self.queries, clouds), max(clouds, 1)
+        # Only the device knows the sizes of packed clouds, so the tile rules go by their mean.
+        self.cloud_rows = cdiv(self.count, self.clouds) if query.packed else self.count
+        self.needed = query.k + query.exclude_self + 2 * query.packed
+        """How many groups are sure to hold the k nearest rows."""
 
     def launch(self, function: Any, programs: int, tensors: Sequence[int], *scalars: Any, **constants: Any) -> None:
-        """With both sides' layouts, and any lengths after the `tensors`."""
-        places = tuple([None if at is None else len(tensors) + at - 2 for at in self.lengths])
-        given = *tensors, *[at for at in self.lengths if at is not None]
-        self.builder.launch(function, programs, given, self.sides, *scalars, **constants, LENGTHS=places)
+        """With both sides' layouts, and any lengths or ranges after the `tensors`."""
+        extents = *self.lengths, self.ranges
+        given = *tensors, *[at for at in extents if at is not None]
+        places = tuple([None if at is None else given.index(at) for at in extents])
+        self.builder.launch(function, programs, given, self.sides, *scalars, **constants, EXTENTS=places)
 
     def rank(self, source: Any, inputs: Sequence[int], splits: int, span: int, listed: int = 0, group: int = 1) -> None:
         """The last step. The best of each split are ranked once more."""
@@ -50,7 +61,8 @@ class _Search:
         if splits > 1:
             written = [self.builder.buffer((self.queries, splits, k), torch.int32)]
         spec = row_spec(self.problem, 1 if self.width <= FEW_COLUMNS else tiling.RANKED_COLUMNS, self.x, self.y)
-        tensors, scalars = (0, 1, *inputs, *written), (k, splits, span, listed, group, self.problem.p)
+        tensors = 0, 1, *inputs, *written
+        scalars = k, splits, span, listed, group, self.problem.p, self.query.radius, int(self.query.exclude_self)
         shape = {"SOURCE": source.value, "PAIRS": tiling.RANKED, "SLOTS": tiling.slots(k), "SPEC": spec}
         places = tuple(range(2 + len(inputs), len(tensors)))
         self.launch(ranking.ranking_kernel, self.queries * splits, tensors, *scalars, warps=1, **shape, WRITES=places)
@@ -61,7 +73,8 @@ class _Search:
         """The blocks, the programs that search them, and the buffer of the groups that they keep."""
         count, tiles = self.count, self.batches * cdiv(self.x.shape[-2], tile.queries)
         splits = tiling.splits(tiles * tile.warps, count, self.query.k)
-        share = cdiv(count, splits * tile.groups * tiling.largest_group(count // splits, self.width, self.query.k))
+        largest = tiling.largest_group(min(count // splits, self.cloud_rows), self.width, self.query.k)
+        share = cdiv(count, splits * tile.groups * min(largest, cdiv(self.cloud_rows, tile.groups)))
         group = cdiv(count, splits * tile.groups * share)
         blocks = cdiv(count, group * tile.groups)
         sizes = Blocks(group, blocks * group * tile.groups, splits := cdiv(blocks, share), share, kept)
@@ -81,8 +94,8 @@ class _Search:
         return packed
 
     def by_differences(self) -> None:
-        tile = tiling.for_differences(self.width, self.query.k, self.problem.real.itemsize)
-        sizes, programs, groups = self.blocks(tile, self.query.k)
+        tile = tiling.for_differences(self.width, self.needed, self.problem.real.itemsize)
+        sizes, programs, groups = self.blocks(tile, self.needed)
         held, spec = self.width if self.width <= FEW_COLUMNS else 0, row_spec(self.problem, 1, self.x)
         tensors, scalars = (0, self.pack(tile, sizes), groups), (tuple(sizes), self.problem.p)
         shape = {"TILE": tile, "SLOTS": tiling.slots(sizes.kept), "WIDTH": held, "SPEC": spec}
@@ -90,7 +103,7 @@ class _Search:
         self.rank_groups(ranking.IN_RANGE, [groups], tile, sizes)
 
     def by_products(self) -> None:
-        tile = tiling.for_products(self.width, kept := self.query.k + tiling.SPARE)
+        tile = tiling.for_products(self.width, kept := self.needed + tiling.SPARE)
         sizes, programs, groups = self.blocks(tile, kept)
         padded = cdiv(self.x.shape[-2], tile.queries) * tile.queries
         queries = SplitOperand(self.x, 0, padded, self.lengths[0])
@@ -103,10 +116,10 @@ class _Search:
         self.rank_groups(ranking.BOUNDED, [groups, bounds], tile, sizes)
 
 
-def plan_forward(query: Query, x: Tensor, y: Tensor, *lengths: Tensor) -> Plan:
-    """From operands laid out like these, and dense lengths, to a tensor for each of `query.dtypes`."""
-    planner, (count, width) = _Search(query, x, y, *lengths), y.shape[-2:]
-    if not tiling.searches(planner.batches, x.shape[-2], count, width, query.k):
+def plan_forward(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> Plan:
+    """From operands laid out like these, and dense lengths or offsets, to a tensor for each of `query.dtypes`."""
+    planner, (count, width) = _Search(query, x, y, *extents), y.shape[-2:]
+    if not tiling.searches(planner.clouds, cdiv(planner.queries, planner.clouds), planner.cloud_rows, width, query.k):
         span = cdiv(count, tiling.splits(planner.queries, count, query.k))
         planner.rank(ranking.ALL, (), cdiv(count, span), span)
     elif query.p == 2 and query.problem.real == torch.float32 and width > FEW_COLUMNS:

@@ -8,8 +8,9 @@ import triton.language as tl
 
 from tritongrad._core.tiles import convert, loop
 from tritongrad._ops.distances.kernels import terms
-from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, norms, own_batch
+from tritongrad._ops.distances.kernels.rows import Sides, chosen, norms
 from tritongrad._ops.neighbours.kernels import best
+from tritongrad._ops.neighbours.kernels.clouds import range_of
 
 ALL, LISTED, IN_RANGE, BOUNDED = map(tl.constexpr, range(4))
 """The candidates: every row; those of the listed groups; or those, given powers in range, or a bound on the others."""
@@ -31,6 +32,13 @@ def _in_doubt(
 
 
 @triton.jit
+def within(distances: tl.tensor, radius: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Which of the unrounded `distances` count. A negative `radius` stands for none."""
+    limit = tl.full(distances.shape, radius, SPEC.real)
+    return (limit < 0) | (distances <= (limit * limit if SPEC.method == "squared" else limit))
+
+
+@triton.jit
 def ranking_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
@@ -40,28 +48,29 @@ def ranking_kernel(
     listed: tl.tensor,
     group: tl.tensor,
     p: tl.tensor,
+    radius: tl.tensor,
+    exclude_self: tl.tensor,
     SOURCE: tl.constexpr,
     PAIRS: tl.constexpr,
     SLOTS: tl.constexpr,
     SPEC: tl.constexpr,
     WRITES: tl.constexpr,
-    LENGTHS: tl.constexpr,
+    EXTENTS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Each program takes a query and a split of `span` rows, for which so many groups are `listed`.
 
-    `ptrs` are both operands, any groups and bounds, the results and any lengths. WRITES are the places of the results:
+    `ptrs` are both operands, any groups and bounds, the results and any EXTENTS. WRITES are the places of the results:
     the indices, and then any distances.
     """
     KEY: tl.constexpr = best.key_type(SPEC.real)
     sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
     first, query, batch = program % splits * span, program // splits % sides.rows[0], program // splits // sides.rows[0]
-    exists = query < length_of(ptrs, LENGTHS[0], own_batch(sides, batch, 0), sides.rows[0])
-    end = tl.where(
-        exists, tl.minimum(length_of(ptrs, LENGTHS[1], own_batch(sides, batch, 1), sides.rows[1]), first + span), 0
-    )
-    own = chosen(sides, batch, query + tl.zeros((1, 1), INDEX), tl.full((1, 1), True, tl.int1) & exists, 0)
+    low, high = range_of(ptrs, sides, batch, query, EXTENTS)
+    first, end = tl.maximum(first, low).to(tl.int32), tl.minimum(first + span, high).to(tl.int32)
+    excluded = tl.where(exclude_self != 0, query, -1).to(tl.int32)
+    own = chosen(sides, batch, query + tl.zeros((1, 1), INDEX), tl.full((1, 1), True, tl.int1), 0)
 
     keys, numbers = best.empty(k, 1, SLOTS, KEY)
     every, due = tl.full((), SOURCE == ALL, tl.int1), end > first
@@ -70,12 +79,12 @@ def ranking_kernel(
         count = tl.where(every, end - first, listed * group).to(tl.int32)
         for step in loop(tl.cdiv(count, PAIRS)):
             places = step * PAIRS + tl.arange(0, PAIRS)
-            rows = first.to(tl.int32) + places
+            rows = first + places
             if SOURCE != ALL:
                 size = group.to(tl.int32)
                 groups = tl.load(ptrs[2] + program * listed + places // size, (places < count) & ~every, other=-1)
                 rows = tl.where(every, rows, groups * size + places % size)
-            valid = (places < count) & (rows >= 0) & (rows < end)
+            valid = (places < count) & (rows >= first) & (rows < end) & (rows != excluded)
             if SOURCE != BOUNDED or tl.max(valid.to(tl.int32)) > 0:  # that search drops most of its spare groups
                 others = chosen(sides, batch, rows[:, None], valid[:, None], 1)
                 distances = norms(ptrs, sides, (own, others), p, SPEC, ALIGNED)
@@ -91,7 +100,9 @@ def ranking_kernel(
     # The spare slots come first, and the empty ones last.
     ranks = tl.sum(((keys.T < keys) | ((keys.T == keys) & (numbers.T < numbers))).to(tl.int32), 0, keep_dims=True)
     places, kept = program * k + ranks - (SLOTS - k), keys >= 0
-    tl.store(ptrs[WRITES[0]] + places, tl.maximum(numbers, -1), kept)
-    distances = tl.where(numbers < 0, terms.INF, keys.to(SPEC.real, bitcast=True))
+    distances = keys.to(SPEC.real, bitcast=True)
+    counts = (numbers >= 0) & within(distances, radius, SPEC)
+    tl.store(ptrs[WRITES[0]] + places, tl.where(counts, numbers, -1), kept)
+    distances = tl.where(counts, distances, terms.INF)
     for at in tl.static_range(1, len(WRITES)):
         tl.store(ptrs[WRITES[at]] + places, convert(distances, ptrs[WRITES[at]].dtype.element_ty), kept)

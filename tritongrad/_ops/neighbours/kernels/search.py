@@ -5,6 +5,10 @@ nearest. So the inner loop keeps one minimum for each group and no index, and on
 
 A block is as many tiles as a group has rows, stored so that each place of those tiles holds one group. Where there are
 few queries, the blocks are split between programs, and each split is a search of its own.
+
+Packed clouds are stored as one. A tile of queries visits only the blocks that its clouds touch, and each query passes
+over the groups outside its own. A group's minimum may still come from a row that the query may not choose: at either
+end of its cloud, and where it is itself excluded. The planner has one more group kept for each of those.
 """
 
 # Triton grows tuples in unrolled loops, which mypy cannot type.
@@ -21,6 +25,7 @@ from tritongrad._ops.distances.kernels.halves import load_halves, load_run, row_
 from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, load_columns, own_batch
 from tritongrad._ops.neighbours import tiling
 from tritongrad._ops.neighbours.kernels import best
+from tritongrad._ops.neighbours.kernels.clouds import range_of
 
 SPARE = tl.constexpr(tiling.SPARE)
 
@@ -42,22 +47,41 @@ class _Work(NamedTuple):
     top: tl.tensor
     """The first query."""
     split: tl.tensor
+    first: tl.tensor
+    """The first block."""
     blocks: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+    """For each query, the range of the groups that hold a row which it may choose."""
 
 
 @triton.jit
-def _work(ptrs: tl.tuple, sides: Sides, blocks: Blocks, TILE: tl.constexpr, LENGTHS: tl.constexpr) -> _Work:
+def _work(ptrs: tl.tuple, sides: Sides, blocks: Blocks, TILE: tl.constexpr, EXTENTS: tl.constexpr) -> _Work:
     program, down = tl.program_id(0).to(tl.int64), tl.cdiv(sides.rows[0], TILE.queries)
     top, split, batch = program % down * TILE.queries, program // down % blocks.splits, program // down // blocks.splits
-    queries = length_of(ptrs, LENGTHS[0], own_batch(sides, batch, 0), sides.rows[0])
-    rows = length_of(ptrs, LENGTHS[1], own_batch(sides, batch, 1), sides.rows[1])
-    left = tl.cdiv(rows, blocks.group * TILE.groups) - split * blocks.share
-    return _Work(batch, top, split, tl.where(top < queries, tl.maximum(tl.minimum(left, blocks.share), 0), 0))
+    first, group = split * blocks.share, blocks.group.to(tl.int32)
+    if EXTENTS[2] is None:
+        low, high = range_of(ptrs, sides, batch, top, EXTENTS)
+        high = tl.cdiv(high, group)
+        lowest, highest = low, high
+    else:
+        low, high = range_of(ptrs, sides, batch, (top + tl.arange(0, TILE.queries))[:, None], EXTENTS)
+        low, high = tl.where(low < high, low // group, best.LAST), tl.where(low < high, tl.cdiv(high, group), 0)
+        lowest, highest = tl.min(low), tl.max(high)
+    end = tl.minimum(tl.cdiv(highest, TILE.groups), first + blocks.share)
+    first = tl.minimum(tl.maximum(first, lowest // TILE.groups), end)
+    return _Work(batch, top, split, first, end - first, low, high)
 
 
 @triton.jit
-def _groups_of(block: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return (block.to(tl.int32) * TILE.groups + tl.arange(0, TILE.groups))[None, :]
+def _keep(
+    keys: tl.tensor, groups: tl.tensor, new_keys: tl.tensor, block: tl.tensor, work: _Work, EXTENTS: tl.constexpr
+) -> tl.tuple:
+    """The best of the groups that are kept and those of one `block`."""
+    numbers = (block.to(tl.int32) * new_keys.shape[1] + tl.arange(0, new_keys.shape[1]))[None, :]
+    if EXTENTS[2] is not None:
+        new_keys = tl.where((numbers >= work.low) & (numbers < work.high), new_keys, best.no_key(keys.dtype))
+    return best.keep(keys, groups, new_keys, numbers)
 
 
 @triton.jit
@@ -101,16 +125,16 @@ def differences_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPEC: tl.constexpr,
-    LENGTHS: tl.constexpr,
+    EXTENTS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Ranks by the sum of the powers of the differences. Given a WIDTH, the queries stay in registers.
 
-    `ptrs` are the queries, the packed rows, the kept groups and any lengths.
+    `ptrs` are the queries, the packed rows, the kept groups and any EXTENTS.
     """
     sides, blocks, real_p = Sides(*fields), Blocks(*sizes), tl.full((), p, SPEC.real)
-    work = _work(ptrs, sides, blocks, TILE, LENGTHS)
+    work = _work(ptrs, sides, blocks, TILE, EXTENTS)
     numbers = (work.top + tl.arange(0, TILE.queries))[:, None]
     queries = chosen(sides, work.batch, numbers, numbers < sides.rows[0], 0)
     blank = zeros(TILE.queries, TILE.groups, SPEC.real)
@@ -118,7 +142,7 @@ def differences_kernel(
     for column in tl.static_range(WIDTH):
         held += (load_columns(ptrs, sides, queries, column, 0, SPEC, ALIGNED) + blank,)
     keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, best.key_type(SPEC.real))
-    first = work.split * blocks.share
+    first = work.first
     tile = (
         ptrs[1] + (own_batch(sides, work.batch, 1) * blocks.padded + first * blocks.group * TILE.groups) * sides.width
     )
@@ -138,7 +162,7 @@ def differences_kernel(
                     peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
                     tile += TILE.groups
             least = tl.minimum(least, best.as_bits(peak if SPEC.method == "max" else total))
-        keys, groups = best.keep(keys, groups, best.key_of(least), _groups_of(first + block, TILE))
+        keys, groups = _keep(keys, groups, best.key_of(least), first + block, work, EXTENTS)
     _write(ptrs[2], groups, blocks.kept, sides, blocks, work)
 
 
@@ -167,16 +191,16 @@ def products_kernel(
     TILE: tl.constexpr,
     SLOTS: tl.constexpr,
     ONE_CHUNK: tl.constexpr,
-    LENGTHS: tl.constexpr,
+    EXTENTS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Ranks on tensor cores, by a lower bound on the squared distance. That is `error` of |x|^2 + |y|^2 too low.
 
-    `ptrs` are each side's halves, scales and squares, the kept groups, a bound for all the others, and any lengths.
+    `ptrs` are each side's halves, scales and squares, the kept groups, a bound for all the others, and any EXTENTS.
     """
     sides, blocks, trusted = Sides(*fields), Blocks(*sizes), 1 - tl.full((), error, tl.float32)
-    work = _work(ptrs, sides, blocks, TILE, LENGTHS)
+    work = _work(ptrs, sides, blocks, TILE, EXTENTS)
     x, y, chunks = own_batch(sides, work.batch, 0), own_batch(sides, work.batch, 1), tl.cdiv(sides.width, TILE.columns)
     factors = -2 * load_run(ptrs[1], x * padded_queries + work.top, TILE.queries)[:, None]
     own_squares = load_run(ptrs[2], x * padded_queries + work.top, TILE.queries)[:, None]
@@ -185,7 +209,7 @@ def products_kernel(
     if ONE_CHUNK:
         held = load_halves(ptrs[0], x * padded_queries + work.top, TILE.queries, TILE.columns)
     keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, tl.int32)
-    blank, first = zeros(TILE.queries, TILE.groups, tl.float32), work.split * blocks.share
+    blank, first = zeros(TILE.queries, TILE.groups, tl.float32), work.first
     for block in loop(work.blocks):
         least = blank + halves.INF
         for step in loop(blocks.group, num_stages=TILE.stages if ONE_CHUNK else 1):
@@ -205,7 +229,7 @@ def products_kernel(
             squares = load_run(ptrs[5], y * blocks.padded + left, TILE.groups)[None, :] * trusted
             least = tl.minimum(least, dots * scales * factors + squares)
         bounds = tl.maximum(least + own_squares, 0.0).to(tl.int32, bitcast=True)
-        keys, groups = best.keep(keys, groups, bounds, _groups_of(first + block, TILE))
+        keys, groups = _keep(keys, groups, bounds, first + block, work, EXTENTS)
     # A key is up to twice the error too low, and |y|^2 is at most twice |x|^2 + |x - y|^2.
     lower = keys.to(tl.float32, bitcast=True)
     upper = lower + 8 * (1 - trusted) * (own_squares + lower)
