@@ -85,6 +85,15 @@ def test_the_lower_index_wins_a_tie(width, rig):
     assert tritongrad.knn(x, y, 9).indices.tolist() == nearest(x.double(), y.double(), 9).indices.tolist()
 
 
+@pytest.mark.parametrize("limits", [{}, SEARCH], ids=["ranking", "differences"])
+def test_two_sums_with_one_root_tie(limits, rig, tune):
+    tune(**limits)
+    y = torch.full((140, 2), 9.0, device=rig.device)
+    y[0, 0], y[0, 1], y[139, 0], y[139, 1] = 1, 3.4e-4, 1, 0
+    assert [each.item() for each in tritongrad.knn(torch.zeros_like(y[:1]), y, 1)] == [1, 0]
+    assert ("differences" in reached(rig.work)) == bool(limits)
+
+
 @pytest.mark.parametrize("p", [0, inf])
 @pytest.mark.parametrize("routing", ["always", "never"])
 def test_ties_and_gradients_are_those_of_cdist(p, routing, rig, tune):

@@ -162,6 +162,8 @@ def differences_kernel(
                     peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
                     tile += TILE.groups
             least = tl.minimum(least, best.as_bits(peak if SPEC.method == "max" else total))
+        if SPEC.method == "square":  # two sums may share a root, and then tie in the ranking
+            least = best.as_bits(terms.root(1.0, least.to(SPEC.real, bitcast=True), real_p, SPEC.method))
         keys, groups = _keep(keys, groups, best.key_of(least), first + block, work, EXTENTS)
     _write(ptrs[2], groups, blocks.kept, sides, blocks, work)
 
