@@ -17,6 +17,7 @@ from support import CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_
 
 import tritongrad
 from tritongrad._ops.registry import OPS, VIEWS
+from tritongrad._ops.sampling.api import first_within
 
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64}
 """The most shared memory that one program can have on each target."""
@@ -60,6 +61,10 @@ def _packed_knn(x, y, *args):
     return tritongrad.knn(x, y, *args, x_offsets=offsets[0], y_offsets=offsets[1], radius=2, exclude_self=True)
 
 
+def _packed_farthest(x, k):
+    return tritongrad.farthest_points(x, k, offsets=torch.tensor([0, 9, 20, 30, 40, len(x)], device=x.device))
+
+
 def _selective(*operands):
     u, initial = operands[0], operands[-1]
     options = {"initial": initial, "resets": u[:, 0].detach() > 1, "reverse": True}
@@ -84,6 +89,8 @@ EACH_KERNEL = [
     step(tritongrad.knn, [(9, 3), (301, 3)], 5, tiles=SPLIT),
     step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, tiles=SEARCH),
     step(_packed_knn, [(9, 3), (301, 3)], 2, backward=False, tiles=SEARCH),
+    step(first_within, [(9, 3), (301, 3)], 5, 0.5, backward=False),
+    step(_packed_farthest, [(4500, 3)], 3, dtype=bf16, backward=False),
     step(_selective, [*selective_shapes(2, 70, 11, 3, 2), (2, 70, 3)], dtype=bf16, tiles=CHUNKED),
 ]
 EACH_OPERATOR = [
@@ -112,6 +119,7 @@ EACH_OPERATOR = [
     step(tritongrad.cdist, [(40, 3), (50, 3)], squared=True, backward=False),
     step(_padded_knn, [(2, 9, 70), (2, 301, 70)], 2, backward=False, tiles=SEARCH),
     step(_padded_knn, [(2, 9, 11), (2, 301, 11)], 2, inf, dtype=f64, backward=False, tiles=SEARCH),
+    step(tritongrad.farthest_points, [(40, 36)], 3, dtype=f64, backward=False),
     # Tile axes of 1, along which the compiler turns tensors into scalars.
     step(tritongrad.split, [(5, 1)], 1, 1),
     step(tritongrad.cumsum, [(1,)], 0, backward=False),

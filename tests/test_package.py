@@ -21,14 +21,14 @@ FUNCTIONS = [op.public.__name__ for op in OPS]
 CLASSES = [op.function.__name__ for op in OPS]
 GRADIENTS = ["diagonal_backward", "cummaxmin_backward", "slice_backward", "select_backward"]
 CONTROLS = ["routing", "enabled", "patch", "unpatch", "record", "compare", "Call", "Calls"]
-OTHERS = ["chamfer", *CONTROLS, "nn", "strided", "distributed"]
+OTHERS = ["chamfer", "farthest_points", *CONTROLS, "nn", "strided", "distributed"]
 
 
 def test_public_names():
     """Nothing is exported but the listed ops and these few. test_released.py sees that no name goes."""
     assert sorted(tritongrad.__all__) == sorted(FUNCTIONS + CLASSES + GRADIENTS + OTHERS)
     assert {name for name in vars(tritongrad) if not name.startswith("_")} == set(tritongrad.__all__)
-    assert sorted(tritongrad.nn.__all__) == sorted([*CLASSES, "Chamfer"])
+    assert sorted(tritongrad.nn.__all__) == sorted([*CLASSES, "Chamfer", "FarthestPoints"])
     assert sorted(tritongrad.strided.__all__) == ["Backend", "contiguous", "fill", "register_backend", "strided_copy"]
     for name in FUNCTIONS + CLASSES + GRADIENTS:
         assert getattr(tritongrad, name).__doc__ and not isinstance(getattr(tritongrad, name), ModuleType)

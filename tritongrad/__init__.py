@@ -9,6 +9,7 @@ from tritongrad._core.release import publish as _publish
 from tritongrad._ops.distances.api import CDist, Dist, PDist, cdist, dist, pdist
 from tritongrad._ops.neighbours.api import KNN, knn
 from tritongrad._ops.neighbours.chamfer import chamfer
+from tritongrad._ops.sampling.api import farthest_points
 from tritongrad._ops.scans.api.cumulative import CumProd, CumSum, LogCumSumExp, cumprod, cumsum, logcumsumexp
 from tritongrad._ops.scans.api.extrema import CumMax, CumMin, cummax, cummin
 from tritongrad._ops.scans.api.linear import LinearScan, linear_scan
@@ -75,6 +76,7 @@ __all__ = [
     "dist",
     "distributed",
     "enabled",
+    "farthest_points",
     "index",
     "knn",
     "linear_scan",

@@ -13,6 +13,7 @@ from tritongrad._ops.distances import api as distances
 from tritongrad._ops.neighbours import api as neighbours
 from tritongrad._ops.neighbours.chamfer import chamfer
 from tritongrad._ops.neighbours.reference import Neighbours
+from tritongrad._ops.sampling.api import farthest_points
 from tritongrad._ops.scans.api import cumulative, extrema, linear
 from tritongrad._ops.selective.api import selective_scan
 from tritongrad._ops.views.api import diagonals, many, slicing, splitting
@@ -28,6 +29,7 @@ __all__ = [
     "CumSum",
     "Diagonal",
     "Dist",
+    "FarthestPoints",
     "Index",
     "LinearScan",
     "LogCumSumExp",
@@ -377,3 +379,29 @@ class Chamfer(_Stateless):
         return chamfer(
             x, y, x_lengths=x_lengths, y_lengths=y_lengths, x_offsets=x_offsets, y_offsets=y_offsets, **self._keywords()
         )
+
+
+class FarthestPoints(_Stateless):
+    """`tritongrad.farthest_points` with a fixed `k`. A call takes `x`, and any `lengths`, `offsets` or `start`.
+
+    Args:
+        k: How many rows to choose from each cloud.
+
+    Returns:
+        From a call, the int64 indices of the chosen rows, ... x k.
+
+    Raises:
+        TypeError, RuntimeError: From a call, as `tritongrad.farthest_points` does.
+
+    Example:
+        >>> tritongrad.nn.FarthestPoints(3)(torch.tensor([[0.0], [1.0], [4.0], [9.0]]), start=1)
+        tensor([1, 3, 2])
+    """
+
+    def __init__(self, k: int) -> None:
+        super().__init__(k=k)
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, *, offsets: Tensor | None = None, start: int | Tensor = 0
+    ) -> Tensor:
+        return farthest_points(x, lengths=lengths, offsets=offsets, start=start, **self._keywords())

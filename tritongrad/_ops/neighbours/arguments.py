@@ -95,14 +95,14 @@ def clouds_error(
     return _offsets_error(op, x, y, x_offsets, y_offsets)
 
 
-def _magnitude_error(op: str, name: str, value: Any) -> Exception | None:
+def magnitude_error(op: str, name: str, value: Any) -> Exception | None:
     if type(value) not in (int, float) and not isinstance(value, Real):
         return TypeError(f"{op}(): {name} must be a number, not {type(value).__name__}")
     return None if value >= 0 else RuntimeError(f"{op}(): {name} must not be negative, but is {value}")
 
 
 def norm_error(op: str, p: Any, squared: bool) -> Exception | None:
-    if (error := _magnitude_error(op, "p", p)) is not None:
+    if (error := magnitude_error(op, "p", p)) is not None:
         return error
     return RuntimeError(f"{op}(): squared=True needs p=2, but p is {p}") if squared and p != 2 else None
 
@@ -129,5 +129,5 @@ def knn_error(*args: Any) -> Exception | None:
     may_lack_rows = y_lengths is not None or y_offsets is not None or radius is not None
     if (error := _count_error(k, None if may_lack_rows else y.shape[-2] - int(exclude_self))) is not None:
         return error
-    error = None if radius is None else _magnitude_error("knn", "radius", radius)
+    error = None if radius is None else magnitude_error("knn", "radius", radius)
     return norm_error("knn", p, squared) if error is None else error
