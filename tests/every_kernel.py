@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from records import selective_shapes
-from support import CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TUNED, as_tuple, log_launches, set_limits
+from support import CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TREE, TUNED, as_tuple, log_launches, set_limits
 
 import tritongrad
 from tritongrad._ops.registry import OPS, VIEWS
@@ -91,6 +91,7 @@ EACH_KERNEL = [
     step(_packed_knn, [(9, 3), (301, 3)], 2, backward=False, tiles=SEARCH),
     step(first_within, [(9, 3), (301, 3)], 5, 0.5, backward=False),
     step(_packed_farthest, [(4500, 3)], 3, dtype=bf16, backward=False),
+    step(_packed_knn, [(9, 3), (301, 3)], 2, backward=False, tiles=TREE),
     step(_selective, [*selective_shapes(2, 70, 11, 3, 2), (2, 70, 3)], dtype=bf16, tiles=CHUNKED),
 ]
 EACH_OPERATOR = [

@@ -1,5 +1,6 @@
 """Layouts, tile settings and comparisons that the tests share."""
 
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 from tritongrad._core import layout, router
 from tritongrad._core.plan import Plan, allocate
 from tritongrad._ops.distances.plan import tiling as norms
+from tritongrad._ops.neighbours import spatial_tiling
 from tritongrad._ops.neighbours import tiling as neighbours
 from tritongrad._ops.scans.plan import tiling as scans
 from tritongrad._ops.selective import tiling as selective
@@ -45,6 +47,8 @@ SEARCH = {"search_from": 0, "search_queries": 1, "pairs_chunk": 8}
 """knn searches groups first, however few the queries, and sums a row's pairs in small chunks."""
 SPLIT = {**SEARCH, "search_span": 32, "pairs_counted": 0}
 """It also splits few rows between programs, and has torch sort the pairs."""
+TREE = {"tree_rows": 0, "tree_saving": -math.inf}
+"""knn searches a tree of boxes, however few the rows."""
 CHUNKED = {**TUNED, "selective_steps": 4, "selective_ring": 2, "selective_span": 1}
 """A short selective scan has several chunks, each a segment, and three states take two laps."""
 _LIMITS = {
@@ -69,6 +73,15 @@ _LIMITS = {
     "search_span": (neighbours, "LEAST_SPAN"),
     "pairs_counted": (neighbours, "COUNTED"),
     "pairs_chunk": (neighbours, "CHUNK"),
+    "tree_rows": (spatial_tiling, "LEAST_ROWS"),
+    "tree_saving": (spatial_tiling, "LEAST_SAVING"),
+    "tree_leaf": (spatial_tiling, "LEAF"),
+    "tree_lanes": (spatial_tiling, "LANES"),
+    "tree_slots": (spatial_tiling, "SLOTS"),
+    "tree_rounds": (spatial_tiling, "ROUNDS"),
+    "tree_helping": (spatial_tiling, "HELPING"),
+    "tree_levels": (spatial_tiling, "SUBTREE_LEVELS"),
+    "tree_shallow": (spatial_tiling, "SHALLOW"),
     "selective_small": (selective, "SMALL"),
     "selective_steps": (selective, "STEPS"),
     "selective_ring": (selective, "RING"),

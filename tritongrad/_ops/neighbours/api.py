@@ -102,8 +102,10 @@ class KNN(Function):
     @classmethod
     def plan_forward(cls, query: Query, *operands: Tensor) -> Runnable:
         from tritongrad._ops.neighbours.plan import plan_forward
+        from tritongrad._ops.neighbours.spatial import is_spatial, plan_spatial
 
-        return packing(plan_forward(query, *operands), operands, range(2, len(operands)))
+        planner = plan_spatial if is_spatial(query, *operands) else plan_forward
+        return packing(planner(query, *operands), operands, range(2, len(operands)))
 
     @classmethod
     def plan_backward(cls, query: Query, grad: Tensor, x: Tensor, y: Tensor, *results: Tensor) -> Runnable:
