@@ -19,6 +19,7 @@ TABLES = {
     "selective": "The selective scan",
     "distances": "Distances",
     "neighbours": "Neighbours, and cdist at p = 2",
+    "point_clouds": "Point clouds",
     "views": "Views",
     "everyday": "Everyday sizes",
     "loops": "Loops",

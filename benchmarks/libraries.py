@@ -5,6 +5,7 @@ They are optional, and are timed without a check.
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,18 @@ def _with_log_gates(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
 
 def _mamba_ssm(*arguments: Any) -> Tensor:
     return importlib.import_module("mamba_ssm.ops.selective_scan_interface").selective_scan_fn(*arguments)
+
+
+def _as_jax_arrays(*tensors: Tensor) -> tuple[Any, ...]:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU's memory
+    return tuple(map(importlib.import_module("jax.dlpack").from_dlpack, tensors))
+
+
+def _jztree(x: Any, y: Any, k: int) -> tuple[()]:
+    """JAX has a stream of its own, so this waits for the result."""
+    distances, _ = importlib.import_module("jztree.knn").knn.jit(y, k, part_query=x)
+    distances.block_until_ready()
+    return ()
 
 
 def distances_to(x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
@@ -71,6 +84,7 @@ LIBRARIES = {
         "fla, serial", "fla-core", "fla", functools.partial(_fla, "fused_recurrent_hgrn"), _with_log_gates
     ),
     "mamba_ssm": Library("mamba_ssm", "mamba-ssm", "mamba_ssm", _mamba_ssm),
+    "jztree": Library("jztree", "jztree", "jztree", _jztree, _as_jax_arrays),
     "keops": Library("KeOps", "pykeops", "pykeops", _keops),
     "flash_kmeans": Library("flash-kmeans", "flash-kmeans", "flash_kmeans", _flash_kmeans),
 }

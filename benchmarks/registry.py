@@ -27,6 +27,7 @@ from benchmarks.examples import (
 from benchmarks.loops import loop_case, loops
 from benchmarks.models import models
 from benchmarks.neighbours import neighbours
+from benchmarks.point_clouds import point_clouds
 from benchmarks.recurrences import recurrences
 from benchmarks.selective import selective
 
@@ -184,5 +185,6 @@ def table_cases(toy: bool = False) -> list[Case]:
 
     tables = {"scans": _scans, "recurrences": recurrences, "selective": selective}
     tables |= {"distances": _distances, "neighbours": neighbours}
+    tables |= {"point_clouds": point_clouds}
     tables |= {"views": _views, "everyday": everyday, "loops": loops, "steps": _steps, "models": models, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

@@ -87,7 +87,8 @@ def as_row(case: Case, measured: Measured, bandwidth: float | None) -> Row:
 
 def read(path: Path) -> list[Row]:
     with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+        # A library that was added after the file was written has no column in it.
+        return [dict.fromkeys(COLUMNS, "") | row for row in csv.DictReader(file)]
 
 
 def update(path: Path, rows: Iterable[Row]) -> None:

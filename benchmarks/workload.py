@@ -32,7 +32,7 @@ class Unavailable(Exception):
 def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
     """The tensors and parameters among the inputs that get a gradient."""
     tensors = [x for item in inputs for x in (item.parameters() if isinstance(item, torch.nn.Module) else [item])]
-    return [x for x in tensors if x.requires_grad]
+    return [x for x in tensors if getattr(x, "requires_grad", False)]
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
