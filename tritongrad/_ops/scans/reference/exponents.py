@@ -40,3 +40,9 @@ def rise(x: Tensor, dim: int, reverse: bool) -> Tensor:
     """The base-2 logarithm of the largest product of any stretch of x, without its zeros, infs and NaNs."""
     levels = _logs(x.flip(dim) if reverse else x).cumsum(dim, dtype=torch.promote_types(x.real.dtype, torch.float32))
     return (levels - levels.cummin(dim).values.clamp(max=0)).amax()
+
+
+def may_grow(gates: Tensor, dim: int, reverse: bool) -> bool:
+    """Whether a stretch of gates magnifies what a tree rounds differently from the loop. Under vmap, in any sample."""
+    largest = torch.func.debug_unwrap(gates.detach().abs()).amax()
+    return not largest <= 1 and bool(torch.func.debug_unwrap(rise(gates, dim, reverse)).amax() > 24)

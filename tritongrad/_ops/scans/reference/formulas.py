@@ -18,6 +18,9 @@ from tritongrad._ops.scans.reference import trees
 from tritongrad._ops.scans.reference.exponents import largest_exponent, rise, scaled, split
 from tritongrad._ops.scans.reference.trees import Axis, Monoid, Words, widened
 
+WIDE_STEP = 512
+"""From so many elements in a step on, the CPU runs a loop sooner than a tree."""
+
 
 def times(a: Tensor, b: Tensor) -> Tensor:
     """a * b, where a zero absorbs an inf or NaN, as in the kernel."""
@@ -27,6 +30,14 @@ def times(a: Tensor, b: Tensor) -> Tensor:
 def with_values(result: Tensor, values: Tensor) -> Tensor:
     """`values`, which are a rounding away from `result`, with its derivatives."""
     return torch.where(result.isfinite(), values + (result - result.detach()), result)
+
+
+def _suits_loop(x: Tensor, axis: Axis) -> bool:
+    """Whether a packed scan is quicker one step at a time, and its derivatives are as good."""
+    if axis.resets is None or not (x.is_cpu and x.ndim and can_read(x)) or is_transformed(x):
+        return False
+    wide = x.is_floating_point() and x.numel() >= WIDE_STEP * x.shape[axis.dim]
+    return wide and bool(x.abs().amax() < 128)  # those of logaddexp hold the exponential of a difference
 
 
 def sums(x: Tensor, axis: Axis) -> Tensor:
@@ -67,11 +78,14 @@ def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
             return result
     # What underflows in fp64 does not matter, unless growth or the division by a tiny factor makes up for it.
     wide, sizes = widened(x), x.detach().abs()
-    regained = rise(x, axis.dim, axis.reverse) - sizes.masked_fill(sizes == 0, 1).amin().log2()
+    least, most = sizes.masked_fill(sizes == 0, 1).aminmax()
+    regained = (0 if most <= 1 else rise(x, axis.dim, axis.reverse)) - least.log2()
     if not (regained < (600 if wide.itemsize > x.itemsize else 100) and wide.dtype == torch.float64):
         return None
     if axis.resets is None:
         return axis.by_op(torch.cumprod, wide)
+    if _suits_loop(x, axis):
+        return axis.by_loop(torch.mul, wide)
     return _level_at_ones(axis.scan(trees.PRODUCT, wide)[0], x, axis)
 
 
@@ -161,6 +175,8 @@ def _peaks(x: Tensor, axis: Axis) -> Words:
 def log_sums(x: Tensor, axis: Axis) -> Tensor:
     """logcumsumexp."""
     x = widened(x)
+    if _suits_loop(x, axis):
+        return axis.by_loop(torch.logaddexp, x)
     peak, above = _peaks(x, axis)
     if x.is_complex():
         return peak.real + (above + 1j * peak.imag).exp().log()  # on the principal branch

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritongrad._core import checks
 from tritongrad._core.arguments import is_dim, is_int
 from tritongrad._core.layout import broadcast, broadcasts
 from tritongrad._ops.scans.arguments import allows_function, anywhere, can_read, fault_in_resets, positions, result_of
-from tritongrad._ops.scans.reference import exponents, formulas, trees
+from tritongrad._ops.scans.reference import exponents, formulas, in_place, trees
 from tritongrad._ops.scans.reference.trees import Axis
 
 
@@ -110,7 +111,7 @@ def along(x: Tensor, shape: Sequence[int], dim: int) -> Tensor:
     return x[(None,) * (len(shape) - x.ndim)].expand([size if at == dim else -1 for at, size in enumerate(shape)])
 
 
-def _by_loop(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
+def _by_loop(axis: Axis, a: Tensor, b: Tensor, initial: Tensor) -> Tensor:
     resets = [None] * b.shape[axis.dim] if axis.resets is None else axis.resets.split(1, axis.dim)
     steps = list(zip(a.split(1, axis.dim), b.split(1, axis.dim), resets, strict=True))
     h, results = initial, []
@@ -120,29 +121,41 @@ def _by_loop(a: Tensor, b: Tensor, initial: Tensor, axis: Axis) -> Tensor:
     return torch.cat(results[:: -1 if axis.reverse else 1], axis.dim)
 
 
-def _by_tree(a: Tensor, b: Tensor, initial: Tensor, axis: Axis, in_range: bool) -> Tensor:
-    """Unless the products of the gates are known to stay `in_range`, they carry exponents, at twice the cost."""
+def _by_tree(axis: Axis, a: Tensor, b: Tensor, initial: Tensor) -> Tensor:
     later = positions(b, axis.dim) != (b.shape[axis.dim] - 1 if axis.reverse else 0)
-    before = axis.earlier(torch.zeros_like(b), 0, initial)
-    monoid, gains = (trees.PLAIN_AFFINE, (a,)) if in_range else (trees.AFFINE, exponents.split(a, axis.dim))
-    return axis.scan(monoid, *[x.expand(b.shape) for x in gains], b + a.masked_fill(later, 0) * before)[-1]
+    before, gains = axis.earlier(torch.zeros_like(b), 0, initial), exponents.split(a, axis.dim)
+    return axis.scan(trees.AFFINE, *[x.expand(b.shape) for x in gains], b + a.masked_fill(later, 0) * before)[-1]
+
+
+def _can_write(*tensors: Tensor) -> bool:
+    """Whether ops with `out=` can take these, and the host can check what they wrote."""
+    return not checks.needs_grad(*tensors) and checks.readable(*tensors) and can_read(tensors[0])
+
+
+def _gates(settings: Recurrence, shape: Sequence[int], a: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """A gate of zero stands for a reset, for as long as the states are finite."""
+    a = along(a, shape, settings.dim)
+    return torch.where(others[-1], 0, a) if settings.has_resets else a
 
 
 def states(settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> Tensor:
     """The state after each step, for a `b` of the result's shape and a dtype that is no half type."""
     axis, initial = settings.axis(b.shape, others), others[0] if settings.has_initial else b.new_zeros(())
-    a = along(a, b.shape, axis.dim)
-    a = torch.where(others[-1], 0, a) if settings.has_resets else a
-    # Gates that grow magnify whatever a tree rounds or cancels differently, and an inf meets other signs in a tree than
-    # in the loop. Where the host can see either, it runs the loop itself.
-    checked = can_read(a, b, initial)
-    if checked and anywhere(a.abs() > 1) and anywhere(exponents.rise(a, axis.dim, axis.reverse) > 24):
-        return _by_loop(a.to(settings.dtype), b.to(settings.dtype), initial.to(settings.dtype), axis)
-    a, b, initial = map(trees.widened, (a, b, initial))
-    result = _by_tree(a, b, initial, axis, checked and b.itemsize > settings.dtype.itemsize)
-    if checked and anywhere(~result.isfinite()):
-        result = _by_loop(a, b, initial, axis)
-    return result.to(settings.dtype)
+    a = _gates(settings, b.shape, a, others)
+    if _can_write(b, a, *others):
+        result = b.new_empty(b.shape, dtype=settings.dtype)
+        gates, terms, first, out = (x.movedim(axis.dim, 0) for x in (a, b, initial.expand(b.shape), result))
+        resets = None if axis.resets is None else axis.resets.movedim(axis.dim, 0)
+        finite = in_place.scan(gates, terms, first[0].to(settings.dtype), out, axis.reverse, resets)
+        # Its steps may round once, where the plain loop's round twice. Only gates that grow can magnify that.
+        if finite or not exponents.may_grow(a, axis.dim, axis.reverse):
+            return result
+    # Gates that grow, or an inf that meets other signs, make a tree differ from the loop.
+    elif not (checked := can_read(a, b, initial)) or not exponents.may_grow(a, axis.dim, axis.reverse):
+        result = _by_tree(axis, *map(trees.widened, (a, b, initial))).to(settings.dtype)
+        if not (checked and anywhere(~result.isfinite())):
+            return result
+    return _by_loop(axis, *[x.to(settings.dtype) for x in (a, b, initial)])
 
 
 def differentiable_states(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> Tensor:
@@ -167,7 +180,8 @@ class _States(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         settings = ctx.settings._replace(wanted=ctx.needs_input_grad[2:])
-        found = iter(gradients(ctx.scan, settings, grad, *ctx.saved_tensors))
+        saved = ctx.saved_tensors
+        found = iter(_gradients_in_place(settings, grad, *saved) or gradients(ctx.scan, settings, grad, *saved))
         return None, None, next(found), *[next(found) if each else None for each in settings.wanted[1:]]
 
     @staticmethod
@@ -188,8 +202,9 @@ class _States(torch.autograd.Function):
 def results(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor) -> tuple[Tensor, ...]:
     """The result, and the last state if it is asked for. `scan` stands for `states`."""
     unrounded, dim = settings.unrounded, settings.dim
-    # These are copies, so that the caller may overwrite an operand, such as the state, before backward.
-    b, a, *others = [x if x.dtype == torch.bool else x.to(at_least(x, unrounded.dtype), copy=True) for x in operands]
+    b, a, *others = [x if x.dtype == torch.bool else x.to(at_least(x, unrounded.dtype)) for x in operands]
+    if settings.has_initial:  # the caller may overwrite the state before backward
+        others[0] = others[0].clone()
     h = scan(unrounded, b.expand(broadcast(a.shape, b.shape) or ()), a, *others)
     if not settings.last_state:
         return (result_of(h, settings.dtype),)
@@ -221,6 +236,24 @@ def gradients(
     if settings.wants_initial:
         results.append(initial_gradient(settings, terms, a, *saved))
     return results
+
+
+def _gradients_in_place(
+    settings: Recurrence, grad: Tensor, a: Tensor, h: Tensor, *others: Tensor
+) -> list[Tensor] | None:
+    """`gradients` on the CPU, with no shifted copy of anything. None where they are in doubt."""
+    if not (grad.is_cpu and _can_write(grad, a, h, *others)):
+        return None
+    terms, gates = torch.empty_like(h), _gates(settings, h.shape, a, others).conj()
+    if not in_place.backward(settings.reverse, *[x.movedim(settings.dim, 0) for x in (gates, grad, terms)]):
+        return None
+    results = [terms]
+    if settings.wanted[1]:
+        products, initial = torch.empty_like(h), others[0] if settings.has_initial else h.new_zeros(())
+        given = terms, h.conj(), initial.conj().expand(h.shape), products
+        in_place.times_earlier(settings.reverse, *[x.movedim(settings.dim, 0) for x in given])
+        results.append((products.masked_fill_(others[-1], 0) if settings.has_resets else products).sum_to_size(a.shape))
+    return [*results, initial_gradient(settings, terms, a, h, *others)] if settings.wants_initial else results
 
 
 def _states_before(settings: Recurrence, result: Tensor, *others: Tensor) -> Tensor:

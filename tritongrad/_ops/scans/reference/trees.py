@@ -61,7 +61,6 @@ SCALED_PRODUCT = Monoid(lambda earlier, later: (earlier[0] * later[0], earlier[1
 """The state is a mantissa and an exponent."""
 LOG_SUM = Monoid(_add_exponentials, (-math.inf, 0))
 """The state (peak, rest) stands for exp(peak) * (1 + rest). The derivatives of logaddexp are NaN at two infinities."""
-PLAIN_AFFINE = Monoid(lambda earlier, later: (earlier[0] * later[0], later[0] * earlier[1] + later[1]), (1, 0))
 AFFINE = Monoid(_compose, (1, 0, 0))
 """The state is a scaled product of gates, and a value."""
 
@@ -156,6 +155,14 @@ class Axis(NamedTuple):
     def by_op(self, op: Callable[..., Tensor], x: Tensor) -> Tensor:
         """One of torch's own scans, which know no resets."""
         return op(x.flip(self.dim), self.dim).flip(self.dim) if self.reverse else op(x, self.dim)
+
+    def by_loop(self, op: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+        """One step at a time. `op` must have finite derivatives, or a NaN would cross the resets in backward."""
+        assert self.resets is not None
+        order, states = -1 if self.reverse else 1, list[Tensor]()
+        for step, reset in zip(x.unbind(self.dim)[::order], self.resets.unbind(self.dim)[::order], strict=True):
+            states.append(torch.where(reset, step, op(states[-1], step)) if states else step)
+        return torch.stack(states[::order], self.dim)
 
     def scan(self, monoid: Monoid, *state: Tensor) -> list[Tensor]:
         """Each word of the state after each step."""
