@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tritongrad
 from tritongrad._core import compiler
-from tritongrad._ops.distances.reference import blocks, formulas, host_products
+from tritongrad._ops.distances.reference import blocks, formulas, host_direct, host_products
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 
@@ -135,6 +135,7 @@ HARD = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
 def test_matrix_products_on_the_cpu_are_exact(dtype, squared, data, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK", 200)
+    monkeypatch.setattr(host_direct, "PRODUCTS_WIN", {False: 0, True: 0})
     x, y = (HARD[data](torch.randn(shape, dtype=dtype)) for shape in [(2, 1, 19, 4), (3, 13, 4)])
     low, high = torch.triu_indices(39, 39, 1)
     for ours, theirs in (
@@ -173,6 +174,33 @@ def test_direct_differences_by_torchs_cdist_are_exact(scale, p, data, monkeypatc
         assert_accurate(result, expected[0], scale=0)
         for grad, wanted in zip(grads, expected[1:], strict=True):
             assert_accurate(grad, wanted)
+
+
+@pytest.mark.parametrize("p", [1, 1.5, 2, 3, inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=name_of)
+def test_ordinary_narrow_rows_take_torchs_own_differences(dtype, p, monkeypatch):
+    monkeypatch.setattr(blocks, "row_blocks", None)  # every other way would fail
+    x, y = torch.randn(2, 1, 5, 19).to(dtype).mT, torch.randn(3, 13, 5).to(dtype)
+    for ours, theirs in (
+        (lambda x, y: tritongrad.cdist(x, y, p), lambda x, y: torch.cdist(x, y, p, "donot_use_mm_for_euclid_dist")),
+        (lambda x, y: tritongrad.pdist(x[0, 0], p) + 0 * y.sum(), lambda x, y: torch.pdist(x[0, 0], p) + 0 * y.sum()),
+    ):
+        incoming = torch.randn_like(ours(x, y))
+        real = torch.promote_types(dtype, torch.float32)  # in which the ties at p = inf are found
+        expected = eagerly(theirs, x.to(real), y.to(real), incoming)
+        for found, wanted in zip(eagerly(ours, x, y, incoming), expected, strict=True):
+            assert_accurate(found, wanted.double())
+    y.requires_grad_()
+    found = [torch.autograd.grad(op(x.double(), y.double(), p).sum(), y) for op in (tritongrad.cdist, torch.cdist)]
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("size, weight", [(1e-9, 1e-36), (1e12, 1e30)])
+def test_an_extreme_incoming_gradient_keeps_its_range(size, weight):
+    x, y = torch.zeros(1, 2), torch.tensor([[3.0, 4.0]]) * size
+    for op in OPS.values():
+        grad = eagerly(lambda x, y: op(x, y, 2), x, y, torch.full((1, 1), weight))[2]  # noqa: B023
+        assert_accurate(grad, torch.tensor([[0.6, 0.8]], dtype=torch.float64) * weight)
 
 
 def test_jacrev_of_cdist():

@@ -21,7 +21,7 @@ from tritongrad._core.plan import DTYPES, Runnable, packing
 from tritongrad._core.router import any_dtensor, obstacle_in, route
 from tritongrad._core.specialization import Specialization
 from tritongrad._ops.distances.plan.tiling import uses_tensor_cores
-from tritongrad._ops.distances.reference import blocks, formulas, traceable
+from tritongrad._ops.distances.reference import blocks, formulas, host_direct, traceable
 from tritongrad._ops.distances.reference.problem import DIRECT, Problem, cdist_dtype
 from tritongrad._torch import context
 
@@ -99,7 +99,10 @@ class Norm(Function):
 
     @classmethod
     def backward_in_torch(cls, problem: Problem, grad: Tensor, *saved: Tensor) -> list[Tensor]:
-        return list(compress(blocks.gradients(problem, grad, *problem.as_saved(*saved[:2])), problem.wanted))
+        a, b = problem.as_saved(*saved[:2])
+        if problem.pairs and not torch.is_grad_enabled() and host_direct.suits(problem, a, b, grad):
+            return host_direct.gradients(problem, grad, a, b, saved[2])
+        return list(compress(blocks.gradients(problem, grad, a, b), problem.wanted))
 
     @classmethod
     def empty_results(cls, problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:

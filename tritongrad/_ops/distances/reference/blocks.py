@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._core import checks
-from tritongrad._ops.distances.reference import formulas, host_products
+from tritongrad._ops.distances.reference import formulas, host_direct, host_products
 from tritongrad._ops.distances.reference.problem import DIRECT, Problem, batch_shape
 from tritongrad._torch import aten
 
@@ -51,7 +51,7 @@ def _directly(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
 def _suits_cdist(problem: Problem, *tensors: Tensor) -> bool:
     """Whether torch's cdist may take direct differences in float64. On the CPU that is quicker at p = 1 and 2."""
     suits = problem.p in (1, 2) and not problem.squared and formulas.fits_float64(problem)
-    return suits and tensors[0].is_cpu and checks.readable(*tensors) and aten.has_cdist_gradient()
+    return suits and tensors[0].is_cpu and checks.readable(*tensors) and aten.has_distance_gradients()
 
 
 def _by_cdist(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
@@ -66,6 +66,8 @@ def _gradients_by_cdist(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) ->
 
 def distances(problem: Problem, a: Tensor, b: Tensor) -> Tensor:
     """The unrounded result of cdist or pdist. It is not differentiable."""
+    if host_direct.suits(problem, a, b):
+        return host_direct.distances(problem, a, b)
     if host_products.suits(problem, a, b):
         return pairs(host_products.distances, problem, a, b, b.shape[-2])
     if _suits_cdist(problem, a, b):
