@@ -29,6 +29,7 @@ from benchmarks.models import models
 from benchmarks.neighbours import neighbours
 from benchmarks.point_clouds import point_clouds
 from benchmarks.recurrences import recurrences
+from benchmarks.references import references
 from benchmarks.selective import selective
 
 BF16 = torch.bfloat16
@@ -177,6 +178,7 @@ def _cpu(pick: Pick) -> Iterator[Case]:
     # Eager's time is quadratic in the number of calls, and would be minutes here.
     yield _case("select 16x2000x2048 2000 calls", [long], _selects(long[1]), peers=("rewritten",), **common)
     yield loop_case("out[:, t] = h", (16, 200, 2048), pick)
+    yield from references(pick)
 
 
 def table_cases(toy: bool = False) -> list[Case]:

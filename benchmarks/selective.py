@@ -20,7 +20,7 @@ def _in_torch_ops(*inputs: Any) -> Tensor:
         return _OURS(*inputs)
 
 
-def _case(name: str, shape: Shape, dtype: torch.dtype, layout: str = "contiguous", trains: bool = True) -> Case:
+def mamba_case(name: str, shape: Shape, dtype: torch.dtype, layout: str = "contiguous", trains: bool = True) -> Case:
     batch, channels, length = shape
     n = min(16, channels)
 
@@ -41,11 +41,11 @@ def _case(name: str, shape: Shape, dtype: torch.dtype, layout: str = "contiguous
 
 def selective(pick: Pick) -> Iterator[Case]:
     usual = pick((8, 1536, 2048), (1, 2, 8))
-    yield _case("8x1536x2048 bf16", usual, BF16)
-    yield _case("8x1536x2048", usual, torch.float32)
-    yield _case("8x1536x2048 bf16, channels contiguous", usual, BF16, "transposed")
-    yield _case("8x1536x2048 bf16, forward only", usual, BF16, trains=False)
-    yield _case("4x1536x1024 bf16", pick((4, 1536, 1024), (1, 2, 8)), BF16)
-    yield _case("4x5120x4096 bf16", pick((4, 5120, 4096), (1, 2, 8)), BF16)
-    yield _case("128x768x197 bf16", pick((128, 768, 197), (2, 2, 3)), BF16)
-    yield _case("1x512x131072 bf16", pick((1, 512, 131072), (1, 2, 20)), BF16)
+    yield mamba_case("8x1536x2048 bf16", usual, BF16)
+    yield mamba_case("8x1536x2048", usual, torch.float32)
+    yield mamba_case("8x1536x2048 bf16, channels contiguous", usual, BF16, "transposed")
+    yield mamba_case("8x1536x2048 bf16, forward only", usual, BF16, trains=False)
+    yield mamba_case("4x1536x1024 bf16", pick((4, 1536, 1024), (1, 2, 8)), BF16)
+    yield mamba_case("4x5120x4096 bf16", pick((4, 5120, 4096), (1, 2, 8)), BF16)
+    yield mamba_case("128x768x197 bf16", pick((128, 768, 197), (2, 2, 3)), BF16)
+    yield mamba_case("1x512x131072 bf16", pick((1, 512, 131072), (1, 2, 20)), BF16)
