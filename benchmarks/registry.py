@@ -27,6 +27,7 @@ from benchmarks.examples import (
 from benchmarks.loops import loop_case, loops
 from benchmarks.models import models
 from benchmarks.neighbours import neighbours
+from benchmarks.per_sample import per_sample
 from benchmarks.point_clouds import point_clouds
 from benchmarks.recurrences import recurrences
 from benchmarks.references import references
@@ -187,6 +188,6 @@ def table_cases(toy: bool = False) -> list[Case]:
 
     tables = {"scans": _scans, "recurrences": recurrences, "selective": selective}
     tables |= {"distances": _distances, "neighbours": neighbours}
-    tables |= {"point_clouds": point_clouds}
+    tables |= {"point_clouds": point_clouds, "per_sample": per_sample}
     tables |= {"views": _views, "everyday": everyday, "loops": loops, "steps": _steps, "models": models, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

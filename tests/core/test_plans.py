@@ -69,7 +69,7 @@ def _inference_with_grad():
 
 NOT_FOR_KERNELS = {
     "negated": lambda form, x, y: step(form, torch._neg_view(x.detach()).requires_grad_(), y),
-    "captured by vmap": lambda form, x, y: func.vmap(lambda scale: scale * scalar(form(x, y)))(x.sum(0)),
+    "captured by functionalize": lambda form, x, y: func.functionalize(lambda scale: scale * scalar(form(x, y)))(x),
     "forward AD": _jvp,
     "dispatch mode": _under(lambda: FlopCounterMode(display=False)),
     "jit": lambda form, x, y: torch.jit.trace(lambda x, y: scalar(form(x, y)), (x, y), check_trace=False)(y, x),
@@ -78,6 +78,7 @@ OTHER_KINDS = {
     "strides": lambda form, x, y: step(form, LAYOUTS["transposed"](x.detach()).requires_grad_(), y),
     "address": lambda form, x, y: step(form, LAYOUTS["misaligned"](x.detach()).requires_grad_(), y),
     "no gradient": lambda form, x, y: _under(contextlib.nullcontext)(form, x.detach(), y.detach()),
+    "captured by vmap": lambda form, x, y: func.vmap(lambda scale: scale * scalar(form(x, y)))(x.sum(0)),
     "no_grad": _under(torch.no_grad),
     "inference": _under(_inference_with_grad),
     "default device": _under(lambda: torch.device("cpu")),

@@ -53,11 +53,16 @@ def test_transforms_give_what_torch_gives(case, name, device, launches):
     def outcome(form):
         return TRANSFORMS[name](lambda x, y: scalar(form(x, y)), x, y)
 
+    forward_mode = name in ("jvp", "hessian", "dual")
+    kernels = case.name == "linear_scan" and x.is_cuda if forward_mode else case in SAVING and name != "functionalize"
+    forms = [case.function, case.apply, tritongrad.enabled()(case.torch)]
+    if kernels:  # the interpreter is slow, so the transforms take the forms in turn. The switch knows only torch's ops
+        forms = [forms[list(TRANSFORMS).index(name) % (3 if hasattr(torch, case.name) else 2)]]
     with tritongrad.record() as calls:
-        ours = [outcome(form) for form in (case.function, case.apply, tritongrad.enabled()(case.torch))]
-    close(ours, [outcome(WITH_FORWARD_AD.get(case.name, case.torch))] * 3)
-    assert {call.reason for call in calls} == {"forward-mode AD is on" if name == "dual" else "inside torch.func"}
-    assert bool(launches) == (case.name == "linear_scan" and x.is_cuda)
+        ours = [outcome(form) for form in forms]
+    close(ours, [outcome(WITH_FORWARD_AD.get(case.name, case.torch))] * len(forms))
+    assert {call.reason for call in calls} == {"forward-mode AD is on" if forward_mode else "inside torch.func"}
+    assert bool(launches) == kernels and {call.path for call in calls} == {"triton" if kernels else "torch"}
 
 
 @each(CASES)

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tritongrad._core import transforms
+from tritongrad._core.batching import BatchingRule
 from tritongrad._core.checks import Decision
 from tritongrad._core.plan import Runnable
 from tritongrad._core.specialization import Specialization
@@ -63,7 +65,14 @@ class Function(torch.autograd.Function, metaclass=_Meta):
     """(settings, *gradients, *saved): backward's, likewise."""
     forward_in_torch: ClassVar[Callable[..., Sequence[Tensor]]]
     backward_in_torch: ClassVar[Callable[..., Sequence[Tensor]]]
-    """These take what the planners do, and give what the plans would. They stand in for a kernel that cannot run."""
+    """These take what the planners do, and give what the plans would. They stand in for a kernel that cannot run.
+
+    While grad mode is on, `backward_in_torch` is differentiable.
+    """
+
+    batching: ClassVar[BatchingRule | None] = None
+    """With a rule for `vmap`, the op keeps its kernels under torch.func. `transforms` says what else that takes."""
+    transformed_backward = staticmethod(transforms.gradients)
 
     traced: ClassVar[Callable[..., Any] | None] = None
     """(*args): what torch.compile traces, if not the reference."""

@@ -30,9 +30,13 @@ def follow(result: Any, entry: Entry) -> None:
         return
     calls.note_formulas(False)  # a formula that calls one of our ops keeps its kernels
     for x in [result] if isinstance(result, Tensor) else result:
-        node = x.grad_fn if isinstance(x, Tensor) else None
-        if isinstance(node, BackwardCFunction):
-            vars(node).setdefault("apply", _Backward(node)).entries.append(entry)
+        watch(x.grad_fn if isinstance(x, Tensor) else None, entry)
+
+
+def watch(node: Any, entry: Entry | None) -> None:
+    """Correct any `entry` if this is a node of ours, and its backward runs in torch's ops."""
+    if entry and isinstance(node, BackwardCFunction):
+        vars(node).setdefault("apply", _Backward(node)).entries.append(entry)
 
 
 class _Backward:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, has_torch_function_unary
 
-from tritongrad._core import calls, checks, modes, outcomes
+from tritongrad._core import calls, checks, modes, outcomes, transforms
 from tritongrad._core.arguments import IMMUTABLE, frozen
 from tritongrad._core.calls import listening
 from tritongrad._core.checks import PLAIN_TYPES, Decision, needs_grad
@@ -89,7 +89,8 @@ def _route_anew(
 ) -> Any:
     """Decide on a call and run it. The decision is remembered under any `key`, for tensors like the `guarded` ones."""
     tensors, sized, spec = tensors_in(function, args), current.mode == "auto" and not forced, None
-    if reason := obstacle_in(tensors):
+    transformed = function.batching and transforms.serves(*tensors) and dynamo.can_skip_frames()
+    if not transformed and (reason := obstacle_in(tensors)):
         local = functools.partial(route, function, forced=forced)
         if (result := by_shards(function, args, local, saves=True)) is not None:
             return result
@@ -98,9 +99,11 @@ def _route_anew(
     # must see nothing of a call that the kernels could take, under whichever routing each pass runs.
     if checkpoints.in_selective_checkpoint() and function.choose(False, *args)[0] != "torch":
         return checkpoints.outside_selective_checkpoints(route, function, args, forced)
+    if transformed:
+        return _run(function, args, *_under_transforms(function, args))
     if reason := detour():
         decision = "torch", reason
-        # This may be one pass of a checkpoint whose other pass is ours, as in a vmap over `autograd.grad`.
+        # This may be one pass of a checkpoint whose other pass is ours.
         if context.saved_tensor_hooks() and needs_grad(*tensors) and function.choose(sized, *args)[0] != "torch":
             spec = Specialization(function, function.settings_for(*args), True, kernels=False)
         if context.transform() or context.in_dispatch_mode():
@@ -113,6 +116,16 @@ def _route_anew(
             cache.clear()
         cache[key] = _Entry(guard_for(*guarded), decision, spec), *cache.get(key, ())[:15]
     return _run(function, args, decision, spec)
+
+
+def _under_transforms(function: type[Function], args: tuple[Any, ...]) -> tuple[Decision, Specialization | None]:
+    """No size rule applies, since the shapes are those of one sample. Nor can a guard recognise these operands."""
+    decision, reason = function.choose(False, *args), detour(transformed=True)
+    # Under saved-tensor hooks, this may be one pass of a checkpoint whose other pass is ours.
+    if decision[0] == "torch" or (reason and not context.saved_tensor_hooks()):
+        return ("torch", reason or decision[1]), None
+    spec = transforms.Transformed(function, function.settings_for(*args), kernels=not reason)
+    return ("torch", reason) if reason else (decision[0], "inside torch.func"), spec
 
 
 def _run(function: type[Function], args: tuple[Any, ...], decision: Decision, spec: Specialization | None) -> Any:
@@ -139,11 +152,12 @@ def obstacle_in(tensors: tuple[Any, ...]) -> str | None:
     return None
 
 
-def detour() -> str | None:
-    """Why this thread may run no kernel just now."""
+def detour(transformed: bool = False) -> str | None:
+    """Why this thread may run no kernel just now. The transforms around a `transformed` call are no reason."""
     if current.mode == "never":
         return "routing is 'never'"
-    return context.transform() or ("a dispatch mode is active" if context.in_dispatch_mode() else None)
+    transform = None if transformed else context.transform()
+    return transform or ("a dispatch mode is active" if context.in_dispatch_mode() else None)
 
 
 def has_tangent(x: Tensor) -> bool:

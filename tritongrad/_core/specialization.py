@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from tritongrad._core import calls, checks
 from tritongrad._core.compiler import KernelFailure
 from tritongrad._core.plan import Runnable
+from tritongrad._torch import context
 from tritongrad._torch.context import escapes_guards
 from tritongrad._torch.guards import Guard, guard_for
 
@@ -66,6 +67,8 @@ class Specialization:
                 return plan.run(*tensors[:reads])
             except KernelFailure:
                 pass
+        elif not is_dynamo_compiling() and self.kernels and context.can_route() and context.only_grad_and_vmap():
+            return self.function.transformed_backward(self, tensors, reads)  # as in a vmap over `autograd.grad`
         calls.note_formulas()
         return None
 

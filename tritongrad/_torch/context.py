@@ -20,11 +20,9 @@ profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lam
 
 def transform() -> str | None:
     """The active transform that a `ctx`-style Function cannot serve, if any."""
-    if _C._are_functorch_transforms_active():
-        return "inside torch.func"
     if forward_ad._current_level >= 0:
         return "forward-mode AD is on"
-    return None
+    return "inside torch.func" if _C._are_functorch_transforms_active() else None
 
 
 def only_grad_and_vmap() -> bool:

@@ -151,7 +151,7 @@ def test_a_distance_spoils_a_gradient_only_if_it_is_used(way, far, name, rig):
     first = torch.tensor([0], device=rig.device)
     torch.testing.assert_close(gradient(y.index_fill(0, first, far), 3), gradient(y.index_fill(0, first, 99), 3))
     assert gradient(y.index_fill(0, first, far), 4).isfinite().all() == (far == 1e18)
-    assert bool(rig.work) == (way == "always")
+    assert bool(rig.work) == (way != "never")
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,8 @@ def checked_by(request, rig, tune, monkeypatch):
         tune(max_tile=64)
         monkeypatch.setattr(linear, "_host_should_check", lambda x: False)
         monkeypatch.setattr(recurrence, "can_read", lambda *tensors: False)
+    else:
+        monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
     yield rig.device if request.param == "kernel" else "cpu"
     assert bool(rig.work) == (request.param == "kernel")
 

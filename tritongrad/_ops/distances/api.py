@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tritongrad._core import checks, compiler, modes
+from tritongrad._core import checks, compiler, modes, transforms
 from tritongrad._core.arguments import is_dim, is_int, numpy_keywords
 from tritongrad._core.checks import FLOATS
 from tritongrad._core.compiled import kept_in_graphs
@@ -20,6 +20,7 @@ from tritongrad._core.layout import Ints, broadcast
 from tritongrad._core.plan import DTYPES, Runnable, packing
 from tritongrad._core.router import any_dtensor, obstacle_in, route
 from tritongrad._core.specialization import Specialization
+from tritongrad._ops.distances.batching import NORM
 from tritongrad._ops.distances.plan.tiling import uses_tensor_cores
 from tritongrad._ops.distances.reference import blocks, formulas, host_direct, traceable
 from tritongrad._ops.distances.reference.problem import DIRECT, Problem, cdist_dtype
@@ -57,7 +58,7 @@ class Norm(Function):
     Forward saves the operands, the unrounded norm and, where ties share the gradient, their number.
     """
 
-    operands, Settings = 2, Problem
+    operands, Settings, batching = 2, Problem, NORM
     torch_op: ClassVar[Callable[..., Tensor]]
     """(*args): torch's own op, with its errors, its overflow and its cancellation."""
     unsupported: ClassVar[Callable[..., str | None]]
@@ -70,6 +71,8 @@ class Norm(Function):
         if _routing_is_never() or not _are_strided(*operands) or cls.unsupported(*args):
             return cls.torch_op(*args)
         problem, a, b = cls.settings_for(*args), operands[0], operands[-1]
+        if transforms.serves(*operands) and (problem.pairs or _have_terms(a, b)):
+            return cls.run(transforms.Transformed(cls, problem, kernels=False), *operands)
         if not is_plain_call(*operands):
             return (traceable.pairwise if problem.pairs else traceable.dist)(problem, a, b)
         if not (problem.pairs or _have_terms(a, b)):
@@ -260,7 +263,7 @@ class PairwiseDistance(Function):
     torch, the operands are not saved, so they may be written in place before backward.
     """
 
-    op_name, operands = "pairwise_distance", 2
+    op_name, operands, batching = "pairwise_distance", 2, NORM
 
     class Settings(NamedTuple):
         eps: float
@@ -298,6 +301,8 @@ class PairwiseDistance(Function):
     def run(cls, spec: Specialization, a: Tensor, b: Tensor) -> Tensor:
         eps, with_kernels, without_kernels = spec.settings
         a, b = a - b, a.new_full((), -eps, dtype=checks.precise(a.dtype))
+        if isinstance(spec, transforms.Transformed):
+            return Dist.run(transforms.Transformed(Dist, with_kernels.settings, spec.kernels), a, b)
         return Dist.run(with_kernels if spec.kernels else without_kernels, a, b)
 
 

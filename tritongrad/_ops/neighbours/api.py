@@ -1,6 +1,5 @@
 """knn. Its plans import the kernels, and so Triton, on first use."""
 
-import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tritongrad._core import checks
+from tritongrad._core import checks, transforms
 from tritongrad._core.compiled import kept_in_graphs
 from tritongrad._core.compiler import kernel_obstacle
 from tritongrad._core.function import Function, tensors_in
@@ -19,14 +18,13 @@ from tritongrad._core.specialization import Specialization
 from tritongrad._ops.distances.api import is_exponent, is_plain_call
 from tritongrad._ops.distances.reference.problem import batch_shape, cdist_dtype
 from tritongrad._ops.neighbours.arguments import knn_error
-from tritongrad._ops.neighbours.query import NO_RADIUS, Query
+from tritongrad._ops.neighbours.batching import NEIGHBOURS
+from tritongrad._ops.neighbours.query import NO_RADIUS, Query, too_many
 from tritongrad._ops.neighbours.reference import Neighbours, gradients, nearest
 from tritongrad._torch import context
 
 MAX_K = 64
 """The largest k that the kernels serve. What a query keeps must fit in registers."""
-_MAX_ROWS = 1 << 30
-"""The kernels number rows in 32 bits."""
 
 
 @kept_in_graphs
@@ -37,6 +35,7 @@ class KNN(Function):
     """
 
     op_name, operands, optional, Settings = "knn", 6, 4, Query
+    batching = NEIGHBOURS
 
     @staticmethod
     def apply(
@@ -62,6 +61,8 @@ class KNN(Function):
         if args[1].shape[-2] == 0:
             args = _with_a_row_of_padding(*args)
         query, operands = cls.settings_for(*args), tensors_in(cls, args)
+        if transforms.serves(*operands):
+            return cls.run(transforms.Transformed(cls, query, kernels=False), *args[: cls.operands])
         if not is_plain_call(*operands):
             return Neighbours(*nearest(query, *operands, differentiable=True)[:2])
         # Our own node saves only the operands and the results.
@@ -75,7 +76,7 @@ class KNN(Function):
         if knn_error(x, y, *args):
             return "torch", "the arguments are not valid"
         k, p = args[4:6]
-        if k > MAX_K or not is_exponent(p) or _too_many(x, y):
+        if k > MAX_K or not is_exponent(p) or too_many(x, y):
             return "torch", "no kernel for so many rows, or such a k or p"
         return checks.at_any_size(x, y)
 
@@ -156,10 +157,6 @@ class KNN(Function):
         elif not (results := spec.backward(grad, x, y, distances, indices)):
             results = KNN.backward_in_torch(query, grad, x, y, distances, indices)
         return results[0] if query.wanted[0] else None, results[-1] if query.wanted[1] else None, None, None, None
-
-
-def _too_many(x: Tensor, y: Tensor) -> bool:
-    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _MAX_ROWS
 
 
 def _with_a_row_of_padding(

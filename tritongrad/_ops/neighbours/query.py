@@ -1,15 +1,18 @@
 """The settings of a call of knn, and what offsets mean."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritongrad._core.checks import precise
-from tritongrad._ops.distances.reference.problem import Problem
+from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
 NO_RADIUS = -1.0
 """The settings of a compiled graph's op cannot hold None."""
+_MAX_ROWS = 1 << 30
+"""The kernels number rows in 32 bits."""
 
 
 class Query(NamedTuple):
@@ -34,6 +37,10 @@ class Query(NamedTuple):
     def dtypes(self) -> list[torch.dtype]:
         """The distances, the indices and, for backward, an unrounded copy of the distances that no caller can write."""
         return [self.dtype, torch.int64, *[precise(self.dtype)] * any(self.wanted)]
+
+
+def too_many(x: Tensor, y: Tensor) -> bool:
+    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _MAX_ROWS
 
 
 def rising(offsets: Tensor, rows: int) -> Tensor:

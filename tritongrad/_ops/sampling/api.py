@@ -14,14 +14,14 @@ from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization
 from tritongrad._ops.sampling import reference
 from tritongrad._ops.sampling.arguments import farthest_error, within_error
+from tritongrad._ops.sampling.batching import INDICES, MAX_ROWS
 from tritongrad._ops.sampling.reference import Ball, Selection
-
-_MAX_ROWS = 1 << 30
-"""The kernels number rows in 32 bits."""
 
 
 class _Indices(Function):
     """An op whose one result holds indices."""
+
+    batching = INDICES
 
     @staticmethod
     def error(*args: Any) -> Exception | None:
@@ -41,7 +41,7 @@ class _Indices(Function):
         for x in args[: cls.operands - cls.optional]:
             if obstacle := kernel_obstacle(x):
                 return "torch", obstacle
-            if max(math.prod(x.shape[:-1]), k) >= _MAX_ROWS:
+            if max(math.prod(x.shape[:-1]), k) >= MAX_ROWS:
                 return "torch", "no kernel for so many rows"
         if k == 0 or 0 in cls.shape(*args):
             return "torch", "the result is empty"

@@ -13,6 +13,7 @@ from tritongrad._core.plan import Runnable, packing
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization
 from tritongrad._ops.selective import reference
+from tritongrad._ops.selective.batching import SELECTIVE
 from tritongrad._ops.selective.problem import (
     REQUIRED,
     Operands,
@@ -32,6 +33,7 @@ class SelectiveScan(Function):
     """
 
     op_name, operands, optional, Settings = "selective_scan", 10, 10 - REQUIRED, Settings
+    batching = SELECTIVE
 
     @staticmethod
     def apply(

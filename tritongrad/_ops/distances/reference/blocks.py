@@ -88,12 +88,12 @@ def forward(problem: Problem, a: Tensor, b: Tensor) -> list[Tensor]:
     return [r, *tied] if problem.dtype == problem.real else [r.to(problem.dtype), r, *tied]
 
 
-def _rows_of_matrix(triangle: Tensor, count: int, rows: tuple[int, int]) -> Tensor:
+def rows_of_matrix(triangle: Tensor, count: int, rows: tuple[int, int]) -> Tensor:
     """From pdist's result to some rows of the symmetric matrix with a zero diagonal."""
     every = torch.arange(count, device=triangle.device)
     own = every.narrow(0, *rows)[:, None]
     low, high = torch.minimum(own, every), torch.maximum(own, every)
-    return torch.where(low < high, triangle[low * (2 * count - low - 3) // 2 + high - 1], 0)
+    return torch.where(low < high, triangle[..., low * (2 * count - low - 3) // 2 + high - 1], 0)
 
 
 def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -111,7 +111,7 @@ def gradients(problem: Problem, grad: Tensor, a: Tensor, b: Tensor) -> list[Tens
         of_block, each = formulas.gradients, b.shape[-2] * b.shape[-1]
     parts, total = [], torch.zeros_like(y)
     for rows in row_blocks(a, b, each):
-        weights = _rows_of_matrix(grad, a.shape[0], rows) if problem.triangle else grad.narrow(-2, *rows)
+        weights = rows_of_matrix(grad, a.shape[0], rows) if problem.triangle else grad.narrow(-2, *rows)
         own, other = of_block(problem, weights, x.narrow(-2, *rows), y)
         parts.append(own)
         total = total + other

@@ -26,6 +26,7 @@ from tritongrad._ops.scans.arguments import (
     result_of,
     wrap_dim,
 )
+from tritongrad._ops.scans.batching import SCAN
 from tritongrad._ops.scans.reference import formulas
 from tritongrad._ops.scans.reference.trees import Axis
 from tritongrad._torch import context
@@ -41,7 +42,7 @@ class Cumulative(Function):
     the operators under its name in `kernels.operators.CUMULATIVE`.
     """
 
-    operands, optional = 2, 1
+    operands, optional, batching = 2, 1, SCAN
     torch_op: ClassVar[Callable[..., Tensor]]
     identity: ClassVar[float]
     inclusive_scan: ClassVar[Callable[..., Tensor]]
@@ -214,7 +215,9 @@ class CumSum(Cumulative):
     def gradient(settings: Cumulative.Settings, grad: Tensor, *resets: Tensor) -> Tensor:
         back = settings.axis(*resets).backwards()
         grad = back.earlier(grad, 0) if settings.exclusive else grad
-        return formulas.sums(grad, back) if resets else back.by_op(torch.cumsum, grad.to(precise(grad.dtype)))
+        if resets or not grad.ndim:  # under vmap, torch cannot flip a scalar
+            return formulas.sums(grad, back)
+        return back.by_op(torch.cumsum, grad.to(precise(grad.dtype)))
 
     @classmethod
     def differentiable_gradient(cls, spec: Specialization, grad: Tensor, *resets: Tensor) -> Tensor:

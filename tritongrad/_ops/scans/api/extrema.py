@@ -17,6 +17,7 @@ from tritongrad._core.plan import DTYPES, Plan
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
 from tritongrad._ops.scans.arguments import checked_axis, choose_scan, positions, require_kernels, result_of, wrap_dim
+from tritongrad._ops.scans.batching import SCAN
 from tritongrad._ops.scans.reference import trees
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Extremum(Function):
     Its arguments are the input, the resets, `dim`, `reverse`, `return_indices` and `keep_shards`.
     """
 
-    operands, optional = 2, 1
+    operands, optional, batching = 2, 1, SCAN
     torch_op: ClassVar[Callable[..., Any]]
     result_type: ClassVar[Any]
     largest: ClassVar[bool]
@@ -124,7 +125,7 @@ class Extremum(Function):
     def run(cls, spec: Specialization, x: Tensor, resets: Tensor | None) -> Any:
         operands = (x,) if resets is None else (x, resets.expand(x.shape))
         results = cls.apply_node(*operands, spec) if spec.differentiable else spec.forward(*operands)
-        return cls.result_type(results) if spec.settings.indices else results[0]
+        return cls.result_type(results[:2]) if spec.settings.indices else results[0]
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Sequence[Tensor]:

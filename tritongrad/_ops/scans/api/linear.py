@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import torch
 from torch import Tensor
 
-from tritongrad._core import checks, modes
+from tritongrad._core import calls, checks, modes
 from tritongrad._core.checks import FLOATS
 from tritongrad._core.compiled import kept_in_graphs
 from tritongrad._core.compiler import KernelFailure, kernel_obstacle
@@ -18,6 +18,7 @@ from tritongrad._core.plan import Runnable
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization, run_planned
 from tritongrad._ops.scans.arguments import is_compiled_for_cpu, is_eager, require_kernels
+from tritongrad._ops.scans.batching import RECURRENCE
 from tritongrad._ops.scans.reference import recurrence
 from tritongrad._ops.scans.reference.recurrence import Recurrence, fault_in, result_dtype, state_dtype, with_dim
 from tritongrad._torch import context
@@ -35,6 +36,7 @@ class LinearScan(Function):
     """
 
     op_name, operands, optional, Settings = "linear_scan", 4, 2, Recurrence
+    batching = RECURRENCE
 
     @staticmethod
     def apply(
@@ -56,7 +58,8 @@ class LinearScan(Function):
             raise error
         settings = cls.settings_for(a, b, initial, resets, dim, reverse, last)
         transformed = is_eager(b) and context.transform() and modes.current.mode != "never"
-        scan = _states_by_kernel if transformed else recurrence.states
+        entry = calls.listening.latest if transformed and calls.listening.logs else None
+        scan = functools.partial(_states_by_kernel, entry) if transformed else recurrence.states
         operands = _in_order(settings, a, b, initial, resets)
         results = recurrence.results(functools.partial(recurrence.differentiable_states, scan), settings, *operands)
         return results if last else results[0]
@@ -105,7 +108,9 @@ class LinearScan(Function):
 
     @classmethod
     def backward_in_torch(cls, settings: Recurrence, *read: Tensor) -> list[Tensor]:
-        return recurrence.gradients(recurrence.states, settings, *read)
+        return recurrence.gradients(
+            _states_by_router if torch.is_grad_enabled() else recurrence.states, settings, *read
+        )
 
     @classmethod
     def empty_results(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
@@ -180,11 +185,14 @@ def _host_should_check(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def _states_by_kernel(settings: Recurrence, *operands: Tensor) -> Tensor:
-    """For the tensors that torch.func has unwrapped."""
+def _states_by_kernel(entry: calls.Entry | None, settings: Recurrence, *operands: Tensor) -> Tensor:
+    """For forward mode, in which every derivative is a scan too. `record()` has any `entry` down as torch's so far."""
     if not (_host_should_check(operands[0]) or context.in_dispatch_mode()) and all(map(checks.is_plain, operands)):
         with contextlib.suppress(KernelFailure):
-            return run_planned(LinearScan.plan_forward, settings, *operands)[0]
+            states = run_planned(LinearScan.plan_forward, settings, *operands)[0]
+            if entry:
+                entry.correct("triton", entry.call.reason)
+            return states
     return recurrence.states(settings, *operands)
 
 

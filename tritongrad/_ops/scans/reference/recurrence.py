@@ -217,8 +217,10 @@ def results(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor
 
 def with_last_gradient(settings: Recurrence, shape: Sequence[int], grad: Tensor | None, last: Tensor) -> Tensor:
     """The result's gradient, with that of the last state added to its last step, unrounded."""
-    grad, at = last.new_zeros(shape) if grad is None else grad.to(last.dtype), 0 if settings.reverse else -1
-    return grad.select_scatter(grad.select(settings.dim, at) + last, settings.dim, at)
+    dim = settings.dim
+    grad, at = last.new_zeros(shape) if grad is None else grad.to(last.dtype), 0 if settings.reverse else shape[dim] - 1
+    # Under vmap, the derivative of `select_scatter` is wrong in torch.
+    return grad.slice_scatter(grad.narrow(dim, at, 1) + last.unsqueeze(dim), dim, at, at + 1)
 
 
 def gradients(
