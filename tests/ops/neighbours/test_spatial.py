@@ -249,6 +249,26 @@ def test_real_sizes(k, rows, rig, tune):
     assert {"ranking", "traversal"} <= reached(rig.work)
 
 
+@pytest.mark.gpu
+def test_a_cuda_graph_builds_the_tree_of_its_current_rows(device):
+    x, y = torch.randn(2, 100_000, 3, device=device)
+    tritongrad.knn(x, y, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = tritongrad.knn(x, y, 1)
+    y.uniform_()
+    graph.replay()
+    assert torch.equal(captured.indices, tritongrad.knn(x, y, 1).indices)
+
+
+def test_scratch_grows_no_faster_than_the_rows():
+    def size(rows):
+        x = torch.empty(rows, 3, device="meta")
+        scratch = spatial.plan_spatial(query_for(x, 1), x, x).search.scratch
+        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, _, dtype in scratch)
+
+    assert all(size(10 * rows) <= 10 * size(rows) for rows in (2**16, 2**20, 10**6 + 384))
+
+
 @pytest.mark.parametrize(
     ("x", "y", "k", "p", "chosen"),
     [

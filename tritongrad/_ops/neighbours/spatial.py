@@ -93,18 +93,18 @@ class _Planner:
         y, width, real = self.y, self.width, self.query.problem.real
         count, integer = cdiv(_rows(y), tiling.LEAF), torch.int64 if real == torch.float64 else torch.int32
         depth = max(cdiv((count - 1).bit_length(), 2), 1)
-        top = tiling.FAN**depth
+        start = count // tiling.FAN
         leaves = builder.buffer((count, width + 1, tiling.LEAF), integer)
-        nodes = builder.buffer((cdiv(top + count, tiling.FAN), 2 * width + 1, tiling.FAN), integer)
+        nodes = builder.buffer((start + cdiv(count, tiling.FAN), 2 * width + 1, tiling.FAN), integer)
         tensors, sides = (1, order, leaves, nodes, slow), sides_of(y, y, tuple(y.shape[:-2]))
         constants = {"LEAVES": tiling.GATHERED, "LEAF": tiling.LEAF} | self.reading(y)
-        builder.launch(tree.leaves_kernel, cdiv(count, tiling.GATHERED), tensors, sides, top, **constants)
+        builder.launch(tree.leaves_kernel, cdiv(count, tiling.GATHERED), tensors, sides, start, **constants)
         span = tiling.FAN**tiling.SUBTREE_LEVELS
         constants = {"NODES": span // tiling.FAN, "WIDTH": width, "REAL": triton_type(real)}
         for left in range(depth - 1, 0, -tiling.SUBTREE_LEVELS):
-            scalars = top, count, min(left, tiling.SUBTREE_LEVELS)
+            scalars = start, count, min(left, tiling.SUBTREE_LEVELS)
             builder.launch(tree.nodes_kernel, cdiv(count, span), (nodes,), *scalars, warps=8, **constants)
-            top, count = top // span, cdiv(count, span)
+            start, count = start // span, cdiv(count, span)
         return leaves, nodes, depth
 
     def search(self) -> Plan:

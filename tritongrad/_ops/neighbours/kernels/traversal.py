@@ -40,8 +40,8 @@ class Turns(NamedTuple):
 class Tree(NamedTuple):
     leaves: tl.tensor
     nodes: tl.tensor
-    top: tl.tensor
-    """The number of the first leaf."""
+    count: tl.tensor
+    """Of the leaves."""
 
 
 class Queries(NamedTuple):
@@ -97,9 +97,9 @@ def _as_bits(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_cloud(tree: Tree, queries: Queries, eldest: tl.tensor, level: tl.tensor, LEAF: tl.constexpr) -> tl.tensor:
+def _in_cloud(queries: Queries, eldest: tl.tensor, level: tl.tensor, LEAF: tl.constexpr) -> tl.tensor:
     """Bits for those of the FAN siblings from the `eldest` that have rows of the query's cloud."""
-    first, last = tree.top + queries.low // LEAF, tree.top + (queries.high - 1) // LEAF
+    first, last = queries.low // LEAF, (queries.high - 1) // LEAF
     return _bits_between((first >> 2 * level) - eldest, (last >> 2 * level) + 1 - eldest, FAN)
 
 
@@ -117,12 +117,12 @@ def _own_leaf(keys: tl.tensor, own: tl.tensor, mask: tl.tensor, queries: Queries
 
 
 @triton.jit
-def _start(tree: Tree, queries: Queries, leaf: tl.tensor, depth: tl.tensor, LEAF: tl.constexpr) -> Walk:
+def _start(queries: Queries, leaf: tl.tensor, depth: tl.tensor, LEAF: tl.constexpr) -> Walk:
     """At a `leaf`, with every sibling on the way down to it still to be tested."""
     stack = tl.zeros_like(queries.share)
     for level in loop(depth):
         own = leaf >> 2 * level
-        siblings = _in_cloud(tree, queries, own & -FAN, level, LEAF) & ~(1 << (own & (FAN - 1)))
+        siblings = _in_cloud(queries, own & -FAN, level, LEAF) & ~(1 << (own & (FAN - 1)))
         stack |= siblings.to(stack.dtype) << tl.cast(level * FAN, stack.dtype)
     return Walk(leaf, stack & queries.share, queries.low < queries.high)
 
@@ -146,7 +146,8 @@ def _open(
     level = tl.maximum(_lowest_bit(walk.stack), 0) >> 2
     shift, eldest = (level * FAN).to(STACK), (walk.leaf >> 2 * level) & -FAN
     left = tl.where(active, (walk.stack >> shift).to(tl.int32) & (2**FAN - 1), 0)
-    boxes = children_of(tree.nodes, tl.where(active, eldest >> 2, 1), len(queries.point), SPEC.real, ALIGNED)
+    parent = tl.where(active, (tree.count >> 2 * level + 2) + (eldest >> 2), 0)
+    boxes = children_of(tree.nodes, parent, len(queries.point), SPEC.real, ALIGNED)
     key, number = nearest.keys[-1][:, None], nearest.numbers[-1][:, None]
     point = [each[:, None] for each in queries.point]
     if bounds.measures_boxes(SPEC.method) and tight:
@@ -156,7 +157,7 @@ def _open(
         keys = bounds.box_keys(point, boxes, p, SPEC)
         sizes, wanted = keys.to(limits.nearer.dtype), comes_before(keys, boxes.first, key, number)
     children = tl.arange(0, FAN)[None, :]
-    wanted &= (left & _in_cloud(tree, queries, eldest, level, TILE.leaf))[:, None] & (1 << children) != 0
+    wanted &= (left & _in_cloud(queries, eldest, level, TILE.leaf))[:, None] & (1 << children) != 0
     # The child takes the place of the last bits, so that one minimum finds it.
     ranked = tl.where(wanted, (sizes >> 2 << 2) | children.to(sizes.dtype), tl.zeros_like(sizes) - 1)
     child, kept = tl.min(ranked, 1).to(tl.int32) & (FAN - 1), _as_bits(wanted)
@@ -178,7 +179,7 @@ def _sift(
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """Bits for the rows of a `leaf`, counted from 0, whose measures are from the `least` up to the `limit`."""
+    """Bits for the rows of a `leaf` whose measures are from the `least` up to the `limit`."""
     WIDTH: tl.constexpr = len(queries.point)
     LEAF: tl.constexpr = TILE.leaf
     starts, found = leaf.to(tl.int64) * ((WIDTH + 1) * LEAF), tl.zeros_like(leaf)
@@ -279,7 +280,7 @@ def _search(
 
         ready = walk.arrived & (found == 0)
         if _any(ready):
-            sifted = tl.where(ready, walk.leaf - tree.top, sifted)
+            sifted = tl.where(ready, walk.leaf, sifted)
             rows = _sift(tree, queries, tl.where(ready, sifted, 0), least, limits.as_near, p, TILE, SPEC, ALIGNED)
             found, walk = tl.where(ready, rows, found), Walk(walk.leaf, walk.stack, walk.arrived & ~ready)
         busy, rounds = walk.arrived | (walk.stack != 0) | (found != 0), rounds - 1
@@ -345,9 +346,9 @@ def traversal_kernel(
         cloud = (own_batch(sides, batch, 1) * sides.rows[1]).to(tl.int32)
         share = _share_of(lanes, shared, tl.uint64 if TILE.deep else tl.uint32)
         queries = Queries(point, cloud + low, cloud + high, tl.where(exclude_self != 0, row, -1), share)
-        tree = Tree(ptrs[3], ptrs[4], 1 << 2 * tl.cast(depth, tl.int32))
-        leaf = tree.top + _own_leaf(ptrs[2], tl.load(ptrs[2] + start + place), mask, queries, TILE.leaf)
-        walk = _start(tree, queries, leaf, tl.cast(depth, tl.int32), TILE.leaf)
+        tree = Tree(ptrs[3], ptrs[4], tl.cdiv(tl.cast(before_x, tl.int32), TILE.leaf))
+        leaf = _own_leaf(ptrs[2], tl.load(ptrs[2] + start + place), mask, queries, TILE.leaf)
+        walk = _start(queries, leaf, tl.cast(depth, tl.int32), TILE.leaf)
 
         reach = tl.full((LANES,), radius, SPEC.real)
         limit = best.key_of(best.as_bits(reach * reach if SPEC.method == "squared" else tl.abs(reach)))

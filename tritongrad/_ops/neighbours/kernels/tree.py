@@ -1,8 +1,10 @@
 """A tree of boxes over the rows of y, in their order along the curve. All clouds share one.
 
-A leaf holds consecutive rows: each column of them, and then their indices. The tree is a complete heap in which the
-root is node 1, the children of node i start at FAN * i, and the leaves start at `top`. A node holds its children's
-boxes: their lower corners, their upper corners, and the lowest index in each. Both are stored as integers.
+A leaf holds consecutive rows: each column of them, and then their indices. A node holds the boxes of its FAN children:
+their lower corners, their upper corners, and the lowest index in each. Both are stored as integers.
+
+The tree needs no pointers. Node i of a level has the children from FAN * i on, and with n leaves, the nodes that are j
+levels above them are stored from n // FAN**j on.
 """
 
 # Triton grows tuples in unrolled loops, which mypy cannot type.
@@ -55,10 +57,12 @@ def children_of(
 
 
 @triton.jit
-def _store_union(nodes: tl.tensor, children: tl.tensor, parts: Boxes, real: tl.tensor, exists: tl.tensor) -> None:
-    """Gives each of the `children` the box around the `real` ones of its row of `parts`."""
+def _store_union(
+    nodes: tl.tensor, start: tl.tensor, children: tl.tensor, parts: Boxes, real: tl.tensor, exists: tl.tensor
+) -> None:
+    """Gives each of the `children` the box around the `real` ones of its `parts`. Their parents begin at `start`."""
     WIDTH: tl.constexpr = len(parts.lower)
-    record = nodes + (children // FAN).to(tl.int64) * ((2 * WIDTH + 1) * FAN) + children % FAN
+    record = nodes + (start + children // FAN).to(tl.int64) * ((2 * WIDTH + 1) * FAN) + children % FAN
     for axis in tl.static_range(WIDTH):
         lower = tl.min(tl.where(real, parts.lower[axis], INF), 1)
         upper = tl.max(tl.where(real, parts.upper[axis], -INF), 1)
@@ -71,7 +75,7 @@ def _store_union(nodes: tl.tensor, children: tl.tensor, parts: Boxes, real: tl.t
 def leaves_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
-    top: tl.tensor,
+    start: tl.tensor,
     LEAVES: tl.constexpr,
     LEAF: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -93,7 +97,7 @@ def leaves_kernel(
         tl.store(record + axis * LEAF, point[axis].to(record.dtype.element_ty, bitcast=True), exists[:, None])
     indices = tl.where(inside, sources % count, LAST)
     tl.store(record + WIDTH * LEAF, indices, exists[:, None])
-    _store_union(ptrs[3], leaves + tl.cast(top, tl.int32), Boxes(point, point, indices), real, exists)
+    _store_union(ptrs[3], start, leaves, Boxes(point, point, indices), real, exists)
     if tl.program_id(0) == 0:
         tl.store(ptrs[4], 0)
 
@@ -101,7 +105,7 @@ def leaves_kernel(
 @triton.jit
 def nodes_kernel(
     ptrs: tl.tuple,
-    top: tl.tensor,
+    start: tl.tensor,
     count: tl.tensor,
     levels: tl.tensor,
     NODES: tl.constexpr,
@@ -110,18 +114,18 @@ def nodes_kernel(
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """From the `count` boxes that are numbered from `top` to those of so many `levels` above.
+    """From the `count` boxes in the nodes from `start` on to those of so many `levels` above.
 
     Each program builds a subtree with NODES on its lowest level.
     """
-    first, boxes, share = tl.cast(top, tl.int32), tl.cast(count, tl.int32), tl.full((), NODES, tl.int32)
+    first, boxes, share = tl.cast(start, tl.int32), tl.cast(count, tl.int32), tl.full((), NODES, tl.int32)
     lanes = tl.arange(0, NODES)
     for _ in loop(levels):
-        parents, first = tl.program_id(0) * share + lanes, first // FAN
+        parents = tl.program_id(0) * share + lanes
         exists = (lanes < share) & (parents * FAN < boxes)
         parts = children_of(ptrs[0], first + tl.where(exists, parents, 0), WIDTH, REAL, ALIGNED)
         real = parents[:, None] * FAN + tl.arange(0, FAN)[None, :] < boxes
         parts = Boxes(parts.lower, parts.upper, tl.where(real, parts.first, LAST))
-        _store_union(ptrs[0], first + parents, parts, real, exists)
-        boxes, share = tl.cdiv(boxes, FAN), share // FAN
+        _store_union(ptrs[0], first // FAN, parents, parts, real, exists)
+        first, boxes, share = first // FAN, tl.cdiv(boxes, FAN), share // FAN
         tl.debug_barrier()  # the next level reads what other threads have written
