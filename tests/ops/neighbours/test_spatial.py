@@ -126,7 +126,7 @@ def clouds(changes, queries=20, rows=150, width=3, dtype=f32):
     return [torch.stack(each).to(dtype) for each in zip(*pairs, strict=True)]
 
 
-# A warp tests boxes in one of two ways, and one extreme query makes it take the slower. The last two p always do.
+# One extreme query makes its whole warp test boxes a second time, which the last two p always do.
 @pytest.mark.parametrize(
     ("changes", "k", "p", "dtype", "width"),
     [
@@ -231,7 +231,7 @@ def test_hard_data_takes_few_rounds(name, device):
 
 def test_ties_are_ruled_out_by_their_indices(rig, tree):
     """Every row is as near as every other, so a search that had to look at each would need a round for each leaf."""
-    tree(tree_rounds=16)
+    tree(tree_rounds=20)
     x = torch.tensor([[3.0] * 3, [0.1] * 3, [1e9] * 3, [-1e30] * 3, [inf] * 3, [nan] * 3], device=rig.device)
     assert slow_queries(x, torch.full((1000, 3), 3.0, device=rig.device), 1) == 0
 

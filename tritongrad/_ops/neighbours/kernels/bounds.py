@@ -34,7 +34,7 @@ class Limits(NamedTuple):
 
 
 @triton.constexpr_function
-def measures_boxes(method: str) -> bool:
+def _measures_exactly(method: str) -> bool:
     return method in ("square", "squared", "sum", "max")
 
 
@@ -68,7 +68,7 @@ def _accumulated(differences: tl.tuple, p: tl.tensor, METHOD: tl.constexpr) -> t
 @triton.jit
 def measure(differences: tl.tuple, p: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     real_p = tl.full((), p, SPEC.real)
-    if SPEC.method == "max" or not measures_boxes(SPEC.method):
+    if SPEC.method == "max" or not _measures_exactly(SPEC.method):
         result = _accumulated(differences, real_p, "max")[0]
     else:
         result = _accumulated(differences, real_p, SPEC.method)[1]
@@ -110,7 +110,7 @@ def limits_for(key: tl.tensor, SPEC: tl.constexpr) -> Limits:
         as_near, tight = tl.where(distance < LARGE, as_near, everything), tight | (key == 0)
     else:
         finite = distance < terms.INF
-        tight = finite & measures_boxes(SPEC.method)
+        tight = finite & _measures_exactly(SPEC.method)
         nearer = tl.where(tight, bits, 0)
         as_near = tl.where(finite, bits + tl.where(tight, 1, _margin(SPEC.method)).to(bits.dtype), everything)
     return Limits(tl.where(unbounded, everything, nearer), as_near, tight | unbounded)
@@ -118,22 +118,23 @@ def limits_for(key: tl.tensor, SPEC: tl.constexpr) -> Limits:
 
 @triton.jit
 def box_measures(point: tl.tuple, boxes: Boxes, p: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """From each point to a row of `boxes`."""
     KEY: tl.constexpr = best.key_type(SPEC.real)
     gaps = ()
     for axis in tl.static_range(len(point)):
         # Floats that are not negative order as integers do, of which recent cards take such a maximum in one step.
-        below = (boxes.lower[axis] - point[axis]).to(KEY, bitcast=True)
-        above = (point[axis] - boxes.upper[axis]).to(KEY, bitcast=True)
+        below = (boxes.lower[axis] - point[axis][:, None]).to(KEY, bitcast=True)
+        above = (point[axis][:, None] - boxes.upper[axis]).to(KEY, bitcast=True)
         gaps += (tl.maximum(tl.maximum(below, above), 0).to(SPEC.real, bitcast=True),)
     return measure(gaps, p, SPEC)
 
 
 @triton.jit
-def box_keys(point: tl.tuple, boxes: Boxes, p: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """No row of a box has a lower key. This serves where the limits are not tight: any p, any scale, inf and NaN."""
-    near, far, flat = (), (), tl.full(boxes.first.shape, True, tl.int1)
+def box_key(point: tl.tuple, box: Boxes, p: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """No row of the `box` has a lower key. This serves where the limits are not tight: any p, any scale, inf and NaN."""
+    near, far, flat = (), (), tl.full(box.first.shape, True, tl.int1)
     for axis in tl.static_range(len(point)):
-        lower, upper = boxes.lower[axis], boxes.upper[axis]
+        lower, upper = box.lower[axis], box.upper[axis]
         # As bits, a minimum passes over the NaN of inf - inf, and a maximum keeps it.
         below, above = best.as_bits(tl.abs(point[axis] - lower)), best.as_bits(tl.abs(point[axis] - upper))
         gap = tl.minimum(below, above).to(SPEC.real, bitcast=True)

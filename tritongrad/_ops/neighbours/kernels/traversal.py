@@ -26,7 +26,7 @@ from tritongrad._ops.neighbours.kernels import best, bounds
 from tritongrad._ops.neighbours.kernels.best import LAST
 from tritongrad._ops.neighbours.kernels.bounds import Limits, comes_before
 from tritongrad._ops.neighbours.kernels.clouds import range_of
-from tritongrad._ops.neighbours.kernels.tree import FAN, children_of, load_run
+from tritongrad._ops.neighbours.kernels.tree import FAN, child_of, children_of, load_run
 
 
 class Turns(NamedTuple):
@@ -140,31 +140,34 @@ def _open(
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> Walk:
-    """Tests the children that are left at the lowest level, drops those that are out of reach, and enters one."""
+    """Tests the children that are left at the lowest level, drops those that are out of reach, and enters one.
+
+    Unless the limits of the whole warp are `tight`, that one must also pass a slower and sharper test.
+    """
     STACK: tl.constexpr = walk.stack.dtype
+    WIDTH: tl.constexpr = len(queries.point)
     active = ~walk.arrived & (walk.stack != 0)
     level = tl.maximum(_lowest_bit(walk.stack), 0) >> 2
     shift, eldest = (level * FAN).to(STACK), (walk.leaf >> 2 * level) & -FAN
     left = tl.where(active, (walk.stack >> shift).to(tl.int32) & (2**FAN - 1), 0)
     parent = tl.where(active, (tree.count >> 2 * level + 2) + (eldest >> 2), 0)
-    boxes = children_of(tree.nodes, parent, len(queries.point), SPEC.real, ALIGNED)
-    key, number = nearest.keys[-1][:, None], nearest.numbers[-1][:, None]
-    point = [each[:, None] for each in queries.point]
-    if bounds.measures_boxes(SPEC.method) and tight:
-        sizes = bounds.box_measures(point, boxes, p, SPEC)
-        wanted = sizes < tl.where(boxes.first < number, limits.as_near[:, None], limits.nearer[:, None])
-    else:
-        keys = bounds.box_keys(point, boxes, p, SPEC)
-        sizes, wanted = keys.to(limits.nearer.dtype), comes_before(keys, boxes.first, key, number)
-    children = tl.arange(0, FAN)[None, :]
+    boxes = children_of(tree.nodes, parent, WIDTH, SPEC.real, ALIGNED)
+    sizes, children = bounds.box_measures(queries.point, boxes, p, SPEC), tl.arange(0, FAN)[None, :]
+    wins_ties = boxes.first < tl.where(limits.tight, nearest.numbers[-1], LAST)[:, None]
+    wanted = sizes < tl.where(wins_ties, limits.as_near[:, None], limits.nearer[:, None])
     wanted &= (left & _in_cloud(queries, eldest, level, TILE.leaf))[:, None] & (1 << children) != 0
     # The child takes the place of the last bits, so that one minimum finds it.
     ranked = tl.where(wanted, (sizes >> 2 << 2) | children.to(sizes.dtype), tl.zeros_like(sizes) - 1)
     child, kept = tl.min(ranked, 1).to(tl.int32) & (FAN - 1), _as_bits(wanted)
-    below = tl.where(kept != 0, queries.share & (tl.full((), 2**FAN - 1, STACK) << shift >> FAN), 0)
+    enters = kept != 0
+    if not tight:
+        box = child_of(tree.nodes, parent, child, WIDTH, SPEC.real)
+        key = bounds.box_key(queries.point, box, p, SPEC)
+        enters &= comes_before(key, box.first, nearest.keys[-1], nearest.numbers[-1])
+    below = tl.where(enters, queries.share & (tl.full((), 2**FAN - 1, STACK) << shift >> FAN), 0)
     stack = (walk.stack ^ ((left ^ (kept & ~(1 << child))).to(STACK) << shift)) | below
-    leaf = tl.where(kept != 0, (eldest + child) << 2 * level, walk.leaf)
-    return Walk(leaf, stack, walk.arrived | ((kept != 0) & (level == 0)))
+    leaf = tl.where(enters, (eldest + child) << 2 * level, walk.leaf)
+    return Walk(leaf, stack, walk.arrived | (enters & (level == 0)))
 
 
 @triton.jit

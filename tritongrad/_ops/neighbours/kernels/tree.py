@@ -57,6 +57,15 @@ def children_of(
 
 
 @triton.jit
+def child_of(nodes: tl.tensor, parents: tl.tensor, child: tl.tensor, WIDTH: tl.constexpr, REAL: tl.constexpr) -> Boxes:
+    """One box of each of the `parents`."""
+    record, corners = nodes + parents.to(tl.int64) * ((2 * WIDTH + 1) * FAN) + child, ()
+    for at in tl.static_range(2 * WIDTH):
+        corners += (tl.load(record + at * FAN).to(REAL, bitcast=True),)
+    return Boxes(corners[:WIDTH], corners[WIDTH:], tl.load(record + 2 * WIDTH * FAN).to(tl.int32))
+
+
+@triton.jit
 def _store_union(
     nodes: tl.tensor, start: tl.tensor, children: tl.tensor, parts: Boxes, real: tl.tensor, exists: tl.tensor
 ) -> None:
