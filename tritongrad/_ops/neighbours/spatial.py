@@ -129,7 +129,7 @@ class _Planner:
         }
         sizes = _rows(y), depth, 2 ** (self.head + self.levels[0] * self.width) - 1
         scalars = sides_of(x, y, batch), sizes, (query.k, query.p, query.radius, int(query.exclude_self))
-        programs, rounds = cdiv(queries, tiling.LANES), tiling.rounds(y.shape[-2] // max(self.clouds, 1))
+        programs, rounds = cdiv(queries, tiling.LANES), tiling.rounds(y.shape[-2] // max(self.clouds, 1), query.k)
         for grid, limit in (programs, rounds), (max(programs, min(queries, tiling.HELPING)), 0):
             turns = limit, *tiling.TURNS
             builder.launch(traversal.traversal_kernel, grid, tensors, *scalars, turns, warps=1, **constants)

@@ -33,7 +33,7 @@ SHALLOW = 32 // FAN
 KEYED, GATHERED, SUBTREE_LEVELS = 256, 32, 5
 """While the tree is built, a program takes so many rows, so many leaves, or so many levels of nodes."""
 ROUNDS, SLOW_SHARE = 256, 64
-"""A query is slow after so many rounds, and one more for every so many leaves of its cloud."""
+"""A query is slow after so many rounds, and more for a large k, and one more for every so many leaves of its cloud."""
 HELPING = 4096
 """At least so many slow queries get a warp each."""
 MOST_COLUMNS = 4
@@ -59,5 +59,5 @@ def tile_for(k: int, depth: int, itemsize: int) -> Tile:
     return Tile(LEAF, slots if slots <= 2 else cdiv(slots, 4) * 4, searches > 1, depth > SHALLOW)
 
 
-def rounds(cloud_rows: int) -> int:
-    return ROUNDS + cloud_rows // (LEAF * SLOW_SHARE)
+def rounds(cloud_rows: int, k: int) -> int:
+    return ROUNDS + k // 4 + cloud_rows // (LEAF * SLOW_SHARE)

@@ -131,7 +131,7 @@ def box_measures(point: tl.tuple, boxes: Boxes, p: tl.tensor, SPEC: tl.constexpr
 
 @triton.jit
 def box_key(point: tl.tuple, box: Boxes, p: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """No row of the `box` has a lower key. This serves where the limits are not tight: any p, any scale, inf and NaN."""
+    """No row of the `box` has a lower key. It serves where limits are not tight: any p or scale, inf and NaN."""
     near, far, flat = (), (), tl.full(box.first.shape, True, tl.int1)
     for axis in tl.static_range(len(point)):
         lower, upper = box.lower[axis], box.upper[axis]
