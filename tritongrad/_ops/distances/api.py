@@ -431,9 +431,28 @@ def _is_half(x: Any) -> bool:
 
 @numpy_keywords
 def dist(input: Tensor, other: Tensor, p: float = 2, *, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """`torch.dist`: the p-norm of `input - other`, which broadcast.
+    """`torch.dist`: the p-norm of `input - other`. The kernels store nothing of the broadcast shape.
 
-    With `dim`, the norm is over those dims of the broadcast shape only, as in `torch.linalg.vector_norm`.
+    Args:
+        input: A tensor of any shape.
+        other: A tensor that broadcasts against `input`. At least one of the two must be floating point or complex.
+        p: The order of the norm. It may be 0, negative or infinite.
+        dim: The dims of the broadcast shape to reduce, as in `torch.linalg.vector_norm`. By default that is all.
+        keepdim: Whether the reduced dims stay, with size 1.
+
+    Returns:
+        A tensor of the broadcast shape without the reduced dims, and so by default a scalar.
+
+    Raises:
+        IndexError: A dim is out of range.
+        RuntimeError: The operands do not broadcast, both hold integers, or a dim is named twice.
+
+    Example:
+        >>> points = torch.tensor([[3.0, 4.0], [6.0, 8.0]])
+        >>> tritongrad.dist(points[0], points[1])
+        tensor(5.)
+        >>> tritongrad.dist(points, torch.zeros(2), p=1, dim=1)
+        tensor([ 7., 14.])
     """
     return route(Dist, (input, other, p, dim, keepdim))
 
@@ -447,17 +466,53 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_NECESSARY, *, squared: bool = False
 ) -> Tensor:
-    """`torch.cdist`: the p-norm distance from each row of `x1` to each row of `x2`. Batch dims broadcast.
+    """`torch.cdist`: the p-norm distance from each row of `x1` to each row of `x2`, accurate for close rows too.
 
-    With `squared`, p must be 2, and the result is the sum of squares.
+    Args:
+        x1: Floating-point rows, ... x n x d.
+        x2: Rows of the same dtype, ... x m x d. The batch dims broadcast against those of `x1`.
+        p: The order of the norm, from 0 to inf.
+        compute_mode: How to take the distances at `p=2`. By default, wide rows go to a matrix product, and the pairs
+            for which that would cancel take direct differences. With "donot_use_mm_for_euclid_dist" all pairs do.
+            "use_mm_for_euclid_dist" gives torch's own matrix product, which cancels.
+        squared: Whether to give sums of squares in place of distances. It needs `p=2`.
+
+    Returns:
+        The distances, ... x n x m. Under autocast they are at least fp32, as torch's are.
+
+    Raises:
+        RuntimeError: The shapes, dtypes or devices do not agree, `p` is negative, or `squared` comes with another `p`.
+        ValueError: `compute_mode` is none of the three.
+
+    Example:
+        >>> x = torch.tensor([[0.0, 0.0], [3.0, 4.0]])
+        >>> tritongrad.cdist(x, x)
+        tensor([[0., 5.],
+                [5., 0.]])
+        >>> tritongrad.cdist(x, x[:1], squared=True)
+        tensor([[ 0.],
+                [25.]])
     """
     return route(CDist, (x1, x2, p, compute_mode, bool(squared)))
 
 
 @numpy_keywords
 def pdist(input: Tensor, p: float = 2.0, *, squared: bool = False) -> Tensor:
-    """`torch.pdist`: the p-norm distance between each pair of rows, as the upper triangle, row by row.
+    """`torch.pdist`: the p-norm distance between each pair of rows.
 
-    With `squared`, p must be 2, and the result is the sum of squares.
+    Args:
+        input: Floating-point rows, n x d.
+        p: The order of the norm, from 0 to inf.
+        squared: Whether to give sums of squares in place of distances. It needs `p=2`.
+
+    Returns:
+        The n * (n - 1) / 2 distances above the diagonal of `cdist(input, input)`, row by row.
+
+    Raises:
+        RuntimeError: `input` is not a floating-point matrix, `p` is negative, or `squared` comes with another `p`.
+
+    Example:
+        >>> tritongrad.pdist(torch.tensor([[0.0], [1.0], [4.0]]))
+        tensor([1., 4., 3.])
     """
     return route(PDist, (input, p, bool(squared)))

@@ -175,12 +175,38 @@ def selective_scan(
         h[t] = exp(dt[t] * A) * h[t - 1] + dt[t] * u[t] * B[t]
         result[t] = (dot(C[t], h[t]) + D * u[t]) * silu(z[t])
 
-    `u`, `delta`, `z` and the result are batch x channels x length, and `A` is channels x n. `D` and `delta_bias` have
-    one value for each channel. `B` and `C` are each batch x n x length, batch x groups x n x length, or channels x n.
+    The kernels never store all the states. Every floating-point tensor gets a gradient, and their dtypes may differ.
 
-    The state before the first step is `initial`, batch x channels x n, or zero. With `return_last_state`, the state
-    after the last step is a second result. Where the bool mask `resets`, batch x length, is set, nothing earlier
-    counts. With `reverse`, the scan runs from the end.
+    Args:
+        u: The input, batch x channels x length. Either time or the channels may be contiguous.
+        delta: The step sizes, of the same shape.
+        A: The rates, channels x n, which are negative for a state that decays. They may be complex.
+        B: The weights of the input: batch x n x length, or batch x groups x n x length where each group serves
+            consecutive channels, or channels x n if they do not vary with time.
+        C: The weights of the states, in any of the same three forms.
+        D: The weight of the skip connection, one for each channel.
+        z: The gate, of the shape of `u`.
+        delta_bias: What is added to `delta`, one value for each channel.
+        delta_softplus: Whether the step sizes then go through softplus.
+        return_last_state: Whether to return the state after the last step too.
+        initial: The state before the first step, batch x channels x n. By default it is zero.
+        resets: A bool mask that broadcasts to batch x length. Where it is set, nothing earlier counts.
+        reverse: Whether to scan from the end.
+
+    Returns:
+        A tensor of the shape and dtype of `u`. With `return_last_state`, a pair of that and the last state,
+        batch x channels x n, which is fp32 beside half types and can be the next call's `initial`.
+
+    Raises:
+        TypeError: An operand is not a tensor.
+        RuntimeError: A shape, dtype or device does not fit. The message names the argument.
+
+    Example:
+        >>> u, delta = torch.randn(2, 8, 100), torch.rand(2, 8, 100)
+        >>> A, B, C = -torch.rand(8, 16), torch.randn(2, 16, 100), torch.randn(2, 16, 100)
+        >>> y, state = tritongrad.selective_scan(u, delta, A, B, C, return_last_state=True)
+        >>> y.shape, state.shape
+        (torch.Size([2, 8, 100]), torch.Size([2, 8, 16]))
     """
     options = bool(delta_softplus), bool(return_last_state), bool(reverse)
     return route(SelectiveScan, (u, delta, A, B, C, D, z, delta_bias, initial, resets, *options))

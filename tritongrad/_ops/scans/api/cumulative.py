@@ -326,10 +326,34 @@ def cumsum(
     resets: Tensor | None = None,
     keep_shards: bool = False,
 ) -> Tensor:
-    """`torch.cumsum`: the running sum along `dim`, from the end if `reverse`.
+    """`torch.cumsum`: the running sum along `dim`, with the same bits on every run.
 
-    `exclusive` leaves each position's own element out, and the sum starts afresh where the bool mask `resets` is set.
-    With `keep_shards`, a DTensor stays sharded along `dim`.
+    Args:
+        input: A tensor of any shape.
+        dim: The dim along which to scan.
+        dtype: The dtype to which `input` is cast first, and so that of the result.
+        out: A tensor to write the result into. torch's own op then runs.
+        reverse: Whether to scan from the end.
+        exclusive: Whether to leave each position's own element out, so that the first result is 0.
+        resets: A bool mask that broadcasts to `input`. The scan starts afresh at each position where it is set.
+        keep_shards: Whether a DTensor stays sharded along `dim`. It changes nothing for other tensors.
+
+    Returns:
+        A tensor of the shape of `input`. Without `dtype`, that of integers and bools is int64, as in torch.
+
+    Raises:
+        IndexError: `dim` is out of range.
+        TypeError: An argument has the wrong type, or `out` is given with a keyword that torch's op lacks.
+        RuntimeError: `resets` is not a bool mask on the device of `input`, or does not broadcast to it.
+
+    Example:
+        >>> x = torch.tensor([1.0, 2.0, 3.0, 4.0])
+        >>> tritongrad.cumsum(x, 0)
+        tensor([ 1.,  3.,  6., 10.])
+        >>> tritongrad.cumsum(x, 0, reverse=True, exclusive=True)
+        tensor([9., 7., 4., 0.])
+        >>> tritongrad.cumsum(x, 0, resets=torch.tensor([False, False, True, False]))
+        tensor([1., 3., 3., 7.])
     """
     if out is not None:
         return _into(out, CumSum, input, dim, dtype, reverse, exclusive, resets is not None, keep_shards)
@@ -348,7 +372,31 @@ def cumprod(
     resets: Tensor | None = None,
     keep_shards: bool = False,
 ) -> Tensor:
-    """`torch.cumprod`: the running product along `dim`. The other keywords are those of `cumsum`."""
+    """`torch.cumprod`: the running product along `dim`. Its gradient is right at zeros, and where a product underflows.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dim along which to scan.
+        dtype: The dtype to which `input` is cast first, and so that of the result.
+        out: A tensor to write the result into. torch's own op then runs.
+        reverse: Whether to scan from the end.
+        exclusive: Whether to leave each position's own element out, so that the first result is 1.
+        resets: A bool mask that broadcasts to `input`. The scan starts afresh at each position where it is set.
+        keep_shards: Whether a DTensor stays sharded along `dim`. It changes nothing for other tensors.
+
+    Returns:
+        A tensor of the shape of `input`. Without `dtype`, that of integers and bools is int64, as in torch.
+
+    Raises:
+        IndexError: `dim` is out of range.
+        TypeError: An argument has the wrong type, or `out` is given with a keyword that torch's op lacks.
+        RuntimeError: `resets` is not a bool mask on the device of `input`, or does not broadcast to it.
+
+    Example:
+        >>> opacity = torch.tensor([0.5, 0.5, 1.0, 0.5])
+        >>> tritongrad.cumprod(1 - opacity, 0, exclusive=True)
+        tensor([1.0000, 0.5000, 0.2500, 0.0000])
+    """
     if out is not None:
         return _into(out, CumProd, input, dim, dtype, reverse, exclusive, resets is not None, keep_shards)
     return route(CumProd, (input, resets, dim, dtype, bool(reverse), bool(exclusive), bool(keep_shards)))
@@ -365,7 +413,31 @@ def logcumsumexp(
     resets: Tensor | None = None,
     keep_shards: bool = False,
 ) -> Tensor:
-    """`torch.logcumsumexp`: the log of the running sum of exponentials. The other keywords are those of `cumsum`."""
+    """`torch.logcumsumexp`: the log of the running sum of exponentials along `dim`, with no overflow on the way.
+
+    Args:
+        input: A floating-point or complex tensor of any shape.
+        dim: The dim along which to scan.
+        out: A tensor to write the result into. torch's own op then runs.
+        reverse: Whether to scan from the end.
+        exclusive: Whether to leave each position's own element out, so that the first result is -inf.
+        resets: A bool mask that broadcasts to `input`. The scan starts afresh at each position where it is set.
+        keep_shards: Whether a DTensor stays sharded along `dim`. It changes nothing for other tensors.
+
+    Returns:
+        A tensor of the shape and dtype of `input`.
+
+    Raises:
+        IndexError: `dim` is out of range.
+        TypeError: An argument has the wrong type, or `out` is given with a keyword that torch's op lacks.
+        RuntimeError: `resets` is not a bool mask on the device of `input`, or does not broadcast to it.
+
+    Example:
+        >>> tritongrad.logcumsumexp(torch.tensor([0.0, 0.0, 1000.0]), 0).round().tolist()
+        [0.0, 1.0, 1000.0]
+        >>> tritongrad.logcumsumexp(torch.zeros(3), 0, exclusive=True)
+        tensor([  -inf, 0.0000, 0.6931])
+    """
     if out is not None:
         return _into(out, LogCumSumExp, input, dim, None, reverse, exclusive, resets is not None, keep_shards)
     return route(LogCumSumExp, (input, resets, dim, None, bool(reverse), bool(exclusive), bool(keep_shards)))

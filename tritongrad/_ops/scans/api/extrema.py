@@ -242,8 +242,30 @@ def cummax(
 ) -> Any:
     """`torch.cummax`: the running maximum along `dim` and its position. The last tie and the last NaN win.
 
-    `reverse` scans from the end. With `return_indices=False` the result is the values alone. The scan starts afresh
-    where the bool mask `resets` is set. With `keep_shards`, a DTensor stays sharded along `dim`.
+    Args:
+        input: A tensor of any shape and any real dtype.
+        dim: The dim along which to scan.
+        out: A pair of tensors to write the values and the indices into. torch's own op then runs.
+        reverse: Whether to scan from the end. The indices still count from the start.
+        return_indices: Whether to return the indices too. Leaving them out saves writing 8 bytes an element.
+        resets: A bool mask that broadcasts to `input`. The scan starts afresh at each position where it is set.
+        keep_shards: Whether a DTensor stays sharded along `dim`. It changes nothing for other tensors.
+
+    Returns:
+        The named tuple `(values, indices)`, each of the shape of `input`, or the values alone. The indices are int64.
+
+    Raises:
+        IndexError: `dim` is out of range.
+        TypeError: An argument has the wrong type, or `out` is given with a keyword that torch's op lacks.
+        RuntimeError: `resets` is not a bool mask on the device of `input`, or does not broadcast to it.
+
+    Example:
+        >>> x = torch.tensor([1.0, 3.0, 2.0, 0.0])
+        >>> values, indices = tritongrad.cummax(x, 0)
+        >>> values, indices
+        (tensor([1., 3., 3., 3.]), tensor([0, 1, 1, 1]))
+        >>> tritongrad.cummax(x, 0, reverse=True, return_indices=False)
+        tensor([3., 3., 2., 0.])
     """
     if out is not None:
         return _into(out, CumMax, input, dim, reverse, not return_indices, resets is not None, keep_shards)
@@ -273,8 +295,30 @@ def cummin(
 ) -> Any:
     """`torch.cummin`: the running minimum along `dim` and its position. The last tie and the last NaN win.
 
-    `reverse` scans from the end. With `return_indices=False` the result is the values alone. The scan starts afresh
-    where the bool mask `resets` is set. With `keep_shards`, a DTensor stays sharded along `dim`.
+    Args:
+        input: A tensor of any shape and any real dtype.
+        dim: The dim along which to scan.
+        out: A pair of tensors to write the values and the indices into. torch's own op then runs.
+        reverse: Whether to scan from the end. The indices still count from the start.
+        return_indices: Whether to return the indices too. Leaving them out saves writing 8 bytes an element.
+        resets: A bool mask that broadcasts to `input`. The scan starts afresh at each position where it is set.
+        keep_shards: Whether a DTensor stays sharded along `dim`. It changes nothing for other tensors.
+
+    Returns:
+        The named tuple `(values, indices)`, each of the shape of `input`, or the values alone. The indices are int64.
+
+    Raises:
+        IndexError: `dim` is out of range.
+        TypeError: An argument has the wrong type, or `out` is given with a keyword that torch's op lacks.
+        RuntimeError: `resets` is not a bool mask on the device of `input`, or does not broadcast to it.
+
+    Example:
+        >>> x = torch.tensor([2.0, 1.0, 3.0, 4.0])
+        >>> values, indices = tritongrad.cummin(x, 0)
+        >>> values, indices
+        (tensor([2., 1., 1., 1.]), tensor([0, 1, 1, 1]))
+        >>> tritongrad.cummin(x, 0, resets=torch.tensor([False, False, True, False])).values
+        tensor([2., 1., 3., 3.])
     """
     if out is not None:
         return _into(out, CumMin, input, dim, reverse, not return_indices, resets is not None, keep_shards)

@@ -54,9 +54,28 @@ class Scatter(Function):
 
 
 def cummaxmin_backward(grad: Tensor, input: Tensor, indices: Tensor, dim: int) -> Tensor:
-    """Add each element of `grad` into zeros of `input`'s shape, at its index along `dim`, in a fixed order.
+    """The gradient of `cummax` or `cummin`: each element of `grad`, added into zeros at its index along `dim`.
 
-    Indices from `cummax` or `cummin` take the fast path. Any others in range give the right result, more slowly. The
-    kernels skip indices that are out of range, since raising would need a read on the host.
+    The sums are taken in a fixed order. Indices from `cummax` or `cummin` take the fast path, and any others in range
+    give the right result, more slowly. The kernels skip indices that are out of range, since raising would need a read
+    on the host.
+
+    Args:
+        grad: The gradient of the values.
+        input: The tensor that was scanned, of the same shape and dtype. Its values are not read.
+        indices: The int64 indices that the scan returned, of the same shape.
+        dim: The dim along which it was scanned.
+
+    Returns:
+        The gradient of `input`.
+
+    Raises:
+        IndexError: `dim` is out of range.
+        RuntimeError: The shapes, dtypes or devices do not fit.
+
+    Example:
+        >>> x = torch.tensor([1.0, 3.0, 2.0, 0.0])
+        >>> tritongrad.cummaxmin_backward(torch.ones(4), x, x.cummax(0).indices, 0)
+        tensor([1., 3., 0., 0.])
     """
     return route(Scatter, (grad, input, indices, dim))
