@@ -1,21 +1,23 @@
 """Rows made fit for tensor cores: centred, scaled by a power of two each, and split into two fp16 halves of 11 bits.
 
-Three products of halves then give x.y about as well as fp32 does. The centre is the mean of a sample, which takes most
-of the cancellation out of |x|^2 + |y|^2 - 2 x.y. Any centre gives right results: a poor one only sends more pairs to
-direct differences.
+Three products of halves then give x.y about as well as fp32 does. `anchors` says from where a row is measured.
 
 A row that cannot be split gets halves of zero. Its square is inf if it is padding or not finite, and -inf if it is
-too large or too small.
+too large or too small. A square of 0 means that the row equals its anchor.
 """
 
 import triton
 import triton.language as tl
 
-from tritongrad._core.tiles import loop, zeros
-from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, load_columns
+from tritongrad._core.tiles import loop, store, zeros
+from tritongrad._ops.distances.kernels import anchors
+from tritongrad._ops.distances.kernels.anchors import anchors_of, load_anchors
+from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, load_columns, two_sum
 
 INF = tl.constexpr(float("inf"))
-SAMPLE, ROWS = tl.constexpr(64), tl.constexpr(16)
+ROWS = tl.constexpr(16)
+CENTRE, LABELS, CROSS_TERMS = map(tl.constexpr, range(3))
+"""What a split uses: the centre alone; anchors where they are needed, with a label for each row; or their table too."""
 
 
 @triton.jit
@@ -42,13 +44,6 @@ def product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def two_sum(total: tl.tensor, term: tl.tensor) -> tl.tuple:
-    """The sum, and what it rounded away. Over a wide row of like terms, that would add up."""
-    rounded = total + term
-    return rounded, term - (rounded - total)
-
-
-@triton.jit
 def load_halves(base: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """From a buffer of chunks x rows x 2 x COLUMNS. `first` counts rows through all the chunks."""
     tile = tl.multiple_of(base + first * (2 * COLUMNS), 16)
@@ -58,7 +53,7 @@ def load_halves(base: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, COLUMNS:
 
 @triton.jit
 def load_run(base: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Scales or squares."""
+    """Scales, squares or labels."""
     return tl.load(tl.multiple_of(base + first, 16) + tl.arange(0, COUNT))
 
 
@@ -70,51 +65,42 @@ def row_at(position: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def centre_kernel(
-    ptrs: tl.tuple,
-    fields: tl.tuple,
-    SPEC: tl.constexpr,
-    LENGTHS: tl.constexpr,
-    INDEX: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    """`ptrs` are the rows, the centres and any lengths."""
-    sides, program = Sides(*fields), tl.program_id(0).to(INDEX)
-    chunks = tl.cdiv(sides.width, SPEC.columns)
-    batch, chunk = program // chunks, program % chunks
-    length = length_of(ptrs, LENGTHS, batch, sides.rows[0])
-    sample = (tl.arange(0, SAMPLE) * length // SAMPLE)[:, None]
-    x = load_columns(ptrs, sides, chosen(sides, batch, sample, sample < length, 0), chunk, 0, SPEC, ALIGNED)
-    centre = tl.sum(tl.where(tl.abs(x) < INF, x / SAMPLE, 0.0), 0)
-    tl.store(ptrs[1] + program * SPEC.columns + tl.arange(0, SPEC.columns), centre)
-
-
-@triton.jit
 def _split(
     ptrs: tl.tuple,
     program: tl.tensor,
     scalars: tl.tuple,
     GROUPS: tl.constexpr,
+    USES: tl.constexpr,
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`ptrs` are the rows, the centres, the halves, the scales, the squares and any lengths."""
-    LENGTHS: tl.constexpr = 5 if len(ptrs) > 5 else None
-    fields, padded, centre_stride, group = scalars
+    """`ptrs` are the rows, anchors, halves, scales and squares, and any labels, cross terms, votes and lengths."""
+    VOTES: tl.constexpr = 5 + USES
+    LENGTHS: tl.constexpr = len(ptrs) - 1 if len(ptrs) > VOTES + (USES > CENTRE) else None
+    fields, padded, sizes, group = scalars
     sides, first = Sides(*fields), program * ROWS
     batch, chunks = first // padded, tl.cdiv(sides.width, SPEC.columns)
     positions = (first % padded + tl.arange(0, ROWS))[:, None]
     numbers = row_at(positions, group, GROUPS)
     own = chosen(sides, batch, numbers, numbers < length_of(ptrs, LENGTHS, batch, sides.rows[0]), 0)
     columns = tl.arange(0, SPEC.columns)[None, :]
-    centres = ptrs[1] + batch * centre_stride + columns
+    origins, labels = anchors_of(ptrs[1], batch, sizes, SPEC.columns), zeros(ROWS, 1, tl.int32)
+    if USES > CENTRE:
+        needed = anchors.are_needed(ptrs[VOTES] + batch * sizes[0], chunks)
+        if needed & (first % padded < sides.rows[0]):
+            labels = anchors.nearest(ptrs, sides, own, origins, SPEC, ALIGNED)
+            if USES == CROSS_TERMS:
+                table = ptrs[6] + batch * origins.count * padded + positions
+                anchors.write_cross_terms(ptrs, sides, own, origins, labels, table, padded, SPEC, ALIGNED)
+        tl.store(ptrs[5] + batch * padded + positions, tl.where(needed, labels, anchors.CENTRED))
 
     squares = zeros(ROWS, SPEC.columns, tl.float32)
     lost = squares
     for chunk in loop(chunks):
         x = load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED)
-        centred = x - tl.load(centres + chunk * SPEC.columns)
-        term = tl.where(tl.abs(x) < INF, tl.minimum(centred * centred, 2.0**80), float("nan"))
+        centred = x - load_anchors(origins, chunk, labels, SPEC.columns)
+        term = tl.where(centred == 0, 0.0, tl.minimum(tl.maximum(centred * centred, 2.0**-120), 2.0**80))
+        term = tl.where(tl.abs(x) < INF, term, float("nan"))
         squares, lost = two_sum(squares, term + lost)
     square = tl.sum(squares, 1, keep_dims=True)
     in_range = own.valid & (square <= 2.0**60) & ((square >= 2.0**-60) | (square == 0))
@@ -124,13 +110,15 @@ def _split(
     square = tl.where(in_range, square, tl.where(own.valid & (square == square), -INF, INF))
     tl.store(ptrs[4] + batch * padded + positions, square)
 
+    everywhere = tl.full((1, 1), True, tl.int1)
     for chunk in loop(chunks):
-        centred = load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED) - tl.load(centres + chunk * SPEC.columns)
+        x = load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED)
+        centred = x - load_anchors(origins, chunk, labels, SPEC.columns)
         high, low = halved(tl.where(in_range, centred * power_of_two(-exponent), 0.0))
-        tile = tl.multiple_of(ptrs[2] + ((batch * chunks + chunk) * padded + first % padded) * (2 * SPEC.columns), 16)
-        places = tile + tl.arange(0, ROWS)[:, None] * (2 * SPEC.columns) + columns
-        tl.store(places, high)
-        tl.store(places + SPEC.columns, low)
+        tile = ptrs[2] + ((batch * chunks + chunk) * padded + first % padded) * (2 * SPEC.columns)
+        places = tl.arange(0, ROWS)[:, None] * (2 * SPEC.columns) + columns
+        store(tile, places, high, everywhere, 1, 4, True)
+        store(tile + SPEC.columns, places, low, everywhere, 1, 4, True)
 
 
 @triton.jit
@@ -140,6 +128,7 @@ def halves_kernel(
     scalars: tl.tuple,
     POINTERS: tl.constexpr,
     GROUPS: tl.constexpr,
+    USES: tl.constexpr,
     SPECS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -148,4 +137,5 @@ def halves_kernel(
     program = tl.program_id(0).to(INDEX)
     for at in tl.static_range(len(SPECS)):
         if (program >= starts[at]) & (program < starts[at + 1]):
-            _split(ptrs[POINTERS[at] : POINTERS[at + 1]], program - starts[at], scalars[at], GROUPS, SPECS[at], ALIGNED)
+            own = ptrs[POINTERS[at] : POINTERS[at + 1]]
+            _split(own, program - starts[at], scalars[at], GROUPS, USES, SPECS[at], ALIGNED)

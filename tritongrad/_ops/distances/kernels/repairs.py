@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tritongrad._core.tiles import convert, loop
 from tritongrad._ops.distances.kernels import products, terms
+from tritongrad._ops.distances.kernels.anchors import is_close
 from tritongrad._ops.distances.kernels.halves import load_run
 from tritongrad._ops.distances.kernels.products import load_pairs, locate
 from tritongrad._ops.distances.kernels.rows import Sides, chosen, load_columns, norms, own_batch
@@ -82,7 +83,7 @@ def close_gradient_kernel(
             tile = load_pairs(ptrs[5], strides[1], sides, batch, rows, left + tl.arange(0, OTHERS), ACCESS[1], ALIGNED)
             other_squares = load_run(ptrs[3], own_batch(sides, batch, 1) * padded[1] + left, OTHERS)[None, :]
             squares = tile if SPEC.method == "squared" else tile * tile
-            pending = products.is_close(squares, own_squares, other_squares) & (tile != 0)
+            pending = is_close(squares, own_squares, other_squares) & (tile != 0)
             for _ in loop(_most(pending)):
                 place, found, pending = _take(pending)
                 grads = ptrs[4] + locate(strides[0], sides, batch, rows[:, None], left + place, ACCESS[0])[0]

@@ -91,6 +91,13 @@ def differences(
 
 
 @triton.jit
+def two_sum(total: tl.tensor, term: tl.tensor) -> tl.tuple:
+    """The sum, and what it rounded away. Over a wide row of like terms, that would add up."""
+    rounded = total + term
+    return rounded, term - (rounded - total)
+
+
+@triton.jit
 def _walk(
     ptrs: tl.tuple,
     sides: Sides,

@@ -11,8 +11,9 @@ from tritongrad._core import layout
 from tritongrad._core.builder import PlanBuilder
 from tritongrad._core.layout import Ints, cdiv
 from tritongrad._core.tiles import triton_type
-from tritongrad._ops.distances.kernels import halves
+from tritongrad._ops.distances.kernels import anchors, halves
 from tritongrad._ops.distances.kernels.rows import RowSpec
+from tritongrad._ops.distances.plan.tiling import anchor_count
 from tritongrad._ops.distances.reference.problem import Problem
 
 
@@ -68,27 +69,43 @@ class SplitOperand(NamedTuple):
         return self.number, *buffers, *([] if self.lengths is None else [self.lengths])
 
 
-def plan_halves(builder: PlanBuilder, columns: int, *operands: SplitOperand, groups: int = 1) -> list[int]:
-    """Each operand's halves, scales and squares, in chunks of `columns`, around a centre that the last one gives."""
-    last = operands[-1]
-    chunks, apart = cdiv(last.x.shape[-1], columns), all(each.x.shape[:-2] == last.x.shape[:-2] for each in operands)
-    count = math.prod(last.x.shape[:-2]) if apart else 1  # batches that broadcast share one centre
-    centres = builder.buffer((count, chunks, columns), torch.float32)
-    reading: dict[str, Any] = {"SPEC": last.spec(columns), "LENGTHS": None if last.lengths is None else 2}
-    builder.launch(halves.centre_kernel, count * chunks, last.pointers(centres), last.sides(), **reading)
+class Halves(NamedTuple):
+    """The numbers of the buffers that a split fills."""
 
-    made: list[int] = []
+    sides: list[list[int]]
+    """Each operand's halves, scales and squares, and any labels and cross terms."""
+    anchors: int
+    sizes: tuple[int, int]
+    """As `anchors.anchors_of` takes them."""
+
+
+def plan_halves(
+    builder: PlanBuilder, columns: int, *operands: SplitOperand, groups: int = 1, uses: Any = halves.CENTRE
+) -> Halves:
+    """Splits each operand in chunks of `columns`. The last one gives the centre, and any other anchors."""
+    last, count = operands[-1], anchor_count(min(each.x.shape[-2] for each in operands))
+    chunks, apart = cdiv(last.x.shape[-1], columns), all(each.x.shape[:-2] == last.x.shape[:-2] for each in operands)
+    programs = chunks * (math.prod(last.x.shape[:-2]) if apart else 1)  # batches that broadcast share their anchors
+    origins = builder.buffer((programs, anchors.SAMPLE.value, columns), torch.float32)
+    votes = [] if uses is halves.CENTRE else [builder.buffer((programs,), torch.float32)]
+    lengths = None if last.lengths is None else 2 + len(votes)
+    constants: dict[str, Any] = {"SPEC": last.spec(columns), "VOTES": bool(votes), "LENGTHS": lengths}
+    builder.launch(anchors.centre_kernel, programs, last.pointers(origins, *votes), last.sides(), **constants)
+
+    made: list[list[int]] = []
     tensors: list[int] = []
     starts, pointers = [0], [0]
     for each in operands:
-        batches = math.prod(each.x.shape[:-2])
-        made.append(builder.buffer((batches, chunks, each.padded, 2, columns), torch.float16))
-        made += [builder.buffer((batches, each.padded), torch.float32) for _ in range(2)]
-        tensors += each.pointers(centres, *made[-3:])
-        starts.append(starts[-1] + batches * each.padded // halves.ROWS.value)
+        batches, rows = math.prod(each.x.shape[:-2]), each.padded
+        buffers = [((batches, chunks, rows, 2, columns), torch.float16), *[((batches, rows), torch.float32)] * 2]
+        optional = [((batches, rows), torch.int32), ((batches, count, rows), torch.float32)]
+        made.append([builder.buffer(*buffer) for buffer in (*buffers, *optional[: uses.value])])
+        tensors += each.pointers(origins, *made[-1], *votes)
+        starts.append(starts[-1] + batches * rows // halves.ROWS.value)
         pointers.append(len(tensors))
-    scalars = tuple([(each.sides(), each.padded, chunks * columns * apart, each.group) for each in operands])
+    sizes = chunks * apart, count
+    scalars = tuple([(each.sides(), each.padded, sizes, each.group) for each in operands])
     specs = tuple([each.spec(columns) for each in operands])
-    constants: dict[str, Any] = {"POINTERS": tuple(pointers), "GROUPS": groups, "SPECS": specs}
+    constants = {"POINTERS": tuple(pointers), "GROUPS": groups, "USES": uses.value, "SPECS": specs}
     builder.launch(halves.halves_kernel, starts[-1], tensors, tuple(starts), scalars, **constants)
-    return made
+    return Halves(made, origins, sizes)

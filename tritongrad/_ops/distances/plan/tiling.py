@@ -152,6 +152,8 @@ LEAST_TERMS, LEAST_ROWS, LEAST_WIDTH = 1 << 28, 32, 16
 FORWARD_TILE, BACKWARD_TILE = ProductTile(128, 64, 32, 4, 3), ProductTile(64, 64, 128, 4, 2)
 PRODUCT_PROGRAMS = 512
 """A gradient is split until it has about this many programs."""
+ANCHORS = 64
+"""The most points from which rows in classes are measured. The kernels' sample has no more."""
 PADDING = 128
 """Rows are padded to a multiple of this, which every tile divides."""
 
@@ -163,6 +165,11 @@ def uses_tensor_cores(problem: Problem, a: Tensor, b: Tensor) -> bool:
     # Direct differences skip half of a triangle, and tensor cores must read its gradient without vectors.
     terms = batches * n * m * width // (4 if problem.triangle else 1)
     return min(n, m) >= LEAST_ROWS and width >= LEAST_WIDTH and terms >= LEAST_TERMS
+
+
+def anchor_count(rows: int) -> int:
+    """For the `rows` of the shorter side. Each anchor costs as much as a few more rows, and leaves fewer repairs."""
+    return min(2 * math.isqrt(rows), ANCHORS)
 
 
 def rows_per_split(others: int, programs: int) -> int:
