@@ -45,6 +45,8 @@ PRODUCTS = {"products_from": 0, "products_rows": 1}
 """Few wide rows go to tensor cores."""
 SEARCH = {"search_from": 0, "search_queries": 1, "pairs_chunk": 8}
 """knn searches groups first, however few the queries, and sums a row's pairs in small chunks."""
+AGAIN = {"again_from": 0, "again_queries": 1}
+"""Queries that tensor cores leave in doubt are searched again by differences, however few."""
 SPLIT = {**SEARCH, "search_span": 32, "pairs_counted": 0}
 """It also splits few rows between programs, and has torch sort the pairs."""
 TREE = {"tree_rows": 0, "tree_saving": -math.inf}
@@ -70,6 +72,8 @@ _LIMITS = {
     "products_programs": (norms, "PRODUCT_PROGRAMS"),
     "search_from": (neighbours, "LEAST_TERMS"),
     "search_queries": (neighbours, "LEAST_QUERIES"),
+    "again_from": (neighbours, "AGAIN_TERMS"),
+    "again_queries": (neighbours, "AGAIN_QUERIES"),
     "search_span": (neighbours, "LEAST_SPAN"),
     "pairs_counted": (neighbours, "COUNTED"),
     "pairs_chunk": (neighbours, "CHUNK"),

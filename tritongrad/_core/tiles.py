@@ -21,7 +21,7 @@ def triton_type(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
-def _interpreted_loop(stop: tl.tensor | int, num_stages: int = 1) -> range:
+def _interpreted_loop(stop: tl.tensor | int, **hints: int) -> range:
     # Triton 3.6 cannot interpret range() with a run-time bound under NumPy 2.4.
     return range(stop if isinstance(stop, int) else stop.handle.data.item())
 

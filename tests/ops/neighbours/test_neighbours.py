@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 from records import doubles, nearest
-from support import FLOATS, HARD, SEARCH, SPLIT, as_tuple, assert_accurate, assert_same_bits, name_of, reached
+from support import AGAIN, FLOATS, HARD, SEARCH, SPLIT, as_tuple, assert_accurate, assert_same_bits, name_of, reached
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritongrad
@@ -21,6 +21,7 @@ WAYS = {
     "products": (12, SEARCH),
     "differences split": (3, SPLIT),
     "products split": (12, SPLIT),
+    "products differences": (12, {**SEARCH, **AGAIN}),
     "torch": (3, {}),
 }
 """What a search of some tens of rows reaches, and the width and limits that lead there."""
@@ -259,12 +260,12 @@ def test_shared_rows_may_have_a_length_in_each_batch(width, rig):
         assert_accurate(grad, each)
 
 
-@pytest.mark.parametrize("k", [33, 64, 65])
+@pytest.mark.parametrize("k", [33, 128, 129])
 def test_many_neighbours(k, rig, tune):
     tune(**SEARCH)
     for width in (2, 16):
-        assert_nearest(*leaves(rig, torch.randn(1, width), torch.randn(530, width)), k)
-    assert {"differences", "products"} <= reached(rig.work) if k <= 64 else not rig.work
+        assert_nearest(*leaves(rig, torch.randn(1, width), torch.randn(1100, width)), k)
+    assert {"differences", "products"} <= reached(rig.work) if k <= 128 else not rig.work
 
 
 @pytest.mark.parametrize("sort, counted", [("counting", 1 << 20), ("owners", 0)])

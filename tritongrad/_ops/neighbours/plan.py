@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._core.builder import PlanBuilder
-from tritongrad._core.layout import cdiv
+from tritongrad._core.layout import Ints, cdiv
 from tritongrad._core.plan import Plan, Runnable
 from tritongrad._ops.distances.plan.operands import SplitOperand, plan_halves, row_spec, sides_of
 from tritongrad._ops.distances.reference.problem import batch_shape
@@ -69,51 +69,69 @@ class _Search:
         if splits > 1:
             self.rank(ranking.LISTED, written, 1, self.count, splits * k)
 
-    def blocks(self, tile: Tile, kept: int) -> tuple[Blocks, int, int]:
-        """The blocks, the programs that search them, and the buffer of the groups that they keep."""
+    def blocks(self, tile: Tile, kept: int, places: int) -> tuple[Blocks, int]:
+        """The blocks of a search in this `tile`, and the buffer of the groups that it keeps.
+
+        Each split has a multiple of so many `places` for groups.
+        """
         count, tiles = self.count, self.batches * cdiv(self.x.shape[-2], tile.queries)
         splits = tiling.splits(tiles * tile.warps, count, self.query.k)
         largest = tiling.largest_group(min(count // splits, self.cloud_rows), self.width, self.query.k)
-        share = cdiv(count, splits * tile.groups * min(largest, cdiv(self.cloud_rows, tile.groups)))
-        group = cdiv(count, splits * tile.groups * share)
-        blocks = cdiv(count, group * tile.groups)
-        sizes = Blocks(group, blocks * group * tile.groups, splits := cdiv(blocks, share), share, kept)
-        return sizes, tiles * splits, self.builder.buffer((self.queries, splits, kept), torch.int32)
+        share = cdiv(count, splits * places * min(largest, cdiv(self.cloud_rows, places)))
+        group = cdiv(count, splits * places * share)
+        blocks = cdiv(count, group * places)
+        sizes = Blocks(group, blocks * group * places, splits := cdiv(blocks, share), share * places, kept)
+        return sizes, self.builder.buffer((self.queries, splits, kept), torch.int32)
 
-    def rank_groups(self, source: Any, inputs: Sequence[int], tile: Tile, sizes: Blocks) -> None:
-        self.rank(source, inputs, sizes.splits, sizes.share * sizes.group * tile.groups, sizes.kept, sizes.group)
+    def search(self, kernel: Any, tile: Tile, sizes: Blocks, tensors: Sequence[int], *scalars: Any, **more: Any) -> None:
+        programs = self.batches * cdiv(self.x.shape[-2], tile.queries) * sizes.splits
+        shape = {"warps": tile.warps, "TILE": tile, "SLOTS": tiling.slots(sizes.kept)}
+        self.launch(kernel, programs, tensors, tuple(sizes), *scalars, **shape, **more)
 
-    def pack(self, tile: Tile, sizes: Blocks) -> int:
+    def rank_groups(self, source: Any, inputs: Sequence[int], sizes: Blocks) -> None:
+        self.rank(source, inputs, sizes.splits, sizes.share * sizes.group, sizes.kept, sizes.group)
+
+    def pack(self, tile: Tile, sizes: Blocks, tensors: Sequence[int], layout: Ints = ()) -> None:
         y, lengths = self.y, [at for at in self.lengths[1:] if at is not None]
-        batches, spec = math.prod(y.shape[:-2]), row_spec(self.problem, 16, y)
-        packed = self.builder.buffer((batches, sizes.padded, self.width), self.problem.real)
-        scalars = sides_of(y, y, tuple(y.shape[:-2])), sizes.padded, sizes.group
-        shape: dict[str, Any] = {"GROUPS": tile.groups, "SPEC": spec, "LENGTHS": 2 if lengths else None}
-        programs = batches * sizes.padded // tile.groups
-        self.builder.launch(search.pack_kernel, programs, (1, packed, *lengths), *scalars, **shape)
-        return packed
+        scalars = sides_of(y, y, tuple(y.shape[:-2])), sizes.padded, sizes.group, layout
+        shape: dict[str, Any] = {"GROUPS": tile.groups, "SPEC": row_spec(self.problem, 16, y)}
+        programs, place = math.prod(y.shape[:-2]) * sizes.padded // tile.groups, 1 + len(tensors) if lengths else None
+        self.builder.launch(search.pack_kernel, programs, (1, *tensors, *lengths), *scalars, **shape, LENGTHS=place)
+
+    def differences(self, tile: Tile, sizes: Blocks, *tensors: int) -> None:
+        """`tensors` are the packed rows, the groups and, for a second search, the first one's bounds."""
+        held = self.width if self.width <= FEW_COLUMNS else 0
+        shape = {"WIDTH": held, "AGAIN": len(tensors) > 2, "SPEC": row_spec(self.problem, 1 if held else 4, self.x)}
+        self.search(search.differences_kernel, tile, sizes, (0, *tensors), self.problem.p, **shape)
 
     def by_differences(self) -> None:
         tile = tiling.for_differences(self.width, self.needed, self.problem.real.itemsize)
-        sizes, programs, groups = self.blocks(tile, self.needed)
-        held, spec = self.width if self.width <= FEW_COLUMNS else 0, row_spec(self.problem, 1, self.x)
-        tensors, scalars = (0, self.pack(tile, sizes), groups), (tuple(sizes), self.problem.p)
-        shape = {"TILE": tile, "SLOTS": tiling.slots(sizes.kept), "WIDTH": held, "SPEC": spec}
-        self.launch(search.differences_kernel, programs, tensors, *scalars, warps=tile.warps, **shape)
-        self.rank_groups(ranking.IN_RANGE, [groups], tile, sizes)
+        sizes, groups = self.blocks(tile, self.needed, tile.groups)
+        packed = self.builder.buffer((*self.y.shape[:-2], sizes.padded, self.width), self.problem.real)
+        self.pack(tile, sizes, [packed])
+        self.differences(tile, sizes, packed, groups)
+        self.rank_groups(ranking.IN_RANGE, [groups], sizes)
 
     def by_products(self) -> None:
-        tile = tiling.for_products(self.width, kept := self.needed + tiling.SPARE)
-        sizes, programs, groups = self.blocks(tile, kept)
-        padded = cdiv(self.x.shape[-2], tile.queries) * tile.queries
-        queries = SplitOperand(self.x, 0, padded, self.lengths[0])
+        kept, queries = self.needed + tiling.spare(self.needed), self.x.shape[-2]
+        tile, second = tiling.for_products(self.width, kept), tiling.for_differences(self.width, kept, 4)
+        again = tiling.searches_again(self.clouds, cdiv(self.queries, self.clouds), self.cloud_rows, self.width)
+        sizes, groups = self.blocks(tile, kept, second.groups if again else tile.groups)
+        own = SplitOperand(self.x, 0, cdiv(queries, tile.queries) * tile.queries, self.lengths[0])
         others = SplitOperand(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
-        made = plan_halves(self.builder, tile.columns, queries, others, groups=tile.groups)
+        made = plan_halves(self.builder, tile.columns, own, others, groups=tile.groups).sides
         bounds = self.builder.buffer((self.queries, sizes.splits), torch.float32)
-        scalars = tuple(sizes), padded, tiling.product_error(self.width, _capability(self.x))
-        shape = {"TILE": tile, "SLOTS": tiling.slots(kept), "ONE_CHUNK": self.width <= tile.columns}
-        self.launch(search.products_kernel, programs, (*made, groups, bounds), *scalars, warps=tile.warps, **shape)
-        self.rank_groups(ranking.BOUNDED, [groups, bounds], tile, sizes)
+        scalars = own.padded, self.needed, tiling.product_error(self.width, _capability(self.x))
+        shape = {"ONE_CHUNK": self.width <= tile.columns, "AGAIN": again}
+        self.search(search.products_kernel, tile, sizes, (*made[0], *made[1], groups, bounds), *scalars, **shape)
+        if again:
+            packed = made[1][0]  # the halves of y are no longer needed, and take as many bytes
+            apart = math.prod(self.y.shape[:-2]) == self.batches
+            sharing = 1 if apart else self.batches
+            layout = sizes.share // second.groups, sizes.splits, queries, tile.queries, sharing, int(apart)
+            self.pack(second, sizes, [packed, bounds], layout)
+            self.differences(second, sizes, packed, groups, bounds)
+        self.rank_groups(ranking.BOUNDED, [groups, bounds], sizes)
 
 
 def plan_forward(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> Plan:

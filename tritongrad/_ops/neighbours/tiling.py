@@ -15,11 +15,12 @@ class Tile:
     warps: int
     columns: int = 1
     stages: int = 1
+    """How many steps of the inner loop have their loads under way at once."""
 
 
 FEW_COLUMNS = 8
 """Up to this width, a thread takes a whole pair by direct differences."""
-POINTS, NARROW, WIDE = Tile(8, 128, 1), Tile(4, 128, 1), Tile(16, 128, 1)
+POINTS, NARROW, WIDE = Tile(8, 128, 1), Tile(4, 128, 1), Tile(8, 128, 1, stages=4)
 """For direct differences: up to 4 columns, up to FEW_COLUMNS, and beyond."""
 HELD, STREAMED = Tile(128, 64, 4, 64, 3), Tile(64, 128, 4, 32, 3)
 """On tensor cores: where the queries are one chunk of columns, and where they are more."""
@@ -28,7 +29,9 @@ RANKED, RANKED_COLUMNS = 32, 16
 GROUP, CONTEST = 32, 8
 """The most rows in a group, and how many terms the ranking takes in the time of one group's contest in the search."""
 SPARE = 3
-"""How many more groups than k a search on tensor cores keeps, so that their bound clears the k-th distance."""
+"""A search on tensor cores keeps at least so many more groups than k, so that their bound clears the k-th distance."""
+AGAIN_QUERIES, AGAIN_TERMS = 32, 1 << 31
+"""Below either, a search on tensor cores is not followed by one by differences. Queries in doubt rank every row."""
 WARPS = 1024
 """The rows are split until so many warps have work ..."""
 MERGED, LEAST_SPAN = 4096, 1024
@@ -44,6 +47,15 @@ CHUNK = 64
 def searches(batches: int, queries: int, rows: int, width: int, k: int) -> bool:
     terms = batches * queries * rows * max(width, RANKED_COLUMNS)
     return queries >= LEAST_QUERIES and terms >= LEAST_TERMS and rows >= 8 * k
+
+
+def searches_again(batches: int, queries: int, rows: int, width: int) -> bool:
+    return queries >= AGAIN_QUERIES and batches * queries * rows * width >= AGAIN_TERMS
+
+
+def spare(needed: int) -> int:
+    """Farther neighbours lie closer together, so more of them need more spare groups. Those only fill free slots."""
+    return min(max(needed // 8, SPARE), slots(needed + SPARE) - needed)
 
 
 def product_error(width: int, capability: tuple[int, int] | None) -> float:
@@ -73,9 +85,10 @@ def largest_group(rows: int, width: int, k: int) -> int:
 
 def for_differences(width: int, kept: int, itemsize: int) -> Tile:
     tile = POINTS if width <= 4 else NARROW if width <= FEW_COLUMNS else WIDE
-    return replace(tile, queries=tile.queries // 2) if itemsize == 8 or kept > 32 else tile  # for the registers
+    fewer = 2 if itemsize == 8 or kept > 32 else 1  # for the registers
+    return replace(tile, queries=tile.queries // fewer)
 
 
 def for_products(width: int, kept: int) -> Tile:
     tile = replace(HELD, columns=max(power_of_two(width), 16)) if width <= HELD.columns else STREAMED
-    return replace(tile, queries=64) if kept > 32 else tile  # for the registers
+    return replace(tile, queries=64, groups=64) if kept > 32 else tile  # for the registers

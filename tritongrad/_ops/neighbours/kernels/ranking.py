@@ -14,21 +14,24 @@ from tritongrad._ops.neighbours.kernels.clouds import range_of
 
 ALL, LISTED, IN_RANGE, BOUNDED = map(tl.constexpr, range(4))
 """The candidates: every row; those of the listed groups; or those, given powers in range, or a bound on the others."""
+NO_BOUND = tl.constexpr(-1.0)
+"""Stands for the bound of groups that were chosen by direct differences."""
 
 
 @triton.jit
-def _in_doubt(
-    ptrs: tl.tuple, program: tl.tensor, last: tl.tensor, p: tl.tensor, SOURCE: tl.constexpr, METHOD: tl.constexpr
-) -> tl.tensor:
+def _under(distances: tl.tensor, bound: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+    return (distances if METHOD == "squared" else distances * distances) < bound
+
+
+@triton.jit
+def _in_doubt(last: tl.tensor, bound: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
     """Whether a row that was not listed may come before the one at the distance `last`."""
-    if SOURCE == BOUNDED:
-        certain = (last if METHOD == "squared" else last * last) < tl.load(ptrs[3] + program)
-    elif terms.is_scaled(METHOD):
+    if terms.is_scaled(METHOD):
         power = terms.power(last, p, METHOD)
-        certain = (last == 0) | ((power > 2.0**-100) & (power < 2.0**120))
+        in_range = (last == 0) | ((power > 2.0**-100) & (power < 2.0**120))
     else:
-        certain = last < terms.INF
-    return ~certain
+        in_range = last < terms.INF
+    return ~tl.where(bound == NO_BOUND, in_range, _under(last, bound, METHOD))
 
 
 @triton.jit
@@ -72,6 +75,7 @@ def ranking_kernel(
     excluded = tl.where(exclude_self != 0, query, -1).to(tl.int32)
     own = chosen(sides, batch, query + tl.zeros((1, 1), INDEX), tl.full((1, 1), True, tl.int1), 0)
 
+    bound = tl.load(ptrs[3] + program) if SOURCE == BOUNDED else tl.full((), NO_BOUND, tl.float32)
     keys, numbers = best.empty(k, 1, SLOTS, KEY)
     every, due = tl.full((), SOURCE == ALL, tl.int1), end > first
     while due:
@@ -88,18 +92,19 @@ def ranking_kernel(
             if SOURCE != BOUNDED or tl.max(valid.to(tl.int32)) > 0:  # that search drops most of its spare groups
                 others = chosen(sides, batch, rows[:, None], valid[:, None], 1)
                 distances = norms(ptrs, sides, (own, others), p, SPEC, ALIGNED)
-                found = tl.where(valid[None, :], best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
+                wanted = valid[None, :]
+                if SOURCE == BOUNDED:  # if any other row were among the best, all would be ranked anyway
+                    wanted &= tl.where(every | (bound == NO_BOUND), True, _under(distances.T, bound, SPEC.method))
+                found = tl.where(wanted, best.key_of(best.as_bits(distances.T)), best.no_key(KEY))
                 keys, numbers = best.keep(keys, numbers, found, rows[None, :])
         if SOURCE >= IN_RANGE:
             last = tl.max(keys).to(SPEC.real, bitcast=True)
-            due = ~every & _in_doubt(ptrs, program, last, tl.full((), p, SPEC.real), SOURCE, SPEC.method)
+            due = ~every & _in_doubt(last, bound, tl.full((), p, SPEC.real), SPEC.method)
             every |= due
         else:
             due &= False
 
-    # The spare slots come first, and the empty ones last.
-    ranks = tl.sum(((keys.T < keys) | ((keys.T == keys) & (numbers.T < numbers))).to(tl.int32), 0, keep_dims=True)
-    places, kept = program * k + ranks - (SLOTS - k), keys >= 0
+    places, kept = program * k + best.ranks(keys, numbers, k), keys >= 0
     distances = keys.to(SPEC.real, bitcast=True)
     counts = (numbers >= 0) & within(distances, radius, SPEC)
     tl.store(ptrs[WRITES[0]] + places, tl.where(counts, numbers, -1), kept)

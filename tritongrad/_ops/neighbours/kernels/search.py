@@ -6,6 +6,9 @@ nearest. So the inner loop keeps one minimum for each group and no index, and on
 A block is as many tiles as a group has rows, stored so that each place of those tiles holds one group. Where there are
 few queries, the blocks are split between programs, and each split is a search of its own.
 
+Tensor cores give only lower bounds, which say little about rows in tight classes or about ties. A tile of queries that
+they leave in doubt gets NO_BOUND, and is searched again by differences.
+
 Packed clouds are stored as one. A tile of queries visits only the blocks that its clouds touch, and each query passes
 over the groups outside its own. A group's minimum may still come from a row that the query may not choose: at either
 end of its cloud, and where it is itself excluded. The planner has one more group kept for each of those.
@@ -19,15 +22,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongrad._core.tiles import loop, zeros
+from tritongrad._core.tiles import convert, loop, only_if, zeros
 from tritongrad._ops.distances.kernels import halves, terms
 from tritongrad._ops.distances.kernels.halves import load_halves, load_run, row_at
-from tritongrad._ops.distances.kernels.rows import Sides, chosen, length_of, load_columns, own_batch
-from tritongrad._ops.neighbours import tiling
+from tritongrad._ops.distances.kernels.rows import STRETCH, Sides, chosen, length_of, load_columns, own_batch
 from tritongrad._ops.neighbours.kernels import best
 from tritongrad._ops.neighbours.kernels.clouds import range_of
+from tritongrad._ops.neighbours.kernels.ranking import NO_BOUND
 
-SPARE = tl.constexpr(tiling.SPARE)
+_INF_BITS = tl.constexpr(0x7F800000)
 
 
 class Blocks(NamedTuple):
@@ -37,7 +40,7 @@ class Blocks(NamedTuple):
     """The rows of y, in whole blocks."""
     splits: tl.tensor
     share: tl.tensor
-    """How many blocks a split has."""
+    """How many groups a split has, in whole blocks."""
     kept: tl.tensor
     """How many groups each query keeps in each split."""
 
@@ -59,7 +62,8 @@ class _Work(NamedTuple):
 def _work(ptrs: tl.tuple, sides: Sides, blocks: Blocks, TILE: tl.constexpr, EXTENTS: tl.constexpr) -> _Work:
     program, down = tl.program_id(0).to(tl.int64), tl.cdiv(sides.rows[0], TILE.queries)
     top, split, batch = program % down * TILE.queries, program // down % blocks.splits, program // down // blocks.splits
-    first, group = split * blocks.share, blocks.group.to(tl.int32)
+    share, group = blocks.share // TILE.groups, blocks.group.to(tl.int32)
+    first = split * share
     if EXTENTS[2] is None:
         low, high = range_of(ptrs, sides, batch, top, EXTENTS)
         high = tl.cdiv(high, group)
@@ -68,28 +72,40 @@ def _work(ptrs: tl.tuple, sides: Sides, blocks: Blocks, TILE: tl.constexpr, EXTE
         low, high = range_of(ptrs, sides, batch, (top + tl.arange(0, TILE.queries))[:, None], EXTENTS)
         low, high = tl.where(low < high, low // group, best.LAST), tl.where(low < high, tl.cdiv(high, group), 0)
         lowest, highest = tl.min(low), tl.max(high)
-    end = tl.minimum(tl.cdiv(highest, TILE.groups), first + blocks.share)
+    end = tl.minimum(tl.cdiv(highest, TILE.groups), first + share)
     first = tl.minimum(tl.maximum(first, lowest // TILE.groups), end)
     return _Work(batch, top, split, first, end - first, low, high)
 
 
 @triton.jit
-def _keep(
-    keys: tl.tensor, groups: tl.tensor, new_keys: tl.tensor, block: tl.tensor, work: _Work, EXTENTS: tl.constexpr
-) -> tl.tuple:
-    """The best of the groups that are kept and those of one `block`."""
-    numbers = (block.to(tl.int32) * new_keys.shape[1] + tl.arange(0, new_keys.shape[1]))[None, :]
+def _candidates(keys: tl.tensor, block: tl.tensor, work: _Work, EXTENTS: tl.constexpr) -> tl.tuple:
+    """The `keys` of the groups of one `block` that each query may choose, and the groups' numbers."""
+    numbers = (block.to(tl.int32) * keys.shape[1] + tl.arange(0, keys.shape[1]))[None, :]
     if EXTENTS[2] is not None:
-        new_keys = tl.where((numbers >= work.low) & (numbers < work.high), new_keys, best.no_key(keys.dtype))
-    return best.keep(keys, groups, new_keys, numbers)
+        keys = tl.where((numbers >= work.low) & (numbers < work.high), keys, best.no_key(keys.dtype))
+    return keys, numbers
 
 
 @triton.jit
-def _write(base: tl.tensor, x: tl.tensor, count: tl.tensor, sides: Sides, blocks: Blocks, work: _Work) -> None:
-    """Into a buffer of batches x queries x splits x `count`."""
-    queries, slots = (work.top + tl.arange(0, x.shape[0]))[:, None], tl.arange(0, x.shape[1])[None, :]
-    places = ((work.batch * sides.rows[0] + queries) * blocks.splits + work.split) * count + slots
-    tl.store(base + places, x, (queries < sides.rows[0]) & (slots < count))
+def _place(sides: Sides, blocks: Blocks, batch: tl.tensor, queries: tl.tensor, split: tl.tensor) -> tl.tensor:
+    """In a buffer of batches x queries x splits."""
+    return (batch * sides.rows[0] + queries) * blocks.splits + split
+
+
+@triton.jit
+def _is_searched_again(bounds: tl.tensor, batch: tl.tensor, block: tl.tensor, layout: tl.tuple) -> tl.tensor:
+    """Whether any query has NO_BOUND for a `block` of a `batch` of y.
+
+    The `layout` is that of the bounds: the blocks of a split, the splits, the queries of a batch and of a tile, how
+    many batches of queries to look through, and whether those start at the same batch.
+    """
+    share, splits, queries, tile, batches, apart = layout
+    tiles, found = tl.cdiv(queries, tile), tl.zeros((128,), tl.int32)
+    for step in loop(tl.cdiv(batches * tiles, 128)):
+        at = step * 128 + tl.arange(0, 128)
+        places = ((batch * apart + at // tiles) * queries + at % tiles * tile) * splits + block // share
+        found |= (tl.load(bounds + places, at < batches * tiles, other=0) == NO_BOUND).to(tl.int32)
+    return tl.max(found) > 0
 
 
 @triton.jit
@@ -98,21 +114,46 @@ def pack_kernel(
     fields: tl.tuple,
     padded: tl.tensor,
     group: tl.tensor,
+    layout: tl.tuple,
     GROUPS: tl.constexpr,
     SPEC: tl.constexpr,
     LENGTHS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """From rows to batches x tiles x columns x GROUPS, with NaN for padding. Any lengths are the last of the `ptrs`."""
+    """From rows to batches x tiles x columns x GROUPS, with NaN for padding. Any lengths are the last of the `ptrs`.
+
+    For a second search, the third of the `ptrs` are the first one's bounds, with this `layout`.
+    """
     sides, first = Sides(*fields), tl.program_id(0).to(INDEX) * GROUPS
     batch, places = first // padded, tl.arange(0, GROUPS)[:, None]
     numbers = row_at(first % padded + places, group, GROUPS)
     own = chosen(sides, batch, numbers, numbers < length_of(ptrs, LENGTHS, batch, sides.rows[0]), 0)
-    for chunk in loop(tl.cdiv(sides.width, SPEC.columns)):
+    chunks, tile = tl.cdiv(sides.width, SPEC.columns), ptrs[1].to(tl.pointer_type(SPEC.real)) + first * sides.width
+    if len(layout) > 0:
+        chunks = tl.where(_is_searched_again(ptrs[2], batch, first % padded // (group * GROUPS), layout), chunks, 0)
+    for chunk in loop(chunks):
         columns = (chunk * SPEC.columns + tl.arange(0, SPEC.columns))[None, :]
         y = tl.where(own.valid, load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED), float("nan"))
-        tl.store(ptrs[1] + first * sides.width + columns * GROUPS + places, y, (columns < sides.width) & (places >= 0))
+        tl.store(tile + columns * GROUPS + places, y, (columns < sides.width) & (places >= 0))
+
+
+@triton.jit
+def _wide_sums(
+    queries: tl.tensor, tile: tl.tensor, sides: Sides, p: tl.tensor, TILE: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tuple:
+    """The peaks and the totals of a tile, from pointers to the first column of the `queries` and of the packed rows."""
+    blank, width = zeros(TILE.queries, TILE.groups, SPEC.real), sides.width
+    peak, total = blank, blank
+    for stretch in loop(tl.cdiv(width, STRETCH)):
+        part = blank
+        for step in loop(tl.minimum(width - stretch * STRETCH, STRETCH), loop_unroll_factor=TILE.stages):
+            column = stretch * STRETCH + step
+            x = tl.load(queries + (column if SPEC.vectors[0] > 1 else column * sides.column_strides[0]))
+            y = tl.load(tile + column * TILE.groups + tl.arange(0, TILE.groups)[None, :])
+            peak, part = terms.accumulate(peak, part, tl.abs(convert(x, SPEC.real) - y), p, SPEC.method)
+        total += part
+    return peak, total
 
 
 @triton.jit
@@ -124,6 +165,7 @@ def differences_kernel(
     TILE: tl.constexpr,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    AGAIN: tl.constexpr,
     SPEC: tl.constexpr,
     EXTENTS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -131,23 +173,27 @@ def differences_kernel(
 ) -> None:
     """Ranks by the sum of the powers of the differences. Given a WIDTH, the queries stay in registers.
 
-    `ptrs` are the queries, the packed rows, the kept groups and any EXTENTS.
+    `ptrs` are the queries, the packed rows, the kept groups, the bounds if it searches AGAIN, and any EXTENTS.
     """
     sides, blocks, real_p = Sides(*fields), Blocks(*sizes), tl.full((), p, SPEC.real)
     work = _work(ptrs, sides, blocks, TILE, EXTENTS)
     numbers = (work.top + tl.arange(0, TILE.queries))[:, None]
-    queries = chosen(sides, work.batch, numbers, numbers < sides.rows[0], 0)
+    place, inside = _place(sides, blocks, work.batch, numbers, work.split), numbers < sides.rows[0]
+    queries = chosen(sides, work.batch, tl.minimum(numbers, sides.rows[0] - 1), inside, 0)
+    count = work.blocks
+    if AGAIN:
+        due = tl.load(ptrs[3] + _place(sides, blocks, work.batch, work.top, work.split)) == NO_BOUND
+        count, inside = tl.where(due, count, 0), only_if(inside, due)
     blank = zeros(TILE.queries, TILE.groups, SPEC.real)
     held = ()
     for column in tl.static_range(WIDTH):
         held += (load_columns(ptrs, sides, queries, column, 0, SPEC, ALIGNED) + blank,)
     keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, best.key_type(SPEC.real))
     first = work.first
-    tile = (
-        ptrs[1] + (own_batch(sides, work.batch, 1) * blocks.padded + first * blocks.group * TILE.groups) * sides.width
-    )
+    row = own_batch(sides, work.batch, 1) * blocks.padded + first * blocks.group * TILE.groups
+    tile = ptrs[1].to(tl.pointer_type(SPEC.real)) + row * sides.width
     places = tl.arange(0, TILE.groups)[None, :]
-    for block in loop(work.blocks):
+    for block in loop(count):
         least = best.as_bits(blank + float("nan"))
         for _ in loop(blocks.group.to(tl.int32)):
             peak, total = blank, blank
@@ -157,30 +203,40 @@ def differences_kernel(
                     peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
                 tile += WIDTH * TILE.groups
             else:
-                for step in loop(sides.width):
-                    size = tl.abs(load_columns(ptrs, sides, queries, step, 0, SPEC, ALIGNED) - tl.load(tile + places))
-                    peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
-                    tile += TILE.groups
+                peak, total = _wide_sums(ptrs[0] + queries.starts, tile, sides, real_p, TILE, SPEC)
+                tile += sides.width * TILE.groups
             least = tl.minimum(least, best.as_bits(peak if SPEC.method == "max" else total))
         if SPEC.method == "square":  # two sums may share a root, and then tie in the ranking
             least = best.as_bits(terms.root(1.0, least.to(SPEC.real, bitcast=True), real_p, SPEC.method))
-        keys, groups = _keep(keys, groups, best.key_of(least), first + block, work, EXTENTS)
-    _write(ptrs[2], groups, blocks.kept, sides, blocks, work)
+        keys, groups = best.keep(keys, groups, *_candidates(best.key_of(least), first + block, work, EXTENTS))
+    slots = tl.arange(0, SLOTS)[None, :]
+    tl.store(ptrs[2] + place * blocks.kept + slots, groups, inside & (slots < blocks.kept))
 
 
 @triton.jit
-def _without_beaten(keys: tl.tensor, groups: tl.tensor, upper: tl.tensor, k: tl.tensor) -> tl.tuple:
-    """Drops each spare group that k others beat even at their `upper` bounds. Also gives a bound for all not kept.
+def _ahead(keys: tl.tensor, worst: tl.tensor, own_squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
+    """How many groups beat the `worst` by a `margin` of |x|^2 + |x - y|^2. A key of 0 may be a row that was not split."""
+    limit = worst.to(tl.float32, bitcast=True)
+    limit = (limit - margin * own_squares) / (1 + margin)
+    lower = keys.to(tl.float32, bitcast=True)
+    return tl.sum(((lower >= 2.0**-126) & (lower < limit)).to(tl.int32), 1, keep_dims=True)
 
-    The ranking checks that bound, so this decides only how much it reads. A key of 0 may be a row that was not split.
+
+@triton.jit
+def _without_beaten(
+    keys: tl.tensor, own_squares: tl.tensor, error: tl.tensor, needed: tl.tensor, spare: tl.tensor
+) -> tl.tuple:
+    """Drops each `spare` group that the `needed` ones beat for sure, and gives the least key of all not kept.
+
+    The ranking checks that bound, so this decides only how much it reads.
     """
     bound = tl.max(keys, 1, keep_dims=True)
-    for _ in tl.static_range(SPARE):
+    for _ in loop(spare):
         worst = tl.max(keys, 1, keep_dims=True)
-        ahead = (keys > 0) & (upper < worst.to(tl.float32, bitcast=True))
-        beaten = tl.sum(ahead.to(tl.int32), 1, keep_dims=True) >= k
+        # A key is up to twice the error too low, and |y|^2 is at most twice |x|^2 + |x - y|^2.
+        beaten = _ahead(keys, worst, own_squares, 8 * error) >= needed
         bound, keys = tl.where(beaten, worst, bound), tl.where(beaten & (keys == worst), -1, keys)
-    return tl.where(keys < 0, -1, groups), bound.to(tl.float32, bitcast=True)
+    return keys, bound
 
 
 @triton.jit
@@ -189,10 +245,12 @@ def products_kernel(
     fields: tl.tuple,
     sizes: tl.tuple,
     padded_queries: tl.tensor,
+    needed: tl.tensor,
     error: tl.tensor,
     TILE: tl.constexpr,
     SLOTS: tl.constexpr,
     ONE_CHUNK: tl.constexpr,
+    AGAIN: tl.constexpr,
     EXTENTS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -201,16 +259,20 @@ def products_kernel(
 
     `ptrs` are each side's halves, scales and squares, the kept groups, a bound for all the others, and any EXTENTS.
     """
+    PLACES: tl.constexpr = max(SLOTS, TILE.groups)
     sides, blocks, trusted = Sides(*fields), Blocks(*sizes), 1 - tl.full((), error, tl.float32)
     work = _work(ptrs, sides, blocks, TILE, EXTENTS)
     x, y, chunks = own_batch(sides, work.batch, 0), own_batch(sides, work.batch, 1), tl.cdiv(sides.width, TILE.columns)
     factors = -2 * load_run(ptrs[1], x * padded_queries + work.top, TILE.queries)[:, None]
     own_squares = load_run(ptrs[2], x * padded_queries + work.top, TILE.queries)[:, None]
-    in_range = tl.abs(own_squares) < halves.INF
+    in_range, not_split = tl.abs(own_squares) < halves.INF, own_squares < 0
     own_squares = tl.where(in_range, own_squares * trusted, 0.0)
+    queries = (work.top + tl.arange(0, TILE.queries))[:, None]
+    place, inside = _place(sides, blocks, work.batch, queries, work.split), queries < sides.rows[0]
+    lists = ptrs[6] + place * blocks.kept
     if ONE_CHUNK:
         held = load_halves(ptrs[0], x * padded_queries + work.top, TILE.queries, TILE.columns)
-    keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, tl.int32)
+    keys = best.empty_bounds(blocks.kept, TILE.queries, SLOTS, PLACES)
     blank, first = zeros(TILE.queries, TILE.groups, tl.float32), work.first
     for block in loop(work.blocks):
         least = blank + halves.INF
@@ -227,14 +289,22 @@ def products_kernel(
                     )
                     other = load_halves(ptrs[3], (y * chunks + chunk) * blocks.padded + left, TILE.groups, TILE.columns)
                     dots = halves.product(own, (other[0].T, other[1].T), dots)
-            scales = load_run(ptrs[4], y * blocks.padded + left, TILE.groups)[None, :]
-            squares = load_run(ptrs[5], y * blocks.padded + left, TILE.groups)[None, :] * trusted
+            # With 64-bit offsets, LLVM would keep a running pointer for each of a thread's elements, and spill.
+            places = left.to(tl.int32) + tl.arange(0, TILE.groups)
+            scales = tl.load(tl.multiple_of(ptrs[4] + y * blocks.padded, 16) + places)[None, :]
+            squares = tl.load(tl.multiple_of(ptrs[5] + y * blocks.padded, 16) + places)[None, :] * trusted
             least = tl.minimum(least, dots * scales * factors + squares)
         bounds = tl.maximum(least + own_squares, 0.0).to(tl.int32, bitcast=True)
-        keys, groups = _keep(keys, groups, bounds, first + block, work, EXTENTS)
-    # A key is up to twice the error too low, and |y|^2 is at most twice |x|^2 + |x - y|^2.
-    lower = keys.to(tl.float32, bitcast=True)
-    upper = lower + 8 * (1 - trusted) * (own_squares + lower)
-    groups, bound = _without_beaten(keys, groups, upper, blocks.kept - SPARE)
-    _write(ptrs[6], groups, blocks.kept, sides, blocks, work)
-    _write(ptrs[7], tl.where(in_range, bound, 0.0), 1, sides, blocks, work)
+        bounds = _candidates(bounds, first + block, work, EXTENTS)[0]
+        keys = best.keep_bounds(keys, bounds, (first + block).to(tl.int32) * TILE.groups, lists, inside, PLACES)
+
+    lost, worst = 1 - trusted + PLACES * 2.0**-25, tl.max(keys, 1, keep_dims=True)
+    doubtful = not_split | (in_range & (worst < _INF_BITS) & (_ahead(keys, worst, own_squares, 2 * lost) < needed))
+    keys, bound = _without_beaten(keys, own_squares, lost, needed, blocks.kept - needed)
+    bound = tl.where(in_range, (bound & -PLACES).to(tl.float32, bitcast=True), 0.0)
+    if AGAIN:  # ranking every row takes one query about as long as a second search takes six
+        bound = tl.where(6 * tl.sum(doubtful.to(tl.int32)) > tl.sum(inside.to(tl.int32)), NO_BOUND, bound)
+    tl.store(ptrs[7] + place, bound, inside)
+    tl.debug_barrier()  # other threads may have written the groups that are struck off here
+    slots = tl.arange(0, SLOTS)[None, :]
+    tl.store(lists + slots, -1, inside & (slots < blocks.kept) & ((keys < 0) | (keys > best.LAST - PLACES)))
