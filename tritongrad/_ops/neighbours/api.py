@@ -23,7 +23,7 @@ from tritongrad._ops.neighbours.query import NO_RADIUS, Query, too_many
 from tritongrad._ops.neighbours.reference import Neighbours, gradients, nearest
 from tritongrad._torch import context
 
-MAX_K = 128
+MAX_K = 1024
 """The largest k that the kernels serve. What a query keeps must fit in registers."""
 
 

@@ -140,7 +140,7 @@ def plan_forward(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> Plan:
     if not tiling.searches(planner.clouds, cdiv(planner.queries, planner.clouds), planner.cloud_rows, width, query.k):
         span = cdiv(count, tiling.splits(planner.queries, count, query.k))
         planner.rank(ranking.ALL, (), cdiv(count, span), span)
-    elif query.p == 2 and query.problem.real == torch.float32 and width > FEW_COLUMNS:
+    elif query.p == 2 and query.problem.real == torch.float32 and tiling.suits_products(width, planner.needed):
         planner.by_products()
     else:
         planner.by_differences()

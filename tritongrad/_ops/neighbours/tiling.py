@@ -28,6 +28,8 @@ RANKED, RANKED_COLUMNS = 32, 16
 """The tile in which one query meets its candidates."""
 GROUP, CONTEST = 32, 8
 """The most rows in a group, and how many terms the ranking takes in the time of one group's contest in the search."""
+MOST_BOUNDS = 1024
+"""A search on tensor cores keeps at most so many groups."""
 SPARE = 3
 """A search on tensor cores keeps at least so many more groups than k, so that their bound clears the k-th distance."""
 AGAIN_QUERIES, AGAIN_TERMS = 32, 1 << 31
@@ -47,6 +49,10 @@ CHUNK = 64
 def searches(batches: int, queries: int, rows: int, width: int, k: int) -> bool:
     terms = batches * queries * rows * max(width, RANKED_COLUMNS)
     return queries >= LEAST_QUERIES and terms >= LEAST_TERMS and rows >= 8 * k
+
+
+def suits_products(width: int, needed: int) -> bool:
+    return width > FEW_COLUMNS and needed + SPARE <= MOST_BOUNDS
 
 
 def searches_again(batches: int, queries: int, rows: int, width: int) -> bool:
@@ -85,10 +91,13 @@ def largest_group(rows: int, width: int, k: int) -> int:
 
 def for_differences(width: int, kept: int, itemsize: int) -> Tile:
     tile = POINTS if width <= 4 else NARROW if width <= FEW_COLUMNS else WIDE
-    fewer = 2 if itemsize == 8 or kept > 32 else 1  # for the registers
-    return replace(tile, queries=tile.queries // fewer)
+    if itemsize == 8 or kept > 32:  # for the registers
+        return replace(tile, queries=max(min(tile.queries // 2, 4096 // (itemsize * slots(kept))), 1))
+    return tile
 
 
 def for_products(width: int, kept: int) -> Tile:
     tile = replace(HELD, columns=max(power_of_two(width), 16)) if width <= HELD.columns else STREAMED
-    return replace(tile, queries=64, groups=64) if kept > 32 else tile  # for the registers
+    if kept > 32:  # for the registers
+        return replace(tile, queries=min(64, 16384 // slots(kept)), groups=64)
+    return tile
