@@ -67,6 +67,11 @@ def _flash_kmeans(x: Tensor, y: Tensor, k: int) -> Tensor:
     return distances_to(x, y, indices.view(-1, k))
 
 
+def _flashlib(x: Tensor, y: Tensor, k: int) -> Tensor:
+    """It gives squared distances, and no gradient."""
+    return importlib.import_module("flashlib").flash_knn(x, y, k)[0]
+
+
 class Library(NamedTuple):
     heading: str
     distribution: str
@@ -87,4 +92,5 @@ LIBRARIES = {
     "jztree": Library("jztree", "jztree", "jztree", _jztree, _as_jax_arrays),
     "keops": Library("KeOps", "pykeops", "pykeops", _keops),
     "flash_kmeans": Library("flash-kmeans", "flash-kmeans", "flash_kmeans", _flash_kmeans),
+    "flashlib": Library("flashlib", "flashlib", "flashlib", _flashlib),
 }

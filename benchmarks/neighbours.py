@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -42,15 +42,39 @@ def _cdist(name: str, shapes: list[Shape]) -> Case:
     return tensor_case(f"cdist {name}", "cdist", shapes, *calls.call("cdist"), **fields)
 
 
-def _clustered(case: Case, count: int) -> Case:
-    """Tight clusters far from each other, in which a matrix product says nothing. Rows take them in turn."""
-
+def _changed(case: Case, name: str, change: Callable[[list[Tensor]], Iterable[Tensor]]) -> Case:
     def inputs(device: str) -> tuple[Tensor, ...]:
-        operands = [x.detach() for x in case.inputs(device)]
-        centres = 1000 * torch.randn(count, operands[0].shape[1], device=device)
-        return tuple((x + centres[torch.arange(len(x)) % count]).requires_grad_() for x in operands)
+        return tuple(x.requires_grad_() for x in change([x.detach() for x in case.inputs(device)]))
 
-    return replace(case, name=f"{case.name}, in {count} tight clusters", inputs=inputs, peers=("eager",))
+    return replace(case, name=f"{case.name}, {name}", inputs=inputs, peers=("eager",))
+
+
+def clustered(case: Case, count: int, order: str = "") -> Case:
+    """Tight clusters far from each other, in which a matrix product says nothing. Rows take them in turn by default."""
+
+    def change(operands: list[Tensor]) -> Iterator[Tensor]:
+        centres = 1000 * torch.randn(count, operands[0].shape[1], device=operands[0].device)
+        for x in operands:
+            labels = torch.randint(count, (len(x),)) if order else torch.arange(len(x)) % count
+            yield x + centres[labels.sort().values if order == "sorted" else labels]
+
+    return _changed(case, f"in {count} tight clusters{order and ', '}{order}", change)
+
+
+def with_outliers(case: Case) -> Case:
+    """One row in fifty is a million times as long, which would carry a mean away."""
+
+    def change(operands: list[Tensor]) -> Iterator[Tensor]:
+        return (x.where(torch.rand_like(x[:, :1]) > 0.02, 1e6 * x) for x in operands)
+
+    return _changed(case, "with 2% outliers", change)
+
+
+def _forward(case: Case) -> Case:
+    def inputs(device: str) -> tuple[Tensor, ...]:
+        return tuple(x.detach() for x in case.inputs(device))
+
+    return replace(case, name=f"{case.name}, forward", inputs=inputs)
 
 
 def neighbours(pick: Pick) -> Iterator[Case]:
@@ -62,8 +86,10 @@ def neighbours(pick: Pick) -> Iterator[Case]:
     yield (wide := _knn("32768x64", pick([(32768, 64)] * 2, [(2, 4), (20, 4)]), 16, *every))
     yield _knn("16384x256", pick([(16384, 256)] * 2, [(2, 4), (9, 4)]), 8, *every)
     yield _knn("16x128 among 2^20", pick([(16, 128), (2**20, 128)], [(2, 4), (12, 4)]), 10, "eager")
-    yield _clustered(wide, 2)
+    yield _forward(_knn("32768x64", pick([(32768, 64)] * 2, [(1, 4), (100, 4)]), 100, "eager", "flashlib"))
+    yield from (clustered(wide, 2), clustered(wide, 1000, "shuffled"), with_outliers(wide))
     yield (square := _cdist("8192x128", [pick((8192, 128), (5, 4))] * 2))
     yield _cdist("32768x64 against 1024", pick([(32768, 64), (1024, 64)], [(5, 4), (2, 4)]))
     yield _cdist("4096x1024", [pick((4096, 1024), (3, 8))] * 2)
-    yield from (_clustered(square, count) for count in (100, 2))
+    yield from (clustered(square, count) for count in (100, 2))
+    yield from (clustered(square, 10, "sorted"), clustered(square, 1000, "shuffled"), with_outliers(square))

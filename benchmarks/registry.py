@@ -26,7 +26,7 @@ from benchmarks.examples import (
 )
 from benchmarks.loops import loop_case, loops
 from benchmarks.models import models
-from benchmarks.neighbours import neighbours
+from benchmarks.neighbours import clustered, neighbours, with_outliers
 from benchmarks.per_sample import per_sample
 from benchmarks.point_clouds import point_clouds
 from benchmarks.recurrences import recurrences
@@ -83,7 +83,8 @@ def _distances(pick: Pick) -> Iterator[Case]:
     clouds = pick((8, 2048, 3), (2, 4, 3))
     direct = calls.call("cdist", 2, compute_mode="donot_use_mm_for_euclid_dist")
     yield _case("cdist 8x2048x3 p=2 no matmul", [clouds] * 2, direct, output_elements=clouds[0] * clouds[1] ** 2)
-    yield _case("pdist 2048x128", [points], calls.call("pdist"), **all_pairs)
+    yield (triangle := _case("pdist 2048x128", [points], calls.call("pdist"), **all_pairs))
+    yield from (clustered(triangle, 10, "shuffled"), with_outliers(triangle))
 
 
 def _selects(steps: int) -> calls.Pair:

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from records import selective_shapes
-from support import CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TREE, TUNED, as_tuple, log_launches, set_limits
+from support import AGAIN, CHUNKED, CUT, PRODUCTS, SEARCH, SPLIT, TREE, TUNED, as_tuple, log_launches, set_limits
 
 import tritongrad
 from tritongrad._ops.registry import OPS, VIEWS
@@ -118,7 +118,7 @@ EACH_OPERATOR = [
     step(tritongrad.pdist, [(40, 24)], 1),
     step(tritongrad.pdist, [(40, 3)], 3, dtype=f16, tiles={"wide_from": 0}),
     step(tritongrad.cdist, [(40, 3), (50, 3)], squared=True, backward=False),
-    step(_padded_knn, [(2, 9, 70), (2, 301, 70)], 2, backward=False, tiles=SEARCH),
+    step(_padded_knn, [(2, 9, 70), (2, 301, 70)], 2, backward=False, tiles={**SEARCH, **AGAIN}),
     step(_padded_knn, [(2, 9, 11), (2, 301, 11)], 2, inf, dtype=f64, backward=False, tiles=SEARCH),
     step(tritongrad.farthest_points, [(40, 36)], 3, dtype=f64, backward=False),
     # Tile axes of 1, along which the compiler turns tensors into scalars.

@@ -1,5 +1,6 @@
 """cdist and pdist on tensor cores, on data that makes a matrix product cancel."""
 
+from dataclasses import replace
 from math import inf, nan
 
 import pytest
@@ -7,9 +8,31 @@ import torch
 from support import HARD, PRODUCTS, assert_accurate, assert_same_bits, reached
 
 import tritongrad
+from tritongrad._core.plan import Plan
+from tritongrad._ops.distances.kernels.products import LEFT_OUT
+from tritongrad._ops.distances.plan import tensor_cores
+from tritongrad._ops.distances.reference.problem import Problem
 
+
+def _in_classes(points, labels, apart=1000):
+    return points + apart * torch.randn(len(points), points.shape[1])[labels]
+
+
+def _numbers(points):
+    return torch.arange(len(points))
+
+
+GROUPED = {
+    "classes in turn": lambda points: _in_classes(points, _numbers(points) % 2),
+    "sorted classes": lambda points: _in_classes(points, _numbers(points) * 4 // len(points)),
+    "outliers": lambda points: points * torch.where(_numbers(points) % 9 == 4, 1e7, 1)[:, None],
+    "padding": lambda points: points.masked_fill(_numbers(points)[:, None] % 5 < 2, 1e9),
+}
+"""One centre, if it is the mean, leaves a quarter of these pairs or more too close for a product."""
 DATA = {
     **HARD,
+    "padding": GROUPED["padding"],
+    "classes of classes": lambda points: _in_classes(GROUPED["classes in turn"](points), _numbers(points) % 6, 10),
     "tiny, and mostly zero": lambda points: points * 1e-8 * (torch.arange(len(points)) % 30 % 13 < 5)[:, None],
     "constant rows": lambda points: points[:, :1].expand(points.shape).contiguous(),
     "normal": lambda points: points,
@@ -50,6 +73,33 @@ def test_pdist_is_exact(data, rig, tune):
     assert_exact(tritongrad.pdist(x), torch.pdist(x.double()), [x], rig)
 
 
+@pytest.mark.parametrize("data", GROUPED)
+def test_classes_and_outliers_leave_few_pairs_to_repair(data, rig):
+    x = GROUPED[data](torch.randn(32, 16)).to(rig.device)
+    y = torch.cat([x, x]) * (1 + 1e-4 * torch.randn(64, 16, device=rig.device) * (data != "padding"))
+    plan = tensor_cores.plan_forward(Problem(2.0, torch.float32, (False, False), pairs=True, products=True), x, y)
+    (found,) = Plan(plan.outputs, plan.launches[:-1], plan.scratch).run(x, y)
+    kept = found != LEFT_OUT.value
+    torch.testing.assert_close(found[kept].double(), exact(x, y)[kept], rtol=1e-5, atol=0)
+    assert kept.float().mean() > 0.9
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own rows", "shared rows"])
+def test_each_batch_may_have_its_own_classes(shared, rig, tune):
+    tune(**PRODUCTS, **{"wide_from": 0} if shared else {})
+    points = torch.stack([torch.randn(17, 16), GROUPED["classes in turn"](torch.randn(17, 16))]).to(rig.device)
+    x, y = points[:, :5].requires_grad_(), (points[1, 5:] if shared else points[:, 5:]).requires_grad_()
+    assert_exact(tritongrad.cdist(x, y, squared=shared), exact(x, y) ** (1 + shared), [x, y], rig)
+    assert ("wide" if shared else "narrow") in reached(rig.work)
+
+
+def test_anchors_whose_distance_underflows_are_repaired(rig, tune):
+    tune(**PRODUCTS)
+    rows = torch.randn(2, 16, device=rig.device) * 1e-22
+    x, y = rows.repeat(8, 1).requires_grad_(), rows.repeat(8, 1)
+    assert_exact(tritongrad.cdist(x, y), exact(x, y), [x], rig)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3101, 160), (1501, 1024), (600, 4100)], ids=str)
 @pytest.mark.parametrize("data", DATA)
@@ -71,14 +121,17 @@ def test_a_real_pdist_is_exact(rig):
 def test_zero_rows_at_the_centre_leave_room_for_tiny_ones(rig, tune):
     tune(**PRODUCTS)
     x, y = (torch.randn(rows, 16, device=rig.device) * 1e-8 for rows in (4, 128))
-    y[::2] = 0  # the whole sample
+    y[16:] = 0  # nearly all of the sample
     assert_exact(tritongrad.cdist(x.requires_grad_(), y), exact(x, y), [x], rig)
 
 
-def test_rounding_does_not_add_up_over_very_wide_rows(rig, tune):
+def test_rounding_does_not_add_up_over_very_wide_rows(rig, tune, monkeypatch):
     tune(**PRODUCTS)
+    if rig.device.type == "cpu":  # the interpreter would spend most of its time on padding
+        monkeypatch.setattr(tensor_cores, "PADDING", 16)
+        monkeypatch.setattr(tensor_cores, "FORWARD_TILE", replace(tensor_cores.FORWARD_TILE, rows=16, others=16))
     x, y = (torch.rand(rows, 1, device=rig.device).repeat(1, 12288) for rows in (16, 16))
-    torch.testing.assert_close(tritongrad.cdist(x, y).double(), exact(x, y), rtol=3e-6, atol=0)
+    torch.testing.assert_close(tritongrad.cdist(x[:2], y).double(), exact(x[:2], y), rtol=3e-6, atol=0)
     nearest = tritongrad.knn(x[:1], y, 16).distances
     torch.testing.assert_close(nearest.double(), exact(x[:1], y).sort().values, rtol=3e-6, atol=0)
     assert {"distance", "ranking"} <= reached(rig.work)

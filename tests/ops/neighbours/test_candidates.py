@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from support import SEARCH, SPLIT, assert_accurate, assert_same_bits, reached
+from support import AGAIN, SEARCH, SPLIT, assert_accurate, assert_same_bits, reached
 
 import tritongrad
 from tritongrad._ops.neighbours import packed, selection
@@ -13,7 +13,7 @@ from tritongrad._ops.neighbours import packed, selection
 WAYS = {
     "ranking": (3, {}),
     "differences": (3, SEARCH),
-    "products split": (12, SPLIT),
+    "products differences split": (12, {**SPLIT, **AGAIN}),
     "torch": (3, {}),
     "torch, with offsets that it may not read": (3, {}),
 }

@@ -9,9 +9,12 @@ from support import AGAIN, FLOATS, HARD, SEARCH, SPLIT, as_tuple, assert_accurat
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritongrad
+from tritongrad._core.layout import cdiv
 from tritongrad._core.plan import Plan
 from tritongrad._ops.distances.reference import blocks
 from tritongrad._ops.neighbours import tiling
+from tritongrad._ops.neighbours.api import MAX_K
+from tritongrad._ops.neighbours.kernels.ranking import NO_BOUND
 from tritongrad._ops.neighbours.plan import plan_forward
 from tritongrad._ops.neighbours.query import Query
 
@@ -20,8 +23,7 @@ WAYS = {
     "differences": (3, SEARCH),
     "products": (12, SEARCH),
     "differences split": (3, SPLIT),
-    "products split": (12, SPLIT),
-    "products differences": (12, {**SEARCH, **AGAIN}),
+    "products differences split": (12, {**SPLIT, **AGAIN}),
     "torch": (3, {}),
 }
 """What a search of some tens of rows reaches, and the width and limits that lead there."""
@@ -260,12 +262,62 @@ def test_shared_rows_may_have_a_length_in_each_batch(width, rig):
         assert_accurate(grad, each)
 
 
-@pytest.mark.parametrize("k", [33, 128, 129])
-def test_many_neighbours(k, rig, tune):
+@pytest.mark.parametrize("width, way", [(2, "differences"), (16, "products")])
+def test_many_neighbours(width, way, rig, tune):
     tune(**SEARCH)
-    for width in (2, 16):
-        assert_nearest(*leaves(rig, torch.randn(1, width), torch.randn(1100, width)), k)
-    assert {"differences", "products"} <= reached(rig.work) if k <= 128 else not rig.work
+    x, y = torch.randn(1, width, device=rig.device), torch.randn(560, width, device=rig.device)
+    assert tritongrad.knn(x, y, 70).indices.tolist() == nearest(x.double(), y.double(), 70).indices.tolist()
+    assert way in reached(rig.work)
+
+
+def test_a_k_beyond_the_kernels_takes_the_reference(rig):
+    assert_nearest(*leaves(rig, torch.randn(1, 2), torch.randn(1100, 2)), MAX_K + 1)
+    assert not rig.work
+
+
+def _in_classes(points, count):
+    return points + 1000 * torch.randn(count, points.shape[1])[torch.randint(count, (len(points),))]
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own rows", "shared rows"])
+def test_only_queries_in_doubt_are_searched_again(shared, rig, tune):
+    tune(**SEARCH, **AGAIN)
+    classes = _in_classes(torch.randn(203, 16), 2)
+    x = torch.stack([1000 * torch.randn(3, 16), classes[:3]])
+    y = torch.stack([1000 * torch.randn(200, 16), classes[3:]])
+    if shared:  # the first batch of queries lies among the loose rows, and the second in the classes
+        y, x[0] = torch.cat([y[0, :100], y[1, :100]]), y[0, :3]
+    x, y, k = x.to(rig.device), y.to(rig.device), 1 if shared else 4
+    plan = plan_forward(Query(k, 2.0, False, torch.float32, False, False, (False, False)), x, y)
+    _, indices, groups, *_, bounds = Plan(plan.outputs + plan.scratch, plan.launches).run(x, y)
+    expected = nearest(x.double(), y.double(), k).indices
+    assert (bounds == NO_BOUND.value).flatten().tolist() == [False] * 3 + [True] * 3
+    assert indices.tolist() == expected.tolist()
+    group = cdiv(y.shape[-2], 128)  # the ranking finds the neighbours anyway, but slowly if they are not listed
+    assert (groups.view(2, 3, 1, -1) == expected[..., None] // group).any(-1).all()
+
+
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
+def test_a_power_of_two_changes_no_bit_but_the_exponent(scale, rig):
+    x, y = torch.randn(2, 3, device=rig.device), torch.randn(30, 3, device=rig.device)
+    assert_same_bits(tritongrad.knn(x * scale, y * scale, 8).distances, tritongrad.knn(x, y, 8).distances * scale)
+    assert "ranking" in reached(rig.work)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width, k", [(64, 16), (64, 100), (64, 1000), (5, 100)])
+def test_many_neighbours_and_classes_at_real_sizes(width, k, rig):
+    normal = torch.randn(20_001, width)
+    for points in (normal, _in_classes(normal, 2), _in_classes(normal, 300), (normal > 0).float()):
+        x, y = points[:4000].to(rig.device), points[4000:].to(rig.device)
+        found = tritongrad.knn(x, y, k)
+        matrix = torch.cdist(x[::8].double(), y.double(), 2, "donot_use_mm_for_euclid_dist")
+        expected = matrix.sort(stable=True)
+        for distances in (expected.values[:, :k], matrix.gather(1, found.indices[::8])):
+            torch.testing.assert_close(found.distances[::8].double(), distances, rtol=1e-5, atol=0)
+        assert found.indices.equal(tritongrad.knn(x, y, k).indices) and (found.indices.sort().values.diff() > 0).all()
+    assert found.indices[::8].equal(expected.indices[:, :k])  # rows of bits tie exactly, and often
+    assert "differences" in reached(rig.work)
 
 
 @pytest.mark.parametrize("sort, counted", [("counting", 1 << 20), ("owners", 0)])

@@ -83,7 +83,9 @@ class _Search:
         sizes = Blocks(group, blocks * group * places, splits := cdiv(blocks, share), share * places, kept)
         return sizes, self.builder.buffer((self.queries, splits, kept), torch.int32)
 
-    def search(self, kernel: Any, tile: Tile, sizes: Blocks, tensors: Sequence[int], *scalars: Any, **more: Any) -> None:
+    def search(
+        self, kernel: Any, tile: Tile, sizes: Blocks, tensors: Sequence[int], *scalars: Any, **more: Any
+    ) -> None:
         programs = self.batches * cdiv(self.x.shape[-2], tile.queries) * sizes.splits
         shape = {"warps": tile.warps, "TILE": tile, "SLOTS": tiling.slots(sizes.kept)}
         self.launch(kernel, programs, tensors, tuple(sizes), *scalars, **shape, **more)

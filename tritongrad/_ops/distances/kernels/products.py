@@ -179,8 +179,8 @@ def distance_gradient_kernel(
 ) -> None:
     """Side 0's gradient, the sum of w * (x - y), as x * sum(w) - w @ y. Each split takes a `share` of the other rows.
 
-    After each side's halves, scales, squares and labels, `ptrs` are the anchors, the incoming gradient, the distances, a
-    flag for each row with a close pair, and the gradient. Those two are for each split.
+    After each side's halves, scales, squares and labels, `ptrs` are the anchors, the incoming gradient, the distances,
+    a flag for each row with a close pair, and the gradient. Those two are for each split.
     """
     sides = Sides(*fields)
     split, batch, top, chunk = part_of(tl.program_id(0).to(INDEX), sides, TILE.rows, TILE.columns)
@@ -222,7 +222,9 @@ def distance_gradient_kernel(
     columns = chunk * TILE.columns + tl.arange(0, TILE.columns)
     tl.store(ptrs[11] + places, (flags != 0).to(tl.int32), only_if(rows < sides.rows[0], chunk == 0))
     mask = (rows < sides.rows[0])[:, None] & (columns < sides.width)[None, :]
-    store(ptrs[12], places[:, None] * sides.width + columns[None, :], own * total[:, None] - weighted, mask, 1, 1, False)
+    store(
+        ptrs[12], places[:, None] * sides.width + columns[None, :], own * total[:, None] - weighted, mask, 1, 1, False
+    )
 
 
 @triton.jit

@@ -128,8 +128,7 @@ def norms(
     real_p = tl.full((), p, SPEC.real)
     scale, total = _walk(ptrs, sides, pairs, real_p, real_p, False, SPEC, ALIGNED)
     if terms.is_scaled(SPEC.method):
-        scale = terms.usable(scale)
-        scale = tl.where(terms.out_of_range(scale, real_p, SPEC.method), scale, 1.0)
+        scale = terms.scale_for(scale, real_p, SPEC.method)
         if tl.max((scale != 1).to(tl.int32)) > 0:
             total = _walk(ptrs, sides, pairs, scale, real_p, True, SPEC, ALIGNED)[1]
     return terms.root(scale, total, tl.full((), p, tl.float64), SPEC.method)

@@ -125,6 +125,21 @@ def out_of_range(scale: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def scale_for(peak: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+    """By what to divide the terms of one pair: 1 where they are in range.
+
+    For squares it is a power of two, so that the norm has the bits of an unscaled sum wherever that would have fitted.
+    """
+    peak = usable(peak)
+    scale = peak
+    if METHOD == "square":
+        bits = peak.to(tl.int64 if peak.dtype == tl.float64 else tl.int32, bitcast=True)
+        exponent = bits >> peak.dtype.fp_mantissa_width << peak.dtype.fp_mantissa_width
+        scale = tl.where(exponent > 0, exponent.to(peak.dtype, bitcast=True), peak)
+    return tl.where(out_of_range(peak, p, METHOD), scale, 1.0)
+
+
+@triton.jit
 def rescaled(total: tl.tensor, scale: tl.tensor, top: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
     """A partial total, moved from its own scale to the leading one."""
     if is_extreme(METHOD):

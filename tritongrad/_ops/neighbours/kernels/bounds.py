@@ -80,8 +80,7 @@ def distance_key(differences: tl.tuple, p: tl.tensor, SPEC: tl.constexpr) -> tl.
     real_p = tl.full((), p, SPEC.real)
     scale, total = _accumulated(differences, real_p, SPEC.method)
     if terms.is_scaled(SPEC.method):
-        scale = terms.usable(scale)
-        scale = tl.where(terms.out_of_range(scale, real_p, SPEC.method), scale, 1.0)
+        scale = terms.scale_for(scale, real_p, SPEC.method)
         if tl.max((scale != 1).to(tl.int32)) > 0:
             total = _accumulated([tl.abs(each) / scale for each in differences], real_p, SPEC.method)[1]
     return best.key_of(best.as_bits(terms.root(scale, total, tl.full((), p, tl.float64), SPEC.method)))

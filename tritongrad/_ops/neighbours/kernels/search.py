@@ -215,7 +215,7 @@ def differences_kernel(
 
 @triton.jit
 def _ahead(keys: tl.tensor, worst: tl.tensor, own_squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
-    """How many groups beat the `worst` by a `margin` of |x|^2 + |x - y|^2. A key of 0 may be a row that was not split."""
+    """How many groups beat the `worst` by a `margin` of |x|^2 + |x - y|^2. A key of 0 may be a row not split."""
     limit = worst.to(tl.float32, bitcast=True)
     limit = (limit - margin * own_squares) / (1 + margin)
     lower = keys.to(tl.float32, bitcast=True)
