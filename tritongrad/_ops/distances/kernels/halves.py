@@ -99,11 +99,11 @@ def _split(
     for chunk in loop(chunks):
         x = load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED)
         centred = x - load_anchors(origins, chunk, labels, SPEC.columns)
-        term = tl.where(centred == 0, 0.0, tl.minimum(tl.maximum(centred * centred, 2.0**-120), 2.0**80))
+        term = tl.where(centred == 0, 0.0, tl.minimum(tl.maximum(centred * centred, 2.0**-120), 2.0**90))
         term = tl.where(tl.abs(x) < INF, term, float("nan"))
         squares, lost = two_sum(squares, term + lost)
     square = tl.sum(squares, 1, keep_dims=True)
-    in_range = own.valid & (square <= 2.0**60) & ((square >= 2.0**-60) | (square == 0))
+    in_range = own.valid & (square <= 2.0**80) & ((square >= 2.0**-60) | (square == 0))
     # A row of zeros gets the least scale, or it would crowd the others out of a gradient's weights.
     exponent = (exponent_of(tl.where(in_range, tl.maximum(square, 2.0**-60), 2.0**-60)) >> 1) - 13
     tl.store(ptrs[3] + batch * padded + positions, power_of_two(exponent))
