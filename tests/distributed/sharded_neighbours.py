@@ -135,3 +135,13 @@ def every_rank_refuses_a_bad_search(mesh):
     ):
         with pytest.raises(RuntimeError):
             call()
+
+
+@check(meshes=("2x2",))
+def farthest_points_match_unsharded(mesh):
+    """Three clouds make uneven shards, and the rows of each must be gathered."""
+    x, integers = randn(3, 5, 2), torch.tensor([1, 2, 5])
+    for rows, name, result in (x, "lengths", (S0, R)), (x[0], "offsets", (R, R)):
+        found = tg.farthest_points(place(rows, mesh, [S0, S1]), 3, start=1, **{name: place(integers, mesh, [R, R])})
+        assert found.placements == result
+        assert torch.equal(found.full_tensor().cpu(), tg.farthest_points(rows, 3, start=1, **{name: integers}).cpu())

@@ -6,6 +6,7 @@ from typing import Any
 from tritongrad._core.function import Function, tensors_in
 from tritongrad._ops.distances.api import CDist, Dist, PDist
 from tritongrad._ops.neighbours.api import KNN
+from tritongrad._ops.sampling.api import Farthest
 from tritongrad._ops.scans.api.cumulative import Cumulative
 from tritongrad._ops.scans.api.extrema import Extremum
 from tritongrad._ops.scans.api.linear import LinearScan
@@ -13,7 +14,7 @@ from tritongrad._ops.scans.api.scatter import Scatter
 from tritongrad._ops.selective.api import SelectiveScan
 from tritongrad._ops.views.api.gradients import Embedding
 from tritongrad._ops.views.api.routing import ViewOp
-from tritongrad.distributed import _distances, _neighbours, _scans, _selective, _views
+from tritongrad.distributed import _distances, _neighbours, _sampling, _scans, _selective, _views
 from tritongrad.distributed._local import run_outside_mesh
 from tritongrad.distributed._placements import mesh_of
 
@@ -29,6 +30,7 @@ TABLE: dict[type, Callable[..., Any]] = {
     CDist: _distances.cdist,
     PDist: _distances.pdist,
     KNN: _neighbours.knn,
+    Farthest: _sampling.farthest_points,
 }
 """Each takes the Function, the op for local tensors, and the op's arguments.
 
