@@ -13,7 +13,7 @@ from tritongrad._ops.sampling import tiling
 
 ROUNDS = {"THREADS": 4, "WHOLE": 8, "BLOCK": 8, "LISTED": 16, "WIDE": 8, "GROUPS": 3, "ENTRIES": 4}
 """A cloud of 9 rows needs rounds, and one of 25 has more blocks than groups."""
-SCHEDULES = {"whole": {}, "rounds": ROUNDS}
+SCHEDULES = {"whole": {}, "rounds": ROUNDS, "ordered": {**ROUNDS, "ORDERED": 0}}
 
 
 @pytest.fixture(params=SCHEDULES)

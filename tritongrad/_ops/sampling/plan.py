@@ -1,8 +1,9 @@
 """Pure planning for the sampling ops: from settings, shapes and strides to buffers and launches."""
 
 import math
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from tritongrad._core.checks import precise
 from tritongrad._core.layout import cdiv
 from tritongrad._core.plan import Launch, Plan, Runnable
 from tritongrad._core.tiles import triton_type
-from tritongrad._ops.distances.plan.operands import batch_axis, sides_of, vector_of
+from tritongrad._ops.distances.plan.operands import batch_axis, row_spec, sides_of, vector_of
+from tritongrad._ops.distances.reference.problem import Problem
+from tritongrad._ops.neighbours.kernels.curve import keys_kernel
 from tritongrad._ops.neighbours.packed import plan_offsets
 from tritongrad._ops.sampling import tiling
 from tritongrad._ops.sampling.kernels.farthest import Pointers, farthest_kernel
@@ -75,6 +78,22 @@ class _Sampler:
             return [plan_offsets(builder, [1], [self.rows], self.clouds)]
         return [1] if self.selection.padded else []
 
+    def find_keys(self) -> Plan:
+        """One word of the keys by which the neighbour search sorts. Sorted, each cloud keeps the places that it had."""
+        x, (_, _, padded, packed) = self.x, self.selection
+        builder = PlanBuilder(self.dtypes, [((self.total,), torch.int64)])
+        head = (2 * self.clouds + 1).bit_length() + self.width + (11 if self.real == torch.float64 else 8)
+        scalars = sides_of(x, x, self.batch), 0, 0, (min((63 - head) // self.width, 24),), (0, self.clouds)
+        constants: dict[str, Any] = {
+            "ROWS": 256,
+            "WIDTH": self.width,
+            "SPEC": row_spec(Problem(2.0, x.dtype, ()), 1, x),
+        }
+        constants |= {"LENGTHS": 2 if padded else None, "OFFSETS": 2 if packed else None}
+        tensors = 0, *builder.outputs, *self.extents(builder)
+        builder.launch(keys_kernel, cdiv(self.total, 256), tensors, *scalars, **constants)
+        return builder.plan()
+
     def scratch(self, builder: PlanBuilder) -> tuple[list[int], Launch]:
         """The buffers of a `Scratch` for each cloud that may need rounds, and the launch that clears the boards."""
         tile, key = self.tile, torch.int64 if self.real == torch.float64 else torch.int32
@@ -120,9 +139,19 @@ class _Sampler:
         return Plan(plan.outputs, [*clearing, *plan.launches], plan.scratch)
 
 
+class _SortThenSelect(NamedTuple):
+    find_keys: Plan
+    select: Plan
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.select.run(*inputs, self.find_keys.run(*inputs)[0].sort().indices)
+
+
 def plan_farthest(selection: Selection, x: Tensor, *integers: Tensor) -> Runnable:
     """From an x laid out like this, and dense lengths, offsets and starts, to the indices."""
     sampler = _Sampler(selection, x, *integers)
+    if sampler.tile.block and tiling.sorts(sampler.clouds, sampler.total, sampler.width, selection.k):
+        return _SortThenSelect(sampler.find_keys(), sampler.select(True))
     return sampler.select(False)
 
 
