@@ -14,7 +14,7 @@ from tritongrad._ops import registry
 from tritongrad._tools import demo, selfcheck
 from tritongrad._tools.timing import take_turns
 
-CHECKED = [op.public.__name__ for op in registry.OPS]
+CHECKED = [op.public.__name__ for op in registry.OPS] + ["farthest_points"]
 _RUN = "import runpy; runpy.run_module('tritongrad', run_name='__main__')"
 
 
@@ -116,6 +116,14 @@ def test_a_faulty_op_fails(op, result, monkeypatch, capsys):
     assert result in capsys.readouterr().out
 
 
+def test_a_wrong_choice_of_rows_fails(monkeypatch, capsys):
+    def faulty(x, k):
+        return tritongrad.farthest_points(x, k, start=int(x.dtype == torch.float32))
+
+    monkeypatch.setattr(selfcheck, "OPS", [registry.WITHOUT_GRADIENT[0]._replace(public=faulty, calls=[(2,)])])
+    assert main() == 1 and "MISMATCH" in capsys.readouterr().out
+
+
 def test_the_table_times_the_kernels_for_each_case(device, launches, monkeypatch, capsys):
     """At small sizes, so that no row may be skipped for want of memory."""
     if device.type == "cpu":
@@ -123,7 +131,7 @@ def test_the_table_times_the_kernels_for_each_case(device, launches, monkeypatch
         monkeypatch.setattr(torch.cuda, "memory_stats", Counter)
     monkeypatch.setattr(demo, "take_turns", lambda *args: itertools.islice(take_turns(*args), 1))
     monkeypatch.setattr(demo, "routing", lambda mode: tritongrad.routing(mode.replace("auto", "always")))
-    sizes = {4099: 4099, 64: 64, 1: 1}  # the arguments depend on these
+    sizes = {4099: 4099, 24000: 8, 64: 64, 1: 1}  # the arguments depend on these
     for op, note in demo.TIMED:
         shapes = [tuple(sizes.get(size, 2) for size in shape) for shape in op.shapes]
         monkeypatch.setattr(demo, "TIMED", [(op._replace(shapes=shapes, calls=op.calls[:2]), note)])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tritongrad._core.function import Function
 from tritongrad._ops.distances import api as distances
 from tritongrad._ops.neighbours import api as neighbours
+from tritongrad._ops.sampling.api import Farthest, farthest_points
 from tritongrad._ops.scans.api import cumulative, extrema, linear
 from tritongrad._ops.selective.api import SelectiveScan, selective_scan
 from tritongrad._ops.views.api import diagonals, many, slicing, splitting
@@ -51,3 +52,5 @@ OPS = [
     Op(distances.pdist, distances.PDist, [(200, 40)], [(2,)]),
     Op(neighbours.knn, neighbours.KNN, [(200, 40), (1200, 40)], [(3,)]),
 ]
+WITHOUT_GRADIENT = [Op(farthest_points, Farthest, [(2, 6000, 3)], [(40,)])]
+"""Only the self-check draws from these."""

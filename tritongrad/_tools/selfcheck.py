@@ -14,8 +14,10 @@ from torch import Tensor
 from tritongrad._core import calls
 from tritongrad._core.modes import routing
 from tritongrad._core.table import format_table
-from tritongrad._ops.registry import OPS, VIEWS, Op
+from tritongrad._ops import registry
+from tritongrad._ops.registry import VIEWS, Op
 
+OPS = [*registry.OPS, *registry.WITHOUT_GRADIENT]
 TOLERANCE = 1e-5
 """For fp32 against float64, relative to the largest element."""
 
@@ -26,7 +28,7 @@ def outputs_of(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor], incoming: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch.autograd.grad([y for y in outputs if y.requires_grad], inputs, incoming)
+    return torch.autograd.grad([y for y in outputs if y.requires_grad], inputs, incoming) if incoming else ()
 
 
 def _stepped(x: Tensor) -> Tensor:
@@ -59,7 +61,7 @@ def _error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     if [x.shape for x in actual] != [x.shape for x in expected]:
         return float("inf")
     pairs = [(a.detach().cpu().double(), b.detach().double()) for a, b in zip(actual, expected, strict=True)]
-    worst = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs if b.numel()]).max()
+    worst = torch.tensor([0.0, *[(a - b).abs().max() / b.abs().max() for a, b in pairs if b.numel()]]).max()
     return float("inf") if worst.isnan() else float(worst)
 
 
