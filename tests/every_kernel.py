@@ -62,7 +62,7 @@ def _packed_knn(x, y, *args):
 
 
 def _packed_farthest(x, k):
-    return tritongrad.farthest_points(x, k, offsets=torch.tensor([0, 9, 20, 30, 40, len(x)], device=x.device))
+    return tritongrad.farthest_points(x, k, offsets=torch.tensor([0, 9, 20, 30, 40, 40, 40, len(x)], device=x.device))
 
 
 def _selective(*operands):
@@ -90,7 +90,7 @@ EACH_KERNEL = [
     step(tritongrad.knn, [(9, 20), (301, 20)], 1, dtype=bf16, tiles=SEARCH),
     step(_packed_knn, [(9, 3), (301, 3)], 2, backward=False, tiles=SEARCH),
     step(first_within, [(9, 3), (301, 3)], 5, 0.5, backward=False),
-    step(_packed_farthest, [(4500, 3)], 3, dtype=bf16, backward=False),
+    step(_packed_farthest, [(8200, 3)], 3, dtype=bf16, backward=False),
     step(_packed_knn, [(9, 3), (301, 3)], 2, backward=False, tiles=TREE),
     step(_selective, [*selective_shapes(2, 70, 11, 3, 2), (2, 70, 3)], dtype=bf16, tiles=CHUNKED),
 ]

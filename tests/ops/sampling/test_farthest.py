@@ -11,9 +11,9 @@ import tritongrad
 from tritongrad import farthest_points
 from tritongrad._ops.sampling import tiling
 
-ROUNDS = {"THREADS": 4, "WHOLE": 8, "BLOCK": 8, "LISTED": 16, "WIDE": 8, "GROUPS": 3, "ENTRIES": 4}
+ROUNDS = {"THREADS": 2, "WHOLE": 4, "BLOCK": 8, "LISTED": {99: 16}, "WIDE": 8, "ENTRIES": (5, 5)}
 """A cloud of 9 rows needs rounds, and one of 25 has more blocks than groups."""
-SCHEDULES = {"whole": {}, "rounds": ROUNDS, "ordered": {**ROUNDS, "ORDERED": 0}}
+SCHEDULES = {"whole": {}, "rounds": ROUNDS, "ordered": {**ROUNDS, "SORTED_ROWS": 0, "SORTED_K": 0, "SORTED_PAIRS": 0}}
 
 
 @pytest.fixture(params=SCHEDULES)

@@ -1,5 +1,6 @@
 """Pure planning for the sampling ops: from settings, shapes and strides to buffers and launches."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import chain
@@ -41,27 +42,22 @@ def _multiprocessors(x: Tensor) -> int:
     return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
 
 
-def _tile(x: Tensor, clouds: int, packed: bool) -> Tile:
+def _tile(x: Tensor, clouds: int, k: int, packed: bool) -> Tile:
     """Packed clouds have lengths that only the device knows, so there is room for most and rounds for the rest."""
-    columns, (rows, width), itemsize = _columns(x), x.shape[-2:], precise(x.dtype).itemsize
-    if whole := tiling.whole_rows(rows, width, itemsize):
-        threads = tiling.whole_threads(whole) if columns.held else whole
-        return Tile(columns.real, columns.held, columns.vector, threads, whole // threads, 0, 0)
-    if packed:
-        mean = cdiv(rows, clouds)
-        whole = tiling.whole_rows(mean * 3 // 2, width, itemsize) or tiling.whole_rows(mean, width, itemsize)
-    if not columns.held:
-        return Tile(columns.real, columns.held, columns.vector, tiling.WIDE, min(whole, 1), 1, 1)
-    threads = tiling.whole_threads(whole)
-    return Tile(
-        columns.real,
-        columns.held,
-        columns.vector,
-        threads,
-        whole // threads,
-        tiling.BLOCK // threads,
-        tiling.LISTED // threads,
+    columns, (rows, width) = _columns(x), x.shape[-2:]
+    fields = columns.real, columns.held, columns.vector
+    whole_tile = functools.partial(
+        tiling.whole_tile, width=width, itemsize=precise(x.dtype).itemsize, clouds=clouds, k=k
     )
+    if whole := whole_tile(rows):
+        return Tile(*fields, *whole, 0, 0)
+    if packed:
+        rows = cdiv(rows, clouds)
+        whole = whole_tile(rows * 3 // 2) or whole_tile(rows)
+    threads, each = whole or (tiling.THREADS if columns.held else tiling.WIDE, 0)
+    if not columns.held:
+        return Tile(*fields, threads, each, 1, 1)
+    return Tile(*fields, threads, each, tiling.BLOCK // threads, tiling.listed_rows(rows) // threads)
 
 
 class _Sampler:
@@ -70,7 +66,7 @@ class _Sampler:
         self.batch, (self.rows, self.width), self.total = tuple(x.shape[:-2]), x.shape[-2:], math.prod(x.shape[:-1])
         self.shape = (integers[0].shape[0] - 1,) if selection.packed else self.batch
         self.clouds, self.real = math.prod(self.shape), precise(x.dtype)
-        self.tile = _tile(x, self.clouds, selection.packed)
+        self.tile = _tile(x, self.clouds, selection.k, selection.packed)
 
     def extents(self, builder: PlanBuilder) -> list[int]:
         """The tensor of the lengths or of the rising offsets, if there is one."""
@@ -124,16 +120,12 @@ class _Sampler:
         at = Pointers(**{name: tensors.index(numbers[0]) for name, numbers in optional.items() if numbers})
 
         share = cdiv(self.total, tiling.PROGRAMS * _multiprocessors(x))
-        groups = min(tiling.GROUPS, tile.listed * tile.threads // 2)
+        # Wide rows are worth many programs at the price of short lists.
+        groups = tile.listed * tile.threads // (tiling.ENTRIES[0] if tile.held else 2)
         helpers = max(min(self.rows // share, groups, tiling.HELPERS // self.clouds), 1)
         layout = batch_axis(self.batch, x.stride()[:-2]), self.rows, *x.stride()[-2:], self.width
-        scalars = layout, self.clouds, k, min(start or 0, self.rows), (share, groups, tiling.ENTRIES)
-        constants: dict[str, Any] = {
-            "warps": cdiv(tile.threads, 32),
-            "registers": tiling.REGISTERS,
-            "PLANNED": tile,
-            "AT": at,
-        }
+        scalars = layout, self.clouds, k, min(start or 0, self.rows), (share, groups, tiling.ENTRIES[1])
+        constants: dict[str, Any] = {"warps": cdiv(tile.threads, 32), "PLANNED": tile, "AT": at}
         builder.launch(farthest_kernel, self.clouds * helpers, tensors, *scalars, **constants)
         plan = builder.plan()
         return Plan(plan.outputs, [*clearing, *plan.launches], plan.scratch)
@@ -159,8 +151,8 @@ def plan_within(ball: Ball, x: Tensor, y: Tensor, *lengths: Tensor) -> Plan:
     """From operands laid out like these, and dense lengths, to the indices."""
     shape, batch, columns = (*x.shape[:-1], ball.k), tuple(x.shape[:-2]), _columns(x, y)
     inputs = [each.dtype for each in (x, y, *lengths)]
-    builder = PlanBuilder(inputs, [(shape, torch.int64)], _needs_wide(math.prod(shape) + tiling.QUERIES * ball.k, x, y))
-    queries, rows = (tiling.QUERIES, tiling.ROWS) if columns.held else (1, 1)
+    queries, rows = tiling.within_tile(math.prod(x.shape[:-1]), x.shape[-1])
+    builder = PlanBuilder(inputs, [(shape, torch.int64)], _needs_wide(math.prod(shape) + queries * ball.k, x, y))
     places = 3 if ball.x_padded else None, 3 + ball.x_padded if ball.y_padded else None
     programs, tensors = math.prod(batch) * cdiv(x.shape[-2], queries), (0, 1, *builder.outputs, *range(2, len(inputs)))
     constants: dict[str, Any] = {
