@@ -106,7 +106,7 @@ def test_packed_clouds_count_from_the_start_of_x(offsets, rising, rig, schedule)
 @pytest.mark.parametrize("schedule", ["rounds"], indirect=True)
 @pytest.mark.parametrize(
     "width, dtype, rows",
-    thinned(zip((1, 2, 4, 5, 7, 8, 9, 33, 70), FLOATS * 3, (20, 2, 12, 12, 2, 12, 12, 7, 12), strict=False), 3),
+    thinned(zip((1, 2, 4, 5, 7, 8, 36, 33, 68), FLOATS * 3, (20, 2, 12, 12, 2, 12, 12, 7, 12), strict=False), 3),
     ids=name_of,
 )
 def test_any_width_and_dtype(width, dtype, rows, rig, schedule):
@@ -123,9 +123,9 @@ def test_the_kernel_rounds_as_the_reference_does(width, dtype, rig):
     assert len({second for _, second in sampled(rig, x, 2)}) > 3
 
 
-@pytest.mark.parametrize("layout", ["transposed", "stepped", "misaligned", "expanded"])
-def test_strides_do_not_matter(layout, rig):
-    x = LAYOUTS[layout](whole_numbers(2, 9, 3).to(rig.device))
+@pytest.mark.parametrize("layout, width", [("transposed", 3), ("stepped", 12), ("misaligned", 12), ("expanded", 3)])
+def test_strides_do_not_matter(layout, width, rig):
+    x = LAYOUTS[layout](whole_numbers(2, 9, width).to(rig.device))
     lengths = torch.tensor([[9, 0], [5, 0]], dtype=torch.uint8, device=rig.device)[:, 0]
     assert farthest_points(x, 3, lengths=lengths).tolist() == [plain(x[0], 3), plain(x[1, :5], 3)] and rig.work
 

@@ -45,7 +45,7 @@ def found(rig, *args, **options):
         (3, torch.float32, 2, math.inf),
         (3, torch.float32, 2, 0),
         (1, torch.bfloat16, 3, 1),
-        (35, torch.float64, 3, 11),
+        (36, torch.float64, 3, 11),
     ],
     ids=name_of,
 )
@@ -87,3 +87,11 @@ def test_nothing_to_find(device):
 def test_bad_arguments_raise(shape, k, radius, message):
     with pytest.raises(RuntimeError, match=message):
         first_within(torch.zeros(2, 4, 3), torch.zeros(shape), k, radius)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [333, 2500])
+def test_real_tiles(queries, rig, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 1 << 26)
+    indices = torch.tensor(found(rig, torch.randn(2, queries, 3), torch.randn(2, 3001, 3), 32, 0.5))
+    assert (indices[..., -1] >= 0).any() and (indices[..., 0] < 0).any()

@@ -1,6 +1,5 @@
 """Pure planning for the sampling ops: from settings, shapes and strides to buffers and launches."""
 
-import functools
 import math
 from collections.abc import Sequence
 from itertools import chain
@@ -19,6 +18,7 @@ from tritongrad._ops.distances.plan.operands import batch_axis, row_spec, sides_
 from tritongrad._ops.distances.reference.problem import Problem
 from tritongrad._ops.neighbours.kernels.curve import keys_kernel
 from tritongrad._ops.neighbours.packed import plan_offsets
+from tritongrad._ops.neighbours.spatial_tiling import KEYED
 from tritongrad._ops.sampling import tiling
 from tritongrad._ops.sampling.kernels.farthest import Pointers, farthest_kernel
 from tritongrad._ops.sampling.kernels.points import Columns
@@ -46,14 +46,12 @@ def _tile(x: Tensor, clouds: int, k: int, packed: bool) -> Tile:
     """Packed clouds have lengths that only the device knows, so there is room for most and rounds for the rest."""
     columns, (rows, width) = _columns(x), x.shape[-2:]
     fields = columns.real, columns.held, columns.vector
-    whole_tile = functools.partial(
-        tiling.whole_tile, width=width, itemsize=precise(x.dtype).itemsize, clouds=clouds, k=k
-    )
-    if whole := whole_tile(rows):
+    call = width, precise(x.dtype).itemsize, clouds, k
+    if whole := tiling.whole_tile(rows, *call):
         return Tile(*fields, *whole, 0, 0)
     if packed:
         rows = cdiv(rows, clouds)
-        whole = whole_tile(rows * 3 // 2) or whole_tile(rows)
+        whole = tiling.whole_tile(rows * 3 // 2, *call) or tiling.whole_tile(rows, *call)
     threads, each = whole or (tiling.THREADS if columns.held else tiling.WIDE, 0)
     if not columns.held:
         return Tile(*fields, threads, each, 1, 1)
@@ -61,6 +59,8 @@ def _tile(x: Tensor, clouds: int, k: int, packed: bool) -> Tile:
 
 
 class _Sampler:
+    """The plans of one call of farthest_points."""
+
     def __init__(self, selection: Selection, x: Tensor, *integers: Tensor) -> None:
         self.selection, self.x, self.dtypes = selection, x, [each.dtype for each in (x, *integers)]
         self.batch, (self.rows, self.width), self.total = tuple(x.shape[:-2]), x.shape[-2:], math.prod(x.shape[:-1])
@@ -78,16 +78,13 @@ class _Sampler:
         """One word of the keys by which the neighbour search sorts. Sorted, each cloud keeps the places that it had."""
         x, (_, _, padded, packed) = self.x, self.selection
         builder = PlanBuilder(self.dtypes, [((self.total,), torch.int64)])
+        # The cloud, the orthant and the exponent come before the levels of the curve.
         head = (2 * self.clouds + 1).bit_length() + self.width + (11 if self.real == torch.float64 else 8)
         scalars = sides_of(x, x, self.batch), 0, 0, (min((63 - head) // self.width, 24),), (0, self.clouds)
-        constants: dict[str, Any] = {
-            "ROWS": 256,
-            "WIDTH": self.width,
-            "SPEC": row_spec(Problem(2.0, x.dtype, ()), 1, x),
-        }
-        constants |= {"LENGTHS": 2 if padded else None, "OFFSETS": 2 if packed else None}
-        tensors = 0, *builder.outputs, *self.extents(builder)
-        builder.launch(keys_kernel, cdiv(self.total, 256), tensors, *scalars, **constants)
+        extents: dict[str, Any] = {"LENGTHS": 2 if padded else None, "OFFSETS": 2 if packed else None}
+        tensors, spec = (0, *builder.outputs, *self.extents(builder)), row_spec(Problem(2.0, x.dtype, ()), 1, x)
+        programs = cdiv(self.total, KEYED)
+        builder.launch(keys_kernel, programs, tensors, *scalars, ROWS=KEYED, WIDTH=self.width, SPEC=spec, **extents)
         return builder.plan()
 
     def scratch(self, builder: PlanBuilder) -> tuple[list[int], Launch]:
@@ -132,6 +129,8 @@ class _Sampler:
 
 
 class _SortThenSelect(NamedTuple):
+    """Give the rows keys along a curve, sort them, and sample with blocks of rows that lie close together."""
+
     find_keys: Plan
     select: Plan
 
@@ -155,12 +154,7 @@ def plan_within(ball: Ball, x: Tensor, y: Tensor, *lengths: Tensor) -> Plan:
     builder = PlanBuilder(inputs, [(shape, torch.int64)], _needs_wide(math.prod(shape) + queries * ball.k, x, y))
     places = 3 if ball.x_padded else None, 3 + ball.x_padded if ball.y_padded else None
     programs, tensors = math.prod(batch) * cdiv(x.shape[-2], queries), (0, 1, *builder.outputs, *range(2, len(inputs)))
-    constants: dict[str, Any] = {
-        "QUERIES": queries,
-        "ROWS": rows,
-        "LANES": tiling.LANES,
-        "PLANNED": columns,
-        "LENGTHS": places,
-    }
-    builder.launch(within_kernel, programs, tensors, sides_of(x, y, batch), ball.k, ball.radius, warps=1, **constants)
+    tile: dict[str, Any] = {"QUERIES": queries, "ROWS": rows, "LANES": tiling.LANES, "PLANNED": columns}
+    scalars = sides_of(x, y, batch), ball.k, ball.radius
+    builder.launch(within_kernel, programs, tensors, *scalars, warps=1, **tile, LENGTHS=places)
     return builder.plan()
