@@ -164,6 +164,7 @@ OPS = [
     ),
     Op("cumsum", lambda x: tg.cumsum(x, 1), lambda x: x.cumsum(1), [(2, 3)]),
     Op("cumsum of a scalar", lambda x: tg.cumsum(x, -1), lambda x: x, [()]),
+    Op("cumprod", lambda x: tg.cumprod(x, 0), lambda x: x.cumprod(0), [(3,)]),
     Op(
         "cumprod with resets",
         lambda x, resets: tg.cumprod(x, 0, resets=resets, exclusive=True),
@@ -347,12 +348,29 @@ def test_a_vmap_inside_another(op, device, quick):
     assert "plan_backward" in quick
 
 
-@pytest.mark.parametrize("name", ["vmap(grad)", "grad(vmap(grad of another))"])
-@named("dist; cdist; pdist; knn with lengths")
-def test_a_device_without_kernels(op, name, monkeypatch, launches):
+@pytest.fixture
+def no_kernels(monkeypatch, launches):
     monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
-    calls = nested(name, op, mapping(op, 0), "cpu")
-    assert {(call.path, call.reason) for call in calls} == {("torch", "no kernels for cpu")} and not launches
+    yield
+    assert not launches
+
+
+@pytest.mark.parametrize("op", OPS, ids=repr)
+def test_a_device_without_kernels(op, no_kernels):
+    """Where only C, D or z is mapped, the samples share selective_scan's last state, but not its gradient."""
+    calls = [call for dims in _mappings(op) for call in nested("grad(vmap)", op, dims, "cpu")]
+    calls += nested("grad(vmap(grad of another))", op, mapping(op, 0), "cpu")
+    assert {(call.path, call.reason) for call in calls} == {("torch", "no kernels for cpu")}
+
+
+@pytest.mark.parametrize("mapped", [2, 4])
+def test_selective_scan_with_a_complex_a(mapped, no_kernels):
+    op = OP["selective_scan, a fixed B"]._replace(shapes=[(2, 2, 3), (2, 3, 2), (2, 2), (2, 2), (2, 2, 6)])
+
+    def turning(f):
+        return lambda u, delta, A, *weights: [x.abs() for x in f(u, delta, A * (1 + 1j), *weights)]
+
+    nested("grad(vmap)", op._replace(ours=turning(op.ours), plain=turning(op.plain)), mapping(op, mapped), "cpu")
 
 
 def test_knn_takes_samples_one_by_one_where_their_rows_together_are_too_many(device, quick, monkeypatch):
@@ -476,17 +494,21 @@ def test_a_pullback_outlives_its_transforms(op, device, quick):
     torch.testing.assert_close(*[torch.autograd.grad((each * x).sum(), x) for each in (found, expected)])
 
 
-@SOME
-def test_no_grad_holds_for_every_transform(op, device, quick):
+@pytest.mark.parametrize("kernels", [True, False])
+@named("cumprod; linear_scan; selective_scan, a fixed B; cdist")
+def test_no_grad_holds_for_every_transform(op, kernels, device, quick, request):
+    if not kernels:
+        request.getfixturevalue("no_kernels")
+
     def stopped(f, x, *others):
         with torch.no_grad():
-            constant = total(f)(x, *others)
-        return constant * x.pow(3).sum()
+            constant = tensors(f(x, *others))[0]
+        return constant.sum() * x.pow(3).sum()
 
     agree(
         lambda lib, f: lib.grad(total(lib.grad(functools.partial(stopped, f), (0,))), (0,)), op, op.operands(), device
     )
-    assert quick == ["plan_forward"]
+    assert quick == ["plan_forward"] * kernels
 
 
 def test_what_is_not_saved_may_be_overwritten(rig):
@@ -521,7 +543,7 @@ def test_a_graph_is_freed_without_the_collector(device, quick, no_gc):
 
 @pytest.mark.parametrize("detour", [lambda: tg.routing("never"), lambda: FlopCounterMode(display=False)])
 @pytest.mark.parametrize("detoured", ["forward", "backward"])
-@named("cumsum; cdist")
+@named("cumprod; cdist")
 def test_a_checkpoint_whose_passes_differ_in_routing(op, detoured, detour, rig):
     dims = mapping(op, 0)
     x, *others = [x.to(rig.device) for x in op.operands(dims)]

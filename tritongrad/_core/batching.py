@@ -23,6 +23,19 @@ class BatchingRule(NamedTuple):
     """None for an op that has no gradient."""
 
 
+def vmap_by(
+    rule: Run, run: Run, settings: Any, dims: Sequence[int | None], tensors: Sequence[Tensor]
+) -> tuple[tuple[Tensor, ...], int]:
+    """The `vmap` method of a Function, from one direction of a rule."""
+    stacks = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims, strict=True)]
+    if all(map(len, stacks)):
+        return tuple(rule(run, settings, *stacks)), 0
+    # No plan takes an empty batch, and many of torch's own rules fail on one. So a sample of zeros stands in, with
+    # every flag set, which is also something that a forward could have saved.
+    stacks = [torch.cat([x[:0], x.new_full((1, *x.shape[1:]), x.dtype == torch.bool)]) for x in stacks]
+    return tuple([x[:0] for x in rule(run, settings, *stacks)]), 0
+
+
 def samples_in(tensors: Sequence[Tensor]) -> int:
     return max(x.shape[0] for x in tensors)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tritongrad._core import calls, checks, outcomes
+from tritongrad._core.batching import Run, vmap_by
 from tritongrad._core.compiler import KernelFailure
 from tritongrad._core.specialization import Specialization, run_planned
 from tritongrad._torch import context, dynamo
@@ -63,21 +64,9 @@ class _Call:
         # torch's ops may return an input, or one tensor twice, and autograd needs an object for each result.
         return tuple([x.detach() for x in in_torch(self.settings, *tensors)])
 
-    def on_samples(
-        self, node: Any, rule: Any, dims: Sequence[int | None], tensors: Sequence[Tensor]
-    ) -> tuple[Any, int]:
-        """Hand the samples of one `vmap` to a batching rule, which applies `node` under the remaining transforms."""
-        stacks = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims, strict=True)]
-
-        def run(settings: Any, *batched: Tensor) -> Sequence[Tensor]:
-            return node.apply(replace(self, settings=settings), *batched)
-
-        if all(map(len, stacks)):
-            return tuple(rule(run, self.settings, *stacks)), 0
-        # No plan takes an empty batch, and many of torch's own rules fail on one. So a sample of zeros stands in, with
-        # every flag set, which is also something that a forward could have saved.
-        stacks = [torch.cat([x[:0], x.new_full((1, *x.shape[1:]), x.dtype == torch.bool)]) for x in stacks]
-        return tuple([x[:0] for x in rule(run, self.settings, *stacks)]), 0
+    def runner(self, node: Any) -> Run:
+        """For a batching rule: it applies one of the two Functions under the remaining transforms."""
+        return lambda settings, *tensors: node.apply(replace(self, settings=settings), *tensors)
 
 
 def _as_inputs(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -159,7 +148,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *operands: Tensor) -> tuple[Any, int]:
-        return call.on_samples(_Forward, call.function.batching.forward, dims[1:], operands)
+        return vmap_by(call.function.batching.forward, call.runner(_Forward), call.settings, dims[1:], operands)
 
 
 class _Backward(torch.autograd.Function):
@@ -194,4 +183,4 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: Tensor) -> tuple[Any, int]:
-        return call.on_samples(_Backward, call.function.batching.backward, dims[1:], tensors)
+        return vmap_by(call.function.batching.backward, call.runner(_Backward), call.settings, dims[1:], tensors)

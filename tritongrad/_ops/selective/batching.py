@@ -34,6 +34,11 @@ def _into_channels(x: Tensor, samples: int) -> Tensor:
     return x.flatten(1, 2)
 
 
+def _out_of(x: Tensor, dim: int, samples: int) -> Tensor:
+    """With the samples, which are part of `dim`, in front again."""
+    return x.unflatten(dim, (samples, x.shape[dim] // samples)).movedim(dim, 0)
+
+
 def _operands_as_batch(given: Operands, samples: int) -> list[Tensor]:
     return [x[0] if _is_parameter(name, x) else _into_batch(x, samples) for name, x in _present(given).items()]
 
@@ -61,12 +66,12 @@ def _fits_channels(given: Operands) -> bool:
 def _forward(run: Run, settings: Settings, *operands: Tensor) -> Sequence[Tensor]:
     given, samples = settings.operands(operands), samples_in(operands)
     if _shares_parameters(given):
-        return [x.unflatten(0, (samples, -1)) for x in run(settings, *_operands_as_batch(given, samples))]
+        return [_out_of(x, 0, samples) for x in run(settings, *_operands_as_batch(given, samples))]
     if not _fits_channels(given):
         return one_by_one(run, settings, *operands)
     results = run(settings, *_operands_as_channels(given, samples))
     dims = 1, *[1] * settings.last_state, 2  # in the checkpoints, the chunks come before the channels
-    return [x.unflatten(dim, (samples, -1)).movedim(dim, 0) for x, dim in zip(results, dims, strict=False)]
+    return [_out_of(x, dim, samples) for x, dim in zip(results, dims, strict=False)]
 
 
 def _backward(run: Run, settings: Settings, *tensors: Tensor) -> Sequence[Tensor]:
@@ -78,13 +83,13 @@ def _backward(run: Run, settings: Settings, *tensors: Tensor) -> Sequence[Tensor
         results = run(settings, *incoming, *_operands_as_batch(given, samples), checkpoints)
         # The parameters' gradients are sums over all the samples here, but nothing reads them.
         both = zip(results, parameters, strict=False)
-        return [expanded(x[None], samples) if shared else x.unflatten(0, (samples, -1)) for x, shared in both]
+        return [expanded(x[None], samples) if shared else _out_of(x, 0, samples) for x, shared in both]
     if not _fits_channels(given):
         return one_by_one(run, settings, *tensors)
     incoming, checkpoints = [_into_channels(x, samples) for x in incoming], expanded(checkpoints, samples).movedim(0, 2)
     results = run(settings, *incoming, *_operands_as_channels(given, samples), checkpoints.flatten(2))
     return [
-        (x if parameter else x.unflatten(1, (samples, -1)).transpose(0, 1)).reshape(samples, *operand.shape[1:])
+        (x if parameter else _out_of(x, 1, samples)).reshape(samples, *operand.shape[1:])
         for x, operand, parameter in zip(results, operands.values(), parameters, strict=False)
     ]
 

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from tritongrad._core.batching import vmap_by
 from tritongrad._core.checks import needs_grad
 from tritongrad._ops.scans.reference.trees import Axis, Monoid
+from tritongrad._ops.selective.batching import SELECTIVE
 from tritongrad._ops.selective.problem import Operands, Settings
 from tritongrad._ops.selective.tiling import STRIP, Geometry, geometry
 from tritongrad._torch import context
@@ -216,8 +218,6 @@ def gradients(settings: Settings, given: Operands, dout: Tensor, dlast: Tensor |
 class _Recomputed(torch.autograd.Function):
     """One node, which saves only the operands. It also serves `torch.func.grad` and `vmap`."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(settings: Settings, *operands: Tensor) -> tuple[Tensor, Tensor]:
         given = settings.operands(operands)
@@ -237,6 +237,11 @@ class _Recomputed(torch.autograd.Function):
             dout, given = given.without_result()
         return None, *gradients(ctx.settings, given, dout, dlast), *[None] * (given.resets is not None)
 
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], settings: Settings, *operands: Tensor) -> tuple[Any, int]:
+        # torch's generated rule would count the gradient of a last state that the samples share once for each of them.
+        return vmap_by(SELECTIVE.forward, _Recomputed.apply, settings._replace(last_state=True), dims[1:], operands)
+
 
 def _as_complex(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.ndim > 2 and not x.is_complex():
@@ -252,7 +257,8 @@ def scan(settings: Settings, given: Operands) -> tuple[Tensor, Tensor]:
         initial = None if given.initial is None else given.initial.to(dtype)
         given = given._replace(B=_as_complex(given.B, dtype), C=_as_complex(given.C, dtype), initial=initial)
     tensors = [x for x in given if x is not None]
-    if not _is_traced() and context.can_route():
+    # Without grad mode there must be no Function, which torch.func would still record for its outer transforms.
+    if torch.is_grad_enabled() and not _is_traced() and context.can_route():
         transform = context.transform()
         if context.only_grad_and_vmap() if transform else needs_grad(*tensors):
             return _Recomputed.apply(settings, *tensors)
