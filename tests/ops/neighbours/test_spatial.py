@@ -105,15 +105,15 @@ ORDINARY = {
     "roots that tie": lambda x, y: (x * 0, torch.nn.functional.normalize(y, dim=1) * 1.4),
     "one point": lambda x, y: (some(x, 0.5, 3.0), y * 0 + 3),
     "far apart": lambda x, y: (x + 1e6, y),
+    "padded queries": lambda x, y: (some(x, 0.5, 1e9), 40 * y),
     "padded rows": lambda x, y: (x, some(y, 0.7, 1e9)),
     **{name: _same(HARD[name]) for name in ("far from the origin", "tight clusters", "repeated rows")},
 }
 """Each changes normal queries and rows, and keeps the neighbours' squared distances in range."""
 EXTREME = {
-    "padded queries": lambda x, y: (some(x, 0.5, 1e9), 40 * y),
-    "huge padding": lambda x, y: (some(some(x, 0.3, 3e38), 0.3, -1e12), some(y * 1e4, 0.2, -3e38)),
+    "huge padding": lambda x, y: (some(some(x, 0.3, 3e38), 0.3, -1e16), some(y * 1e4, 0.2, -3e38)),
     "denormal": _same(lambda points: points * 1e-43),
-    "at the edges of the range": _same(lambda points: points * some(points * 0 + 2.0**30, 0.5, 2.0**-29)),
+    "at the edges of the range": _same(lambda points: points * some(points * 0 + 2.0**47, 0.5, 2.0**-29)),
     "not finite": _same(lambda points: points / (points * 9 % 1 > 0.15) * (points * 7 % 1 > 0.1)),
     "hardly any finite": lambda x, y: (some(some(x, 0.3, inf), 0.2, nan), some(some(y, 0.99, inf), 0.7, nan)),
     **{name: _same(HARD[name]) for name in ("of every size", "squares overflow", "squares underflow")},
@@ -209,7 +209,7 @@ def test_the_curve_moves_one_step_at_a_time(width, dtype, step, device):
     cells = torch.tensor(list(product(range(side), repeat=width)), dtype=dtype, device=device)
     # Next to the origin the curve crosses exponents, and far from it only the last word tells the rows apart.
     for corner in (0, 2 / torch.finfo(dtype).eps - side):
-        order, _ = spatial._sorted(keys_of((cells + corner) * step))
+        order = spatial._sorted(keys_of((cells + corner) * step))[0]
         assert (cells[order].diff(dim=0).abs().sum(1) == 1).all()
 
 
@@ -219,7 +219,8 @@ def slow_queries(x, y, k):
     return plan._replace(search=search).run(x, y)[2].item()
 
 
-FAST = [name for name in ORDINARY | EXTREME if name not in ("roots that tie", "of every size")]
+FAST = [name for name in ORDINARY | EXTREME if name not in ("roots that tie", "denormal")]
+"""In those two, every row is within a few roundings of being the nearest, and yet they do not tie."""
 
 
 @pytest.mark.gpu
@@ -227,6 +228,14 @@ FAST = [name for name in ORDINARY | EXTREME if name not in ("roots that tie", "o
 def test_hard_data_takes_few_rounds(name, device):
     x, y = (ORDINARY | EXTREME)[name](*torch.randn(2, 200_000, 3, device=device))
     assert slow_queries(x, y, 1) < len(x) // 20
+
+
+def test_a_query_in_a_tight_cluster_starts_beside_its_neighbours(rig, tree):
+    """All rows have the same first word of a key."""
+    tree(tree_rounds=7)
+    y = 1024 + torch.randperm(96, device=rig.device)[:, None] * torch.tensor([2.0**-13, 0, 0], device=rig.device)
+    y = torch.cat([y + torch.tensor([0, at * 2.0**-13, 0], device=rig.device) for at in range(12)])
+    assert slow_queries(y[:30], y, 1) == 0
 
 
 def test_ties_are_ruled_out_by_their_indices(rig, tree):

@@ -29,13 +29,14 @@ class SortThenSearch(NamedTuple):
         return self.search.run(*inputs, *_sorted(list(self.find_keys.run(*inputs))))
 
 
-def _sorted(words: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The order of keys of several words, and their first words in that order. It frees each word once it is used."""
+def _sorted(words: list[Tensor]) -> list[Tensor]:
+    """The order of keys of several words, their first words in that order, and any second words as they were."""
+    second = words[1:2]
     keys, order = words.pop().sort(stable=True)
     while words:
         keys, moved = words.pop().gather(0, order).sort(stable=True)
         order = order.gather(0, moved)
-    return order, keys
+    return [order, keys, *second]
 
 
 def _rows(x: Tensor) -> int:
@@ -108,18 +109,20 @@ class _Planner:
         return leaves, nodes, depth
 
     def search(self) -> Plan:
-        """From the operands, their extents, the order and the sorted keys."""
+        """From the operands, their extents, and what `_sorted` gives."""
         query, x, y, batch = self.query, self.x, self.y, batch_shape(self.x, self.y)
         queries, order = math.prod(batch) * x.shape[-2], len(self.dtypes)
         results = [((*batch, x.shape[-2], query.k), dtype) for dtype in query.dtypes()]
-        builder = PlanBuilder([*self.dtypes, torch.int64, torch.int64], results)
+        given = [*self.dtypes, torch.int64, *self.word_dtypes()[:2]]
+        builder = PlanBuilder(given, results)
         slow = [builder.buffer((size,), torch.int32) for size in (1, queries)]
         leaves, nodes, depth = self.build_tree(builder, order, slow[0])
         offsets = self.offsets(builder)
         extents = *self.lengths, None if offsets is None else plan_ranges(builder, offsets, queries, self.clouds)
         distances, indices, *unrounded = builder.outputs
         written = indices, distances, *unrounded
-        tensors = 0, order, order + 1, leaves, nodes, *slow, *written, *[at for at in extents if at is not None]
+        tensors = 0, leaves, nodes, *slow, *range(order, len(given)), *written
+        tensors += tuple([at for at in extents if at is not None])
         constants = {
             "TILE": tiling.tile_for(query.k, depth, query.problem.real.itemsize),
             "LANES": tiling.LANES,
@@ -131,16 +134,17 @@ class _Planner:
         scalars = sides_of(x, y, batch), sizes, (query.k, query.p, query.radius, int(query.exclude_self))
         programs, rounds = cdiv(queries, tiling.LANES), tiling.rounds(y.shape[-2] // max(self.clouds, 1), query.k)
         for grid, limit in (programs, rounds), (max(programs, min(queries, tiling.HELPING)), 0):
-            turns = limit, *tiling.TURNS
+            turns = limit, *tiling.turns(query.k)
             builder.launch(traversal.traversal_kernel, grid, tensors, *scalars, turns, warps=1, **constants)
         return builder.plan()
 
 
 def is_spatial(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> bool:
     """Whether a tree serves this call, and beats meeting every pair."""
-    clouds = max(extents[0].shape[0] - 1, 1) if query.packed else 1
+    # Only the device knows the sizes of packed clouds. This lies between their mean, and one cloud with every row.
+    cloud_rows = y.shape[-2] // math.isqrt(max(extents[0].shape[0] - 1, 1) if query.packed else 1)
     queries = math.prod(batch_shape(x, y)) * x.shape[-2]
-    return tiling.serves(x.shape[-1], query.p) and tiling.pays(queries, _rows(y), y.shape[-2] // clouds, query.k)
+    return tiling.serves(x.shape[-1], query.p) and tiling.pays(queries, _rows(y), cloud_rows, query.k)
 
 
 def plan_spatial(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> SortThenSearch:

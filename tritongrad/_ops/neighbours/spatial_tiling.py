@@ -1,4 +1,4 @@
-"""The tile rules of the spatial search, and the sizes at which it beats meeting every pair. Measured on an H100."""
+"""The tile rules of the spatial search, and the sizes at which it beats meeting every pair. Measured on an H200."""
 
 import math
 from dataclasses import dataclass
@@ -26,8 +26,6 @@ LANES = 32
 """The queries of a program, which is one warp. There must be at least 32."""
 LEAF, SLOTS = 16, 32
 """The fields of a tile. More slots would spill registers."""
-TURNS = 4, 3
-"""How many turns a round has for inserting rows, and for opening nodes."""
 SHALLOW = 32 // FAN
 """The stack for so many levels fits in 32 bits."""
 KEYED, GATHERED, SUBTREE_LEVELS = 256, 32, 5
@@ -37,7 +35,7 @@ ROUNDS, SLOW_SHARE = 256, 64
 HELPING = 4096
 """At least so many slow queries get a warp each."""
 MOST_COLUMNS = 4
-LEAST_ROWS, LEAST_SAVING = 1024, 250_000
+LEAST_ROWS, LEAST_SAVING = 256, 280_000
 """The rows of a cloud, and the nanoseconds of the launches and sorts that a tree costs however small it is."""
 
 
@@ -48,8 +46,9 @@ def serves(width: int, p: float) -> bool:
 
 def pays(queries: int, rows: int, cloud_rows: int, k: int) -> bool:
     """For so many `queries` and `rows` in all, and so many rows in each cloud. The estimates are in nanoseconds."""
-    all_pairs = queries * (cloud_rows * 0.00028 + k)
-    tree = 0.3 * (queries + rows) + queries * (0.6 + 0.12 * k)
+    ranking = 0.8 + 0.9 * (k - 1) * min(math.sqrt(cloud_rows / 8192), 1)
+    all_pairs = 0.2 * rows + queries * (0.00027 * cloud_rows + ranking)
+    tree = 0.33 * (queries + rows) + queries * (0.3 + 0.07 * k)
     return cloud_rows >= LEAST_ROWS and all_pairs - tree >= LEAST_SAVING
 
 
@@ -57,6 +56,11 @@ def tile_for(k: int, depth: int, itemsize: int) -> Tile:
     searches = cdiv(k, SLOTS * 4 // itemsize)
     slots = cdiv(k, searches)
     return Tile(LEAF, slots if slots <= 2 else cdiv(slots, 4) * 4, searches > 1, depth > SHALLOW)
+
+
+def turns(k: int) -> tuple[int, int]:
+    """How many a round has for inserting rows, and for opening nodes. Among few slots, a row is quickly inserted."""
+    return LEAF if k <= 2 else 4, 3
 
 
 def rounds(cloud_rows: int, k: int) -> int:

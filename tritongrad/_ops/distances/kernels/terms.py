@@ -136,6 +136,8 @@ def scale_for(peak: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
         bits = peak.to(tl.int64 if peak.dtype == tl.float64 else tl.int32, bitcast=True)
         exponent = bits >> peak.dtype.fp_mantissa_width << peak.dtype.fp_mantissa_width
         scale = tl.where(exponent > 0, exponent.to(peak.dtype, bitcast=True), peak)
+        # One row of such squares still fits. The spatial search is quickest without a scale, and clouds are padded far.
+        scale = tl.where((peak > 1) & (peak < 2.0**48), 1.0, scale)
     return tl.where(out_of_range(peak, p, METHOD), scale, 1.0)
 
 

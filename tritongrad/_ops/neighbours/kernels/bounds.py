@@ -18,12 +18,12 @@ from tritongrad._ops.distances.kernels import terms
 from tritongrad._ops.neighbours.kernels import best
 from tritongrad._ops.neighbours.kernels.tree import Boxes
 
-SMALL, LARGE = tl.constexpr(2.0**-28), tl.constexpr(2.0**29)
+SMALL, LARGE = tl.constexpr(2.0**-28), tl.constexpr(2.0**47)
 """A Euclidean distance between these was taken without scaling."""
 
 
 class Limits(NamedTuple):
-    """What a distance says of measures, as unsigned bits."""
+    """What the row to beat says of measures, as unsigned bits."""
 
     nearer: tl.tensor
     """Any row that is nearer has a lower measure than this ..."""
@@ -31,6 +31,8 @@ class Limits(NamedTuple):
     """... and any that is as near, than this."""
     tight: tl.tensor
     """Whether no other row has. If not, `nearer` is 0."""
+    number: tl.tensor
+    """A row with a lower index than this needs only be as near."""
 
 
 @triton.constexpr_function
@@ -95,8 +97,8 @@ def _above_product(a: tl.tensor, b: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def limits_for(key: tl.tensor, SPEC: tl.constexpr) -> Limits:
-    """The limits of the distance with this `key`. Every measure is below those of no key."""
+def limits_for(key: tl.tensor, number: tl.tensor, SPEC: tl.constexpr) -> Limits:
+    """The limits of the row with this `key` and `number`. Every measure is below those of no key."""
     distance = key.to(SPEC.real, bitcast=True)
     bits, unbounded = best.as_bits(distance), key == best.no_key(key.dtype)
     everything = tl.zeros_like(bits) - 1
@@ -112,7 +114,9 @@ def limits_for(key: tl.tensor, SPEC: tl.constexpr) -> Limits:
         tight = finite & _measures_exactly(SPEC.method)
         nearer = tl.where(tight, bits, 0)
         as_near = tl.where(finite, bits + tl.where(tight, 1, _margin(SPEC.method)).to(bits.dtype), everything)
-    return Limits(tl.where(unbounded, everything, nearer), as_near, tight | unbounded)
+    return Limits(
+        tl.where(unbounded, everything, nearer), as_near, tight | unbounded, tl.where(tight, number, best.LAST)
+    )
 
 
 @triton.jit
@@ -149,6 +153,7 @@ def box_key(point: tl.tuple, box: Boxes, p: tl.tensor, SPEC: tl.constexpr) -> tl
         least, most = _accumulated(near, real_p, "max")[0], _accumulated(far, real_p, "max")[0]
         exact = flat | ~(least < terms.INF)
         if SPEC.method == "square":
-            exact |= (least == most) | ((least > SMALL) & (most < 2 * LARGE))
+            same = terms.scale_for(least, real_p, SPEC.method) == terms.scale_for(most, real_p, SPEC.method)
+            exact |= same & (most < terms.INF)
         keys = tl.where(exact, keys, tl.maximum(keys - _margin(SPEC.method), 0))
     return keys

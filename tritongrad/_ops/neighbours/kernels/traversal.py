@@ -104,14 +104,22 @@ def _in_cloud(queries: Queries, eldest: tl.tensor, level: tl.tensor, LEAF: tl.co
 
 
 @triton.jit
-def _own_leaf(keys: tl.tensor, own: tl.tensor, mask: tl.tensor, queries: Queries, LEAF: tl.constexpr) -> tl.tensor:
-    """The last leaf of the cloud that starts before the query's `own` key, under a `mask` that hides the clouds."""
-    leaf = queries.low // LEAF
+def _own_leaf(keys: tl.tuple, place: tl.tensor, mask: tl.tensor, queries: Queries, LEAF: tl.constexpr) -> tl.tensor:
+    """The last leaf of the cloud that starts before the query, by the key at its `place`. The `mask` hides the clouds.
+
+    `keys` are the order, the first words in that order, and any second words as they were.
+    """
+    leaf, own = queries.low // LEAF, tl.load(keys[1] + place) & mask
+    own_second = tl.load(keys[2] + tl.load(keys[0] + place)) if len(keys) > 2 else 0
     reach = tl.max((queries.high - 1) // LEAF - leaf)
     while reach > 0:
         half = (reach + 1) >> 1
-        inside = (leaf + half) * LEAF < queries.high
-        before = (tl.load(keys + (leaf + half) * LEAF, inside, other=0) & mask) < (own & mask)
+        start = (leaf + half) * LEAF
+        inside = start < queries.high
+        first = tl.load(keys[1] + start, inside, other=0) & mask
+        before, tied = first < own, inside & (first == own)
+        if len(keys) > 2:
+            before |= tied & (tl.load(keys[2] + tl.load(keys[0] + start, tied, other=0), tied, other=0) < own_second)
         leaf, reach = tl.where(inside & before, leaf + half, leaf), reach - half
     return leaf
 
@@ -153,8 +161,7 @@ def _open(
     parent = tl.where(active, (tree.count >> 2 * level + 2) + (eldest >> 2), 0)
     boxes = children_of(tree.nodes, parent, WIDTH, SPEC.real, ALIGNED)
     sizes, children = bounds.box_measures(queries.point, boxes, p, SPEC), tl.arange(0, FAN)[None, :]
-    wins_ties = boxes.first < tl.where(limits.tight, nearest.numbers[-1], LAST)[:, None]
-    wanted = sizes < tl.where(wins_ties, limits.as_near[:, None], limits.nearer[:, None])
+    wanted = sizes < tl.where(boxes.first < limits.number[:, None], limits.as_near[:, None], limits.nearer[:, None])
     wanted &= (left & _in_cloud(queries, eldest, level, TILE.leaf))[:, None] & (1 << children) != 0
     # The child takes the place of the last bits, so that one minimum finds it.
     ranked = tl.where(wanted, (sizes >> 2 << 2) | children.to(sizes.dtype), tl.zeros_like(sizes) - 1)
@@ -176,23 +183,33 @@ def _sift(
     queries: Queries,
     leaf: tl.tensor,
     least: tl.tensor,
-    limit: tl.tensor,
+    limits: Limits,
     p: tl.tensor,
     TILE: tl.constexpr,
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """Bits for the rows of a `leaf` whose measures are from the `least` up to the `limit`."""
+    """Bits for the rows of a `leaf` that may be within the `limits`, and have at least the `least` measure."""
     WIDTH: tl.constexpr = len(queries.point)
     LEAF: tl.constexpr = TILE.leaf
     starts, found = leaf.to(tl.int64) * ((WIDTH + 1) * LEAF), tl.zeros_like(leaf)
+    smallest = limits.nearer
     for run in tl.static_range(0, LEAF, FAN):
         differences = ()
         for axis in tl.static_range(WIDTH):
             column = load_run(tree.leaves, starts + (axis * LEAF + run), ALIGNED)
             differences += (queries.point[axis][:, None] - column.to(SPEC.real, bitcast=True),)
         sizes = bounds.measure(differences, p, SPEC)
-        found += _as_bits((sizes >= least[:, None]) & (sizes < limit[:, None])) << run
+        found += _as_bits((sizes >= least[:, None]) & (sizes < limits.as_near[:, None])) << run
+        smallest = tl.minimum(smallest, tl.min(sizes, 1))
+    # Seen from far away, whole leaves tie, and only their indices count. Reading those every time would cost registers.
+    tied = (found != 0) & limits.tight & (smallest >= limits.nearer)
+    if _any(tied):
+        lower = tl.zeros_like(found)
+        for run in tl.static_range(0, LEAF, FAN):
+            numbers = load_run(tree.leaves, starts + (WIDTH * LEAF + run), ALIGNED).to(tl.int32)
+            lower += _as_bits(numbers < limits.number[:, None]) << run
+        found = tl.where(tied, found & lower, found)
     return found & _bits_between(queries.low - leaf * LEAF, queries.high - leaf * LEAF, LEAF)
 
 
@@ -262,7 +279,7 @@ def _search(
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """The nearest rows that come `after` a key and a number, and which queries were too slow to find them."""
-    least = bounds.limits_for(tl.maximum(after[0] - 1, 0), SPEC).nearer
+    least = bounds.limits_for(tl.maximum(after[0] - 1, 0), after[1], SPEC).nearer
     least = least if TILE.resumes else tl.zeros_like(least)
     sifted, found, busy = tl.zeros_like(walk.leaf), tl.zeros_like(walk.leaf), walk.arrived
     rounds = turns.rounds
@@ -276,7 +293,7 @@ def _search(
             nearest = _insert(nearest, tl.where(counts, key, best.no_key(key.dtype)), tl.where(counts, number, LAST))
             found, turn = found & (found - 1), turn + 1
 
-        limits, turn = bounds.limits_for(nearest.keys[-1], SPEC), 0
+        limits, turn = bounds.limits_for(nearest.keys[-1], nearest.numbers[-1], SPEC), 0
         tight = ~_any(~limits.tight & (walk.stack != 0))
         while (turn < turns.opens) & _any(~walk.arrived & (walk.stack != 0)):
             walk, turn = _open(tree, queries, walk, nearest, limits, tight, p, TILE, SPEC, ALIGNED), turn + 1
@@ -284,7 +301,7 @@ def _search(
         ready = walk.arrived & (found == 0)
         if _any(ready):
             sifted = tl.where(ready, walk.leaf, sifted)
-            rows = _sift(tree, queries, tl.where(ready, sifted, 0), least, limits.as_near, p, TILE, SPEC, ALIGNED)
+            rows = _sift(tree, queries, tl.where(ready, sifted, 0), least, limits, p, TILE, SPEC, ALIGNED)
             found, walk = tl.where(ready, rows, found), Walk(walk.leaf, walk.stack, walk.arrived & ~ready)
         busy, rounds = walk.arrived | (walk.stack != 0) | (found != 0), rounds - 1
     return nearest, busy
@@ -323,25 +340,25 @@ def traversal_kernel(
 ) -> None:
     """`counts` are the `Turns`. With no rounds, it takes the slow queries of the launch before, and finishes them.
 
-    `ptrs` are the queries; the order of all rows and their first keys, those of y before those of x; the leaves and the
-    nodes; the count and the list of the slow queries; the results, which WRITES places; and any EXTENTS.
+    `ptrs` are the queries; the leaves and the nodes; the count and the list of the slow queries; the order of all rows,
+    those of y before those of x, and up to two words of their keys; the results, which WRITES places; and any EXTENTS.
     """
     sides = Sides(*fields)
     before_x, depth, mask = sizes
     k, p, radius, exclude_self = options
     rounds, inserts, opens = [tl.cast(each, tl.int32) for each in counts]
     again, lanes, each = rounds == 0, tl.arange(0, LANES), tl.cast(sides.rows[0], tl.int32)
-    count = tl.where(again, tl.load(ptrs[5]), tl.cast(sides.batches[0], tl.int32) * each)
+    count = tl.where(again, tl.load(ptrs[3]), tl.cast(sides.batches[0], tl.int32) * each)
     shared = again & (count <= tl.num_programs(0))
     step = tl.where(shared, 0, 1)
     first = tl.where(shared, 1, LANES) * tl.program_id(0)
     if first < count:
         due, numbers = first + step * lanes < count, tl.minimum(first + step * lanes, count - 1)
         if again:
-            numbers = tl.load(ptrs[6] + numbers)
+            numbers = tl.load(ptrs[4] + numbers)
         batch, place = (numbers // each).to(INDEX), numbers % each
         start = before_x + own_batch(sides, batch, 0) * each
-        row = (tl.load(ptrs[1] + start + place) - start).to(tl.int32)
+        row = (tl.load(ptrs[5] + start + place) - start).to(tl.int32)
         own, point = chosen(sides, batch[:, None], row[:, None], due[:, None], 0), ()
         for axis in tl.static_range(WIDTH):
             point += (tl.reshape(load_columns(ptrs, sides, own, axis, 0, SPEC, ALIGNED), (LANES,)),)
@@ -349,8 +366,8 @@ def traversal_kernel(
         cloud = (own_batch(sides, batch, 1) * sides.rows[1]).to(tl.int32)
         share = _share_of(lanes, shared, tl.uint64 if TILE.deep else tl.uint32)
         queries = Queries(point, cloud + low, cloud + high, tl.where(exclude_self != 0, row, -1), share)
-        tree = Tree(ptrs[3], ptrs[4], tl.cdiv(tl.cast(before_x, tl.int32), TILE.leaf))
-        leaf = _own_leaf(ptrs[2], tl.load(ptrs[2] + start + place), mask, queries, TILE.leaf)
+        tree = Tree(ptrs[1], ptrs[2], tl.cdiv(tl.cast(before_x, tl.int32), TILE.leaf))
+        leaf = _own_leaf(ptrs[5 : WRITES[0]], start + place, mask, queries, TILE.leaf)
         walk = _start(queries, leaf, tl.cast(depth, tl.int32), TILE.leaf)
 
         reach = tl.full((LANES,), radius, SPEC.real)
@@ -383,4 +400,4 @@ def traversal_kernel(
                 distances = tl.where(number == LAST, INF, key.to(SPEC.real, bitcast=True))
                 for at in tl.static_range(1, len(WRITES)):
                     tl.store(ptrs[WRITES[at]] + places, convert(distances, ptrs[WRITES[at]].dtype.element_ty), kept)
-        _list(ptrs[5], ptrs[6], numbers, slow)
+        _list(ptrs[3], ptrs[4], numbers, slow)
