@@ -65,7 +65,7 @@ def _launch(planner: Any, in_torch: Any, empty: Any, settings: Any, *tensors: Te
         return [output.copy_(results[at]) for at, output in enumerate(empty(settings, *tensors))]
 
 
-def _define(name: str, settings: Any, real: Callable[..., Any], fake: Callable[..., Any] | None) -> Any:
+def define_op(name: str, settings: Any, real: Callable[..., Any], fake: Callable[..., Any] | None) -> Any:
     """An op of (tensors, *settings, release) that is `real(settings, *tensors)`. With no `fake`, tracing enters it."""
 
     def on_settings(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
@@ -98,7 +98,7 @@ def kept_in_graphs(cls: _Class) -> _Class:
         ("backward", function.plan_backward, function.backward_in_torch, function.empty_gradients),
     )
     forward, backward = (
-        _define(f"{name}_{direction}", settings, functools.partial(_launch, *parts), parts[-1])
+        define_op(f"{name}_{direction}", settings, functools.partial(_launch, *parts), parts[-1])
         for direction, *parts in directions
     )
 
@@ -108,7 +108,7 @@ def kept_in_graphs(cls: _Class) -> _Class:
         spec = _Opaque(function, settings._replace(wanted=wanted), forward, backward)
         return function.apply_node(*operands, spec) if any(wanted) else spec.forward(*operands)
 
-    both = _define(name, settings, with_node, None)
+    both = define_op(name, settings, with_node, None)
 
     def traced(*args: Any) -> Any:
         if function.choose(False, *args)[0] == "torch":

@@ -24,7 +24,7 @@ def width(request, rig, tune, monkeypatch):
     (columns, limits), in_torch = WAYS[request.param], request.param.startswith("torch")
     tune(**limits)
     if "read" in request.param:
-        monkeypatch.setattr(selection, "_may_read", lambda offsets: False)
+        monkeypatch.setattr(selection, "may_read", lambda offsets: False)
     with tritongrad.routing("never" if in_torch else "always"):
         yield columns
     assert not rig.work if in_torch else set(request.param.split()) <= reached(rig.work)
@@ -101,7 +101,7 @@ def test_all_three_together(width, rig):
 def test_offsets_are_clamped_and_never_fall(routing, dtype, rig, monkeypatch):
     monkeypatch.setattr(packed, "BLOCK", 4)
     if "unread" in routing:
-        monkeypatch.setattr(selection, "_may_read", lambda offsets: False)
+        monkeypatch.setattr(selection, "may_read", lambda offsets: False)
     far = torch.iinfo(dtype).max
     given = offsets_on(rig.device, [-far, 2, 1, 3, 0, 1, 4, far, 5], [1, 3, 4, 2, -1, 0, 6, far, 0])
     given = {name: each.to(dtype).repeat_interleave(2)[::2] for name, each in given.items()}

@@ -42,7 +42,7 @@ def _differences(query: Query, x: Tensor, y: Tensor, indices: Tensor) -> Tensor:
     flat, places = y.to(query.problem.real).flatten(0, -2), _places(y, indices)
     chosen = flat.index_select(0, places) if y.is_cpu else flat[places]
     d = x.to(flat.dtype).unsqueeze(-2) - chosen.view(*indices.shape, y.shape[-1])
-    return d.masked_fill(indices[..., None] < 0, 0)
+    return d.masked_fill(indices[..., None] < 0, 0) if query.may_lack_rows else d
 
 
 def _distances(query: Query, x: Tensor, y: Tensor, indices: Tensor, differentiable: bool) -> Tensor:

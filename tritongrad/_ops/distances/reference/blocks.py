@@ -15,7 +15,7 @@ BLOCK = 1 << 20
 """How many numbers a block holds, unless one row in each batch, or the other operand, has more."""
 
 
-def _is_fixed(size: int) -> bool:
+def is_fixed(size: int) -> bool:
     if not torch.compiler.is_compiling():
         return isinstance(size, int)
     from torch.fx.experimental.symbolic_shapes import has_static_value
@@ -28,7 +28,7 @@ def row_blocks(a: Tensor, b: Tensor, each: int) -> list[tuple[int, int]]:
 
     A traced program that must take other sizes cannot loop over them, so it has one block.
     """
-    if not all(map(_is_fixed, (*a.shape, *b.shape, each))):
+    if not all(map(is_fixed, (*a.shape, *b.shape, each))):
         return [(0, a.shape[-2])]
     batches = math.prod(batch_shape(a, b))
     step = max(max(BLOCK, b.numel()) // max(batches * each, 1), 1)
