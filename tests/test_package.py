@@ -48,7 +48,7 @@ def _imports(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-LAYERS = ["_torch", "_core", "strided", "_ops", "distributed", "_switch", "_tools"]
+LAYERS = ["_torch", "_core", "strided", "_ops", "distributed", "compat", "_switch", "_tools"]
 FAMILIES = [path.name for path in (PACKAGE / "_ops").iterdir() if (path / "__init__.py").exists()]
 
 

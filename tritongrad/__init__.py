@@ -1,7 +1,7 @@
 """Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
 
 from tritongrad import _old_paths as _old_paths
-from tritongrad import distributed, nn, strided
+from tritongrad import compat, distributed, nn, strided
 from tritongrad._core.calls import Call, Calls, record
 from tritongrad._core.modes import routing
 from tritongrad._core.release import VERSION as _VERSION
@@ -66,6 +66,7 @@ __all__ = [
     "chamfer",
     "chunk",
     "compare",
+    "compat",
     "cummax",
     "cummaxmin_backward",
     "cummin",
