@@ -77,9 +77,22 @@ def _forward(case: Case) -> Case:
     return replace(case, name=f"{case.name}, forward", inputs=inputs)
 
 
+def _packed(name: str, shape: Shape, k: int) -> Case:
+    """The clouds are of one size, so that torch can take them as a batch. Only the device knows that."""
+
+    def ours(x: Tensor, y: Tensor) -> Tensor:
+        offsets = torch.arange(0, math.prod(shape[:2]) + 1, shape[1], device=x.device)
+        distances = tritongrad.knn(x.flatten(0, 1), y.flatten(0, 1), k, x_offsets=offsets, y_offsets=offsets).distances
+        return distances.unflatten(0, shape[:2])
+
+    return replace(_knn(name, [shape] * 2, k, "eager"), ours=ours)
+
+
 def neighbours(pick: Pick) -> Iterator[Case]:
     every = "eager", "compile", "keops"
     yield _knn("16x2048x3", [pick((16, 2048, 3), (2, 2, 3))] * 2, 1, *every)
+    yield _packed("64 packed clouds of 1024x3", pick((64, 1024, 3), (1, 8, 3)), 8)
+    yield _packed("8192 packed clouds of 24x3", pick((8192, 24, 3), (2, 4, 3)), 4)
     yield _knn("100000x3", [pick((100_000, 3), (3, 3))] * 2, 1, "keops")
     yield _knn("50000x3", pick([(50_000, 3)] * 2, [(2, 3), (20, 3)]), 16, "eager", "keops")
     yield _knn("65536x64 among 8192", pick([(65536, 64), (8192, 64)], [(3, 4), (2, 4)]), 1, *every, "flash_kmeans")

@@ -33,6 +33,14 @@ def _transformers_loop(*operands: Tensor) -> Tensor:
     return mamba_selective_scan(*operands, delta_softplus=True)
 
 
+def _nearest(x: Tensor, y: Tensor) -> Tensor:
+    return tritongrad.knn(x, y, 16).distances
+
+
+def _lowest(x: Tensor, y: Tensor, mode: str) -> Tensor:
+    return torch.cdist(x, y, compute_mode=mode).topk(16, largest=False).values
+
+
 def _cases(pick: Pick) -> Iterator[Case]:
     for shape, dim in [((16, 1024, 256), 1), ((8, 128, 512), 2), ((8192,), 0), ((4, 512, 1024), 0), ((4, 8, 16), 1)]:
         yield _recurrence(shape, dim, pick)
@@ -42,6 +50,10 @@ def _cases(pick: Pick) -> Iterator[Case]:
     for name, shape in [("1024x3", (1024, 3)), ("512x128", (512, 128))]:
         yield tensor_case(f"cdist {name}, on the CPU", "cdist", [pick(shape, (3, 3))] * 2, tritongrad.cdist, direct)
     yield tensor_case("pdist 1024x64, on the CPU", "pdist", [pick((1024, 64), (3, 3))], *calls.call("pdist"))
+    square = [pick((4096, 64), (17, 3))] * 2
+    for name, mode in [("inexact", "use_mm_for_euclid_dist"), ("exact", "donot_use_mm_for_euclid_dist")]:
+        forms = _nearest, functools.partial(_lowest, mode=mode)
+        yield tensor_case(f"knn 4096x64, k=16, on the CPU, beside the {name} cdist", "knn", square, *forms)
 
 
 def references(pick: Pick) -> Iterator[Case]:

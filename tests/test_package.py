@@ -21,7 +21,7 @@ FUNCTIONS = [op.public.__name__ for op in OPS]
 CLASSES = [op.function.__name__ for op in OPS]
 GRADIENTS = ["diagonal_backward", "cummaxmin_backward", "slice_backward", "select_backward"]
 CONTROLS = ["routing", "enabled", "patch", "unpatch", "record", "compare", "Call", "Calls"]
-OTHERS = ["chamfer", "farthest_points", *CONTROLS, "nn", "strided", "distributed"]
+OTHERS = ["chamfer", "farthest_points", *CONTROLS, "nn", "strided", "distributed", "compat"]
 
 
 def test_public_names():

@@ -93,7 +93,7 @@ def scorers(query: Query, x: Tensor, y: Tensor) -> Iterator[Scorer]:
     if query.p != 2 or queries < LEAST_QUERIES or (y.numel() > blocks.BLOCK and queries <= 2 * width):
         yield _by_differences(query, y)
         return
-    exact_fp32 = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    exact_fp32 = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     if exact_fp32 and query.problem.real == torch.float32 and width <= WIDEST:
         yield _by_product(y, torch.float32)
     yield _by_product(y, torch.float64)
