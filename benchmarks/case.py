@@ -20,6 +20,7 @@ TABLES = {
     "distances": "Distances",
     "neighbours": "Neighbours, and cdist at p = 2",
     "point_clouds": "Point clouds",
+    "sampling": "Farthest points",
     "per_sample": "Per-sample gradients",
     "views": "Views",
     "everyday": "Everyday sizes",

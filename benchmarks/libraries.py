@@ -72,6 +72,16 @@ def _flashlib(x: Tensor, y: Tensor, k: int) -> Tensor:
     return importlib.import_module("flashlib").flash_knn(x, y, k)[0]
 
 
+def _torch_fps(x: Tensor, mask: Tensor, k: int) -> Tensor:
+    """With its quickest options: no check on the host, and none for NaN."""
+    sample = importlib.import_module("torch_fps").farthest_point_sampling
+    return sample(x, mask, k, random_start=False, validate=False, assume_finite=True)
+
+
+def _with_mask(x: Tensor) -> tuple[Tensor, ...]:
+    return x, torch.ones_like(x[..., 0], dtype=torch.bool)
+
+
 class Library(NamedTuple):
     heading: str
     distribution: str
@@ -93,4 +103,5 @@ LIBRARIES = {
     "keops": Library("KeOps", "pykeops", "pykeops", _keops),
     "flash_kmeans": Library("flash-kmeans", "flash-kmeans", "flash_kmeans", _flash_kmeans),
     "flashlib": Library("flashlib", "flashlib", "flashlib", _flashlib),
+    "torch_fps": Library("torch-fps", "torch-fps", "torch_fps", _torch_fps, _with_mask),
 }

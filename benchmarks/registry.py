@@ -17,12 +17,15 @@ from benchmarks.examples import (
     attention,
     codebook,
     corner_pooling,
+    edge_conv,
     gaussian_process,
     huggingface,
     min_gru,
     point_cloud,
     recurrent,
+    set_abstraction,
     state_space,
+    surface_fit,
 )
 from benchmarks.loops import loop_case, loops
 from benchmarks.models import models
@@ -31,6 +34,7 @@ from benchmarks.per_sample import per_sample
 from benchmarks.point_clouds import point_clouds
 from benchmarks.recurrences import recurrences
 from benchmarks.references import references
+from benchmarks.sampling import sampling
 from benchmarks.selective import selective
 
 BF16 = torch.bfloat16
@@ -154,6 +158,9 @@ def _steps(pick: Pick) -> Iterator[Case]:
     def by_hand(model: Any, *batch: torch.Tensor) -> torch.Tensor:
         return model.rewritten(*batch)
 
+    def with_our_ops(model: Any, *batch: torch.Tensor) -> torch.Tensor:
+        return model.ours(*batch)
+
     yield step("recurrent layer 128x512x3072", recurrent.build, rewritten=by_hand)
     yield step("state-space loop 4x1536x512x16", state_space.build, rewritten=by_hand)
     yield step("attention block 4x2048x3072 bf16", attention.build, rewritten=by_hand, dtype=BF16)
@@ -169,8 +176,13 @@ def _steps(pick: Pick) -> Iterator[Case]:
         ("advantages 256x4096 as one linear_scan", advantages),
         ("point clouds 16x4096x3 with chamfer", point_cloud),
         ("codebook 65536x64 among 8192 with knn", codebook),
+        ("EdgeConv 16x4096x64 with knn", edge_conv),
+        ("set abstraction 1024 of 16x4096 with farthest_points", set_abstraction),
     ]:
-        yield replace(step(name, example.build), ours=lambda model, *batch: model.ours(*batch))
+        yield replace(step(name, example.build), ours=with_our_ops)
+    # At the example's million points, each step of the plain form would take a minute.
+    fewer = functools.partial(surface_fit.build, points=100_000)
+    yield replace(step("surface fit 100000x3 with chamfer", fewer), ours=with_our_ops)
 
 
 def _cpu(pick: Pick) -> Iterator[Case]:
@@ -189,6 +201,6 @@ def table_cases(toy: bool = False) -> list[Case]:
 
     tables = {"scans": _scans, "recurrences": recurrences, "selective": selective}
     tables |= {"distances": _distances, "neighbours": neighbours}
-    tables |= {"point_clouds": point_clouds, "per_sample": per_sample}
+    tables |= {"point_clouds": point_clouds, "sampling": sampling, "per_sample": per_sample}
     tables |= {"views": _views, "everyday": everyday, "loops": loops, "steps": _steps, "models": models, "cpu": _cpu}
     return [replace(case, table=table) for table, cases in tables.items() for case in cases(pick)]

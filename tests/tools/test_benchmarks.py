@@ -70,7 +70,7 @@ def test_every_case_runs_our_code_and_is_right(case, device) -> None:
     assert case.op == "contiguous" or checked["always"]["path"] not in ("", "torch")
 
 
-@pytest.mark.parametrize("name", [name for name in TOYS if name.endswith(("linear_scan", "with chamfer", "with knn"))])
+@pytest.mark.parametrize("name", [name for name in TOYS if name.endswith(("linear_scan", "chamfer", "knn", "_points"))])
 def test_an_example_agrees_with_plain_torch_in_float64(name, rig) -> None:
     model, *batch = TOYS[name].inputs(rig.device.type)
     batch = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in batch]
