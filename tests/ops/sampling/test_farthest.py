@@ -74,6 +74,20 @@ def test_rows_that_are_not_finite_come_last_and_bring_none_nearer(start, rig, sc
     assert found == plain(x, 13, start) and found[-3:] == [5, 9, 10]
 
 
+@pytest.mark.parametrize("schedule", ["rounds"], indirect=True)
+def test_rows_that_are_not_finite_come_once_each_over_several_rounds(rig, schedule):
+    x = torch.tensor([math.inf, -math.inf, math.nan]).repeat_interleave(7)[:, None] * torch.ones(3)
+    x[2::5, 1:] = 1
+    assert sampled(rig, x, 21) == list(range(21))
+
+
+@pytest.mark.parametrize("schedule", ["rounds"], indirect=True)
+def test_a_block_takes_a_choice_that_only_just_reaches_it(rig, schedule):
+    """Each block is one point. The second choice, 100 from the first, brings the third block from 99.1 to 98.1."""
+    x = torch.tensor([[0.0, 0, 0], [100, 0, 0], [51, 85, 0], [-99, 0, 0]]).repeat_interleave(8, 0)
+    assert sampled(rig, x, 4) == plain(x, 4) == [0, 8, 24, 16]
+
+
 def test_a_row_whose_squares_overflow_leaves_the_rest_right(rig, schedule):
     x = whole_numbers(12, 3)
     x[4] = 3e38

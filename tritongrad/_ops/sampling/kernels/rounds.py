@@ -3,7 +3,7 @@
 The cloud's blocks of rows are dealt to groups. In a round, each group lowers its rows' keys by the choices of the round
 before, and lists its few farthest rows. The program that finishes last then samples among the listed rows alone. Keys
 only fall, so a choice is right if it is no nearer than the last entry of any list. That holds for the first, and soon
-for a hundred or more, since the farthest rows lie in many separate gaps.
+for dozens or hundreds, since the farthest rows lie in many separate gaps.
 
 A block skips each choice that is too far from its box to bring a row nearer. With the rows ordered along a curve, that
 is nearly every choice. The result depends neither on that order nor on timing.
@@ -74,15 +74,14 @@ def _store_box(box: tl.tensor, points: tl.tuple, TILE: tl.constexpr) -> None:
 def _reaches(box: tl.tensor, centres: tl.tuple, radius: tl.tensor) -> tl.tensor:
     """Whether each centre may matter to a row in the box, given that no key is above the squared `radius`.
 
-    Rounding never reverses an order, so no row is nearer than the box. A centre that is not finite reaches every box,
-    since its own must mark it as taken.
+    Rounding never reverses an order, so no row is nearer than the box. A centre must reach its own box, to be marked
+    as taken. If it is not finite, its distance from that box is NaN.
     """
     nearest = ()
     for column in tl.static_range(len(centres)):
         low, high = tl.load(box + 2 * column), tl.load(box + 2 * column + 1)
         nearest += (tl.minimum(tl.maximum(centres[column], low), high),)
-    gaps = held_squares(nearest, centres)
-    return ~((gaps > radius) & (gaps < float("inf")))
+    return ~(held_squares(nearest, centres) > radius)
 
 
 @triton.jit
