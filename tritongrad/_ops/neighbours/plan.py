@@ -169,9 +169,12 @@ def plan_backward(query: Query, *inputs: Tensor) -> Runnable:
     builder = PlanBuilder(dtypes, [(inputs[1 + side].shape, inputs[1 + side].dtype) for side in wanted])
 
     def sum_pairs(mode: Any, side: int, count: int, *tensors: int) -> None:
-        lanes = 1 if mode is gradients.QUERIES or (mode is gradients.SORTED and 4 * pairs < count) else 8
+        # For points, 4 lanes a row take half the time of 8. With fewer, rows that many queries pick hold up their tile.
+        lanes = 4 if mode is gradients.SORTED and spec.columns <= 4 else 8
+        lanes = 1 if mode is gradients.QUERIES or (mode is gradients.SORTED and 4 * pairs < count) else lanes
         tile = max(min(1024 // spec.columns, 128) // lanes, 1)
         shape = {"MODE": mode.value, "SIDE": side, "ROWS": tile, "PAIRS": lanes, "CHUNK": tiling.CHUNK, "SPEC": spec}
+        shape["SUMS"] = max(lanes, 32 // spec.columns)
         programs, scalars = cdiv(count, tile) * cdiv(width, spec.columns), (sides, query.k, count, problem.p)
         builder.launch(gradients.pairs_kernel, programs, (1, 2, 0, 3, 4, *tensors), *scalars, **shape)
 

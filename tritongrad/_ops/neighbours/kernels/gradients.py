@@ -82,6 +82,18 @@ def _span_of(owners: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _sum_of_chunks(
+    sums: tl.tensor, first: tl.tensor, count: tl.tensor, columns: tl.tensor, width: tl.tensor, SUMS: tl.constexpr
+) -> tl.tensor:
+    """For each row, the total of the `count` sums from its `first` chunk on, of which it takes SUMS at a time."""
+    totals = tl.zeros((first.shape[0], SUMS, columns.shape[2]), sums.dtype.element_ty)
+    for step in loop(tl.cdiv(tl.max(count), SUMS)):
+        taken = step * SUMS + tl.arange(0, SUMS)[None, :, None]
+        totals += tl.load(sums + (first + taken) * width + columns, (taken < count) & (columns < width), other=0)
+    return tl.sum(totals, 1, keep_dims=True)
+
+
+@triton.jit
 def pairs_kernel(
     ptrs: tl.tuple,
     fields: tl.tuple,
@@ -92,6 +104,7 @@ def pairs_kernel(
     SIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
+    SUMS: tl.constexpr,
     CHUNK: tl.constexpr,
     SPEC: tl.constexpr,
     INDEX: tl.constexpr,
@@ -117,11 +130,8 @@ def pairs_kernel(
         begin, end = _span_of(ptrs[6], every, rows)
         first = tl.cdiv(begin, CHUNK)
         whole = tl.maximum(end // CHUNK - first, 0)
-        for step in loop(tl.cdiv(tl.max(whole), PAIRS)):
-            taken = step * PAIRS + lanes
-            totals += tl.load(
-                ptrs[8] + (first + taken) * sides.width + columns, (taken < whole) & (columns < sides.width), other=0
-            )
+        if tl.max(whole) > 0:
+            totals += tl.where(lanes == 0, _sum_of_chunks(ptrs[8], first, whole, columns, sides.width, SUMS), 0.0)
         length = end - begin - whole * CHUNK
 
     for step in loop(tl.cdiv(tl.max(length), PAIRS)):
