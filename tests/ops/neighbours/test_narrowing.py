@@ -25,7 +25,7 @@ def ranked(monkeypatch):
 def assert_as_exact(*args, **options):
     found = tritongrad.knn(*args, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(narrowing, "LEAST_PAIRS", inf)
+        patch.setattr(narrowing, "suits", lambda *args: False)
         torch.testing.assert_close(found, tritongrad.knn(*args, **options), rtol=0, atol=0, equal_nan=True)
 
 

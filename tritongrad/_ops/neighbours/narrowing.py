@@ -19,7 +19,7 @@ from tritongrad._ops.distances.reference.problem import DIRECT, batch_shape
 from tritongrad._ops.neighbours.query import Query, may_read
 
 LEAST_PAIRS = 1 << 15
-"""A smaller problem is done sooner by exact distances for every pair, which take fewer ops."""
+"""A smaller problem is done sooner by exact distances for every pair, unless their float64 copy of y is large."""
 LEAST_QUERIES = 8
 """Fewer do not repay the copy of the rows that a product needs."""
 WIDEST = 4096
@@ -36,7 +36,8 @@ Scorer = Callable[[Tensor], tuple[Tensor, Limit]]
 def suits(query: Query, x: Tensor, y: Tensor, *others: Tensor) -> bool:
     if not (may_read(x) and checks.readable(x, y, *others) and formulas.widest(x) == torch.float64 and x.shape[-1]):
         return False
-    if math.prod(batch_shape(x, y)) * x.shape[-2] * y.shape[-2] < LEAST_PAIRS or y.shape[-2] < 8 * query.k:
+    pairs = math.prod(batch_shape(x, y)) * x.shape[-2] * y.shape[-2]
+    if pairs == 0 or (pairs < LEAST_PAIRS and y.numel() <= blocks.BLOCK) or y.shape[-2] < 8 * query.k:
         return False
     # At p = inf, cdist passes over a NaN. Other powers leave the range of fp32 too soon to narrow anything.
     return 1 <= query.p <= 8 or (query.p == math.inf and math.isfinite(x.sum() + y.sum()))
