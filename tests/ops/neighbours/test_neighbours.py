@@ -287,7 +287,8 @@ def test_only_queries_in_doubt_are_searched_again(shared, rig, tune):
     y = torch.stack([1000 * torch.randn(200, 16), classes[3:]])
     if shared:  # the first batch of queries lies among the loose rows, and the second in the classes
         y, x[0] = torch.cat([y[0, :100], y[1, :100]]), y[0, :3]
-    x, y, k = x.to(rig.device), y.to(rig.device), 1 if shared else 4
+    y[..., 40:70:10, :] = x[0, 0]  # a few equal rows are no reason for doubt
+    x, y, k = x.to(rig.device), y.to(rig.device), 4
     plan = plan_forward(Query(k, 2.0, False, torch.float32, False, False, (False, False)), x, y)
     _, indices, groups, *_, bounds = Plan(plan.outputs + plan.scratch, plan.launches).run(x, y)
     expected = nearest(x.double(), y.double(), k).indices

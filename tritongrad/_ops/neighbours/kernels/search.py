@@ -31,6 +31,8 @@ from tritongrad._ops.neighbours.kernels.clouds import range_of
 from tritongrad._ops.neighbours.kernels.ranking import NO_BOUND
 
 _INF_BITS = tl.constexpr(0x7F800000)
+_LEAST_KEY = tl.constexpr(2.0**-126)
+"""Stands for a lower bound of 0. A group with a row that was not split has a key below it, and may be anywhere."""
 
 
 class Blocks(NamedTuple):
@@ -215,11 +217,11 @@ def differences_kernel(
 
 @triton.jit
 def _ahead(keys: tl.tensor, worst: tl.tensor, own_squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
-    """How many groups beat the `worst` by a `margin` of |x|^2 + |x - y|^2. A key of 0 may be a row not split."""
+    """How many groups beat the `worst` by a `margin` of |x|^2 + |x - y|^2."""
     limit = worst.to(tl.float32, bitcast=True)
     limit = (limit - margin * own_squares) / (1 + margin)
     lower = keys.to(tl.float32, bitcast=True)
-    return tl.sum(((lower >= 2.0**-126) & (lower < limit)).to(tl.int32), 1, keep_dims=True)
+    return tl.sum(((lower >= _LEAST_KEY) & (lower < limit)).to(tl.int32), 1, keep_dims=True)
 
 
 @triton.jit
@@ -294,14 +296,15 @@ def products_kernel(
             scales = tl.load(tl.multiple_of(ptrs[4] + y * blocks.padded, 16) + places)[None, :]
             squares = tl.load(tl.multiple_of(ptrs[5] + y * blocks.padded, 16) + places)[None, :] * trusted
             least = tl.minimum(least, dots * scales * factors + squares)
-        bounds = tl.maximum(least + own_squares, 0.0).to(tl.int32, bitcast=True)
-        bounds = _candidates(bounds, first + block, work, EXTENTS)[0]
+        bounds = tl.where(least > -halves.INF, tl.maximum(least + own_squares, _LEAST_KEY), 0.0)
+        bounds = _candidates(bounds.to(tl.int32, bitcast=True), first + block, work, EXTENTS)[0]
         keys = best.keep_bounds(keys, bounds, (first + block).to(tl.int32) * TILE.groups, lists, inside, PLACES)
 
     lost, worst = 1 - trusted + PLACES * 2.0**-25, tl.max(keys, 1, keep_dims=True)
     doubtful = not_split | (in_range & (worst < _INF_BITS) & (_ahead(keys, worst, own_squares, 2 * lost) < needed))
     keys, bound = _without_beaten(keys, own_squares, lost, needed, blocks.kept - needed)
-    bound = tl.where(in_range, (bound & -PLACES).to(tl.float32, bitcast=True), 0.0)
+    bound = (bound & -PLACES).to(tl.float32, bitcast=True)
+    bound = tl.where(in_range & (bound > _LEAST_KEY), bound, 0.0)
     if AGAIN:  # ranking every row takes one query about as long as a second search takes six
         bound = tl.where(6 * tl.sum(doubtful.to(tl.int32)) > tl.sum(inside.to(tl.int32)), NO_BOUND, bound)
     tl.store(ptrs[7] + place, bound, inside)
