@@ -5,13 +5,14 @@ from math import inf, nan
 
 import pytest
 import torch
-from support import HARD, PRODUCTS, assert_accurate, assert_same_bits, reached
+from support import HARD, PRODUCTS, SEARCH, assert_accurate, assert_same_bits, reached
 
 import tritongrad
 from tritongrad._core.plan import Plan
 from tritongrad._ops.distances.kernels.products import LEFT_OUT
-from tritongrad._ops.distances.plan import tensor_cores
+from tritongrad._ops.distances.plan import operands, tensor_cores
 from tritongrad._ops.distances.reference.problem import Problem
+from tritongrad._ops.neighbours import plan as neighbours
 
 
 def _in_classes(points, labels, apart=1000):
@@ -91,6 +92,17 @@ def test_each_batch_may_have_its_own_classes(shared, rig, tune):
     x, y = points[:, :5].requires_grad_(), (points[1, 5:] if shared else points[:, 5:]).requires_grad_()
     assert_exact(tritongrad.cdist(x, y, squared=shared), exact(x, y) ** (1 + shared), [x, y], rig)
     assert ("wide" if shared else "narrow") in reached(rig.work)
+
+
+def test_the_tiles_of_cards_with_fewer_registers_to_spare(rig, tune, monkeypatch):
+    tune(**PRODUCTS, **SEARCH)
+    for module in (operands, neighbours):
+        monkeypatch.setattr(module, "capability_of", lambda x: (8, 6))
+    x, y = (torch.randn(rows, 20, device=rig.device, requires_grad=True) for rows in (40, 24))
+    assert_exact(tritongrad.cdist(x, y), exact(x, y), [y], rig)
+    assert tritongrad.knn(y[:2], x, 3).indices.equal(exact(y[:2], x).topk(3, largest=False).indices)
+    tiles = {each.kernel.function.__name__: each.kernel.constants.get("TILE") for each in rig.work}
+    assert tiles["distance_gradient_kernel"].others == 32 and tiles["products_kernel"].warps == 8
 
 
 def test_anchors_whose_distance_underflows_are_repaired(rig, tune):

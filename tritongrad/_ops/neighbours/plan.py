@@ -11,7 +11,7 @@ from torch import Tensor
 from tritongrad._core.builder import PlanBuilder
 from tritongrad._core.layout import Ints, cdiv
 from tritongrad._core.plan import Plan, Runnable
-from tritongrad._ops.distances.plan.operands import SplitOperand, plan_halves, row_spec, sides_of
+from tritongrad._ops.distances.plan.operands import SplitOperand, capability_of, plan_halves, row_spec, sides_of
 from tritongrad._ops.distances.reference.problem import batch_shape
 from tritongrad._ops.neighbours import tiling
 from tritongrad._ops.neighbours.kernels import gradients, ranking, search
@@ -19,11 +19,6 @@ from tritongrad._ops.neighbours.kernels.search import Blocks
 from tritongrad._ops.neighbours.packed import plan_offsets, plan_ranges
 from tritongrad._ops.neighbours.query import Query
 from tritongrad._ops.neighbours.tiling import FEW_COLUMNS, Tile
-
-
-def _capability(x: Tensor) -> tuple[int, int] | None:
-    """That of the NVIDIA card which holds `x`, if one does."""
-    return torch.cuda.get_device_capability(x.device) if x.is_cuda and torch.version.hip is None else None
 
 
 class _Search:
@@ -96,7 +91,7 @@ class _Search:
     def pack(self, tile: Tile, sizes: Blocks, tensors: Sequence[int], layout: Ints = ()) -> None:
         y, lengths = self.y, [at for at in self.lengths[1:] if at is not None]
         scalars = sides_of(y, y, tuple(y.shape[:-2])), sizes.padded, sizes.group, layout
-        shape: dict[str, Any] = {"GROUPS": tile.groups, "SPEC": row_spec(self.problem, 16, y)}
+        shape: dict[str, Any] = {"GROUPS": tile.groups, "RUN": tile.columns, "SPEC": row_spec(self.problem, 16, y)}
         programs, place = math.prod(y.shape[:-2]) * sizes.padded // tile.groups, 1 + len(tensors) if lengths else None
         self.builder.launch(search.pack_kernel, programs, (1, *tensors, *lengths), *scalars, **shape, LENGTHS=place)
 
@@ -109,21 +104,23 @@ class _Search:
     def by_differences(self) -> None:
         tile = tiling.for_differences(self.width, self.needed, self.problem.real.itemsize)
         sizes, groups = self.blocks(tile, self.needed, tile.groups)
-        packed = self.builder.buffer((*self.y.shape[:-2], sizes.padded, self.width), self.problem.real)
+        width = cdiv(self.width, tile.columns) * tile.columns
+        packed = self.builder.buffer((*self.y.shape[:-2], sizes.padded, width), self.problem.real)
         self.pack(tile, sizes, [packed])
         self.differences(tile, sizes, packed, groups)
         self.rank_groups(ranking.IN_RANGE, [groups], sizes)
 
     def by_products(self) -> None:
         kept, queries = self.needed + tiling.spare(self.needed), self.x.shape[-2]
-        tile, second = tiling.for_products(self.width, kept), tiling.for_differences(self.width, kept, 4)
+        capability = capability_of(self.x)
+        tile, second = tiling.for_products(self.width, kept, capability), tiling.for_differences(self.width, kept, 4)
         again = tiling.searches_again(self.clouds, cdiv(self.queries, self.clouds), self.cloud_rows, self.width)
         sizes, groups = self.blocks(tile, kept, second.groups if again else tile.groups)
         own = SplitOperand(self.x, 0, cdiv(queries, tile.queries) * tile.queries, self.lengths[0])
         others = SplitOperand(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
         made = plan_halves(self.builder, tile.columns, own, others, groups=tile.groups).sides
         bounds = self.builder.buffer((self.queries, sizes.splits), torch.float32)
-        scalars = own.padded, self.needed, tiling.product_error(self.width, _capability(self.x))
+        scalars = own.padded, self.needed, tiling.product_error(self.width, capability)
         shape = {"ONE_CHUNK": self.width <= tile.columns, "AGAIN": again}
         self.search(search.products_kernel, tile, sizes, (*made[0], *made[1], groups, bounds), *scalars, **shape)
         if again:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tritongrad._core.layout import cdiv, power_of_two
+from tritongrad._ops.distances.plan.tiling import Capability, multiplies_in_registers
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,14 @@ class Tile:
     groups: int
     warps: int
     columns: int = 1
+    """How many one step takes."""
     stages: int = 1
     """How many steps of the inner loop have their loads under way at once."""
 
 
 FEW_COLUMNS = 8
 """Up to this width, a thread takes a whole pair by direct differences."""
-POINTS, NARROW, WIDE = Tile(8, 128, 1), Tile(4, 128, 1), Tile(8, 128, 1, stages=4)
+POINTS, NARROW, WIDE = Tile(8, 128, 1), Tile(4, 128, 1), Tile(8, 128, 1, 2, 2)
 """For direct differences: up to 4 columns, up to FEW_COLUMNS, and beyond."""
 HELD, STREAMED = Tile(128, 64, 4, 64, 3), Tile(64, 128, 4, 32, 3)
 """On tensor cores: where the queries are one chunk of columns, and where they are more."""
@@ -64,7 +66,7 @@ def spare(needed: int) -> int:
     return min(max(needed // 8, SPARE), slots(needed + SPARE) - needed)
 
 
-def product_error(width: int, capability: tuple[int, int] | None) -> float:
+def product_error(width: int, capability: Capability) -> float:
     """A bound on the error of a squared distance from tensor cores, as a share of |x|^2 + |y|^2.
 
     Each instruction sums 16 products and truncates them, and the halves and the squares add a little. Before sm_90 an
@@ -96,8 +98,8 @@ def for_differences(width: int, kept: int, itemsize: int) -> Tile:
     return tile
 
 
-def for_products(width: int, kept: int) -> Tile:
+def for_products(width: int, kept: int, capability: Capability) -> Tile:
     tile = replace(HELD, columns=max(power_of_two(width), 16)) if width <= HELD.columns else STREAMED
     if kept > 32:  # for the registers
         return replace(tile, queries=min(64, 16384 // slots(kept)), groups=64)
-    return tile
+    return replace(tile, queries=128, groups=64, warps=8) if multiplies_in_registers(capability) else tile

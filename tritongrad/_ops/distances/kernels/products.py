@@ -174,6 +174,7 @@ def distance_gradient_kernel(
     TILE: tl.constexpr,
     ACCESS: tl.constexpr,
     SQUARED: tl.constexpr,
+    VECTOR: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
@@ -221,10 +222,9 @@ def distance_gradient_kernel(
     places = (split * sides.batches[0] + batch) * sides.rows[0] + rows
     columns = chunk * TILE.columns + tl.arange(0, TILE.columns)
     tl.store(ptrs[11] + places, (flags != 0).to(tl.int32), only_if(rows < sides.rows[0], chunk == 0))
-    mask = (rows < sides.rows[0])[:, None] & (columns < sides.width)[None, :]
-    store(
-        ptrs[12], places[:, None] * sides.width + columns[None, :], own * total[:, None] - weighted, mask, 1, 1, False
-    )
+    offsets = places[:, None] * sides.width + columns[None, :]
+    mask = (rows < sides.rows[0])[:, None] & below(columns, sides.width, VECTOR)[None, :]
+    store(ptrs[12], offsets, own * total[:, None] - weighted, mask, 1, VECTOR, ALIGNED)
 
 
 @triton.jit

@@ -13,8 +13,12 @@ from tritongrad._core.layout import Ints, cdiv
 from tritongrad._core.tiles import triton_type
 from tritongrad._ops.distances.kernels import anchors, halves
 from tritongrad._ops.distances.kernels.rows import RowSpec
-from tritongrad._ops.distances.plan.tiling import anchor_count
+from tritongrad._ops.distances.plan.tiling import Capability, anchor_count
 from tritongrad._ops.distances.reference.problem import Problem
+
+
+def capability_of(x: Tensor) -> Capability:
+    return torch.cuda.get_device_capability(x.device) if x.is_cuda and torch.version.hip is None else None
 
 
 def batch_axis(batch: Ints, *strides: Ints) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from tritongrad._core.plan import Plan, Runnable
 from tritongrad._ops.distances.kernels import halves, products, repairs
 from tritongrad._ops.distances.kernels.products import Access
 from tritongrad._ops.distances.plan import operands
-from tritongrad._ops.distances.plan.tiling import BACKWARD_TILE, FORWARD_TILE, PADDING, rows_per_split
+from tritongrad._ops.distances.plan.tiling import BACKWARD_TILE, FORWARD_TILE, PADDING, for_gradient, rows_per_split
 from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
 
@@ -86,7 +86,9 @@ def plan_backward(problem: Problem, grad: Tensor, a: Tensor, b: Tensor, distance
         scalars = operands.sides_of(mine, theirs, batch), (padded[own], padded[1 - own]), strides, share
         common = 0, 3, builder.buffer((splits, batches, count), torch.int32), sums
         tensors, spec = (*made[own], *made[1 - own], anchors, *common), operands.row_spec(problem, 128, mine, theirs)
+        tile = for_gradient(width, access[1].axis == 0, operands.capability_of(a))
         constants: dict[str, Any] = {"warps": tile.warps, "TILE": tile, "ACCESS": access, "SQUARED": problem.squared}
+        constants["VECTOR"] = 1 if width % 4 else 4
         builder.launch(products.distance_gradient_kernel, programs * splits, tensors, *scalars, sizes, **constants)
         programs = splits * batches * cdiv(count, repairs.ROWS.value) * cdiv(width, spec.columns)
         tensors = 1 + own, 2 - own, made[own][2], made[1 - own][2], *common

@@ -14,6 +14,9 @@ from tritongrad._core import layout
 from tritongrad._core.layout import Dim, cdiv, extent_for, power_of_two
 from tritongrad._ops.distances.reference.problem import Problem, batch_shape
 
+Capability = tuple[int, int] | None
+"""That of an NVIDIA card, or None for any other device."""
+
 TARGET = 2
 """The operand that a kernel writes, after the two that it subtracts. It reduces wherever this one stands still."""
 
@@ -149,7 +152,7 @@ class ProductTile:
 
 LEAST_TERMS, LEAST_ROWS, LEAST_WIDTH = 1 << 28, 32, 16
 """A smaller problem is done sooner by direct differences, which need fewer launches."""
-FORWARD_TILE, BACKWARD_TILE = ProductTile(128, 64, 32, 4, 3), ProductTile(64, 64, 128, 4, 2)
+FORWARD_TILE, BACKWARD_TILE = ProductTile(128, 64, 32, 4, 3), ProductTile(64, 32, 128, 4, 3)
 PRODUCT_PROGRAMS = 512
 """A gradient is split until it has about this many programs."""
 ANCHORS = 64
@@ -165,6 +168,17 @@ def uses_tensor_cores(problem: Problem, a: Tensor, b: Tensor) -> bool:
     # Direct differences skip half of a triangle, and tensor cores must read its gradient without vectors.
     terms = batches * n * m * width // (4 if problem.triangle else 1)
     return min(n, m) >= LEAST_ROWS and width >= LEAST_WIDTH and terms >= LEAST_TERMS
+
+
+def multiplies_in_registers(capability: Capability) -> bool:
+    """Hopper's tensor cores read from shared memory. Those of other cards need room in registers for their operands."""
+    return capability is not None and capability[0] != 9
+
+
+def for_gradient(width: int, transposed: bool, capability: Capability) -> ProductTile:
+    """If `transposed`, the incoming gradient is read across the rows of its side, which is quicker in longer steps."""
+    tile = BACKWARD_TILE.fitted(width)
+    return replace(tile, others=64, stages=2) if transposed and not multiplies_in_registers(capability) else tile
 
 
 def anchor_count(rows: int) -> int:

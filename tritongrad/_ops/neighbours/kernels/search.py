@@ -118,42 +118,59 @@ def pack_kernel(
     group: tl.tensor,
     layout: tl.tuple,
     GROUPS: tl.constexpr,
+    RUN: tl.constexpr,
     SPEC: tl.constexpr,
     LENGTHS: tl.constexpr,
     INDEX: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """From rows to batches x tiles x columns x GROUPS, with NaN for padding. Any lengths are the last of the `ptrs`.
+    """From rows to batches x tiles x runs x GROUPS x RUN columns, with NaN for rows of padding.
 
-    For a second search, the third of the `ptrs` are the first one's bounds, with this `layout`.
+    For a second search, the third of the `ptrs` are the first one's bounds, with this `layout`. Any lengths come last.
     """
     sides, first = Sides(*fields), tl.program_id(0).to(INDEX) * GROUPS
     batch, places = first // padded, tl.arange(0, GROUPS)[:, None]
     numbers = row_at(first % padded + places, group, GROUPS)
     own = chosen(sides, batch, numbers, numbers < length_of(ptrs, LENGTHS, batch, sides.rows[0]), 0)
-    chunks, tile = tl.cdiv(sides.width, SPEC.columns), ptrs[1].to(tl.pointer_type(SPEC.real)) + first * sides.width
+    chunks, width = tl.cdiv(sides.width, SPEC.columns), tl.cdiv(sides.width, RUN) * RUN
+    tile = ptrs[1].to(tl.pointer_type(SPEC.real)) + first * width
     if len(layout) > 0:
         chunks = tl.where(_is_searched_again(ptrs[2], batch, first % padded // (group * GROUPS), layout), chunks, 0)
     for chunk in loop(chunks):
         columns = (chunk * SPEC.columns + tl.arange(0, SPEC.columns))[None, :]
         y = tl.where(own.valid, load_columns(ptrs, sides, own, chunk, 0, SPEC, ALIGNED), float("nan"))
-        tl.store(tile + columns * GROUPS + places, y, (columns < sides.width) & (places >= 0))
+        tl.store(tile + (columns // RUN * GROUPS + places) * RUN + columns % RUN, y, (columns < width) & (places >= 0))
 
 
 @triton.jit
 def _wide_sums(
-    queries: tl.tensor, tile: tl.tensor, sides: Sides, p: tl.tensor, TILE: tl.constexpr, SPEC: tl.constexpr
+    queries: tl.tensor,
+    tile: tl.tensor,
+    sides: Sides,
+    p: tl.tensor,
+    TILE: tl.constexpr,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    """The peaks and the totals of a tile, from pointers to the first column of the `queries` and of the packed rows."""
-    blank, width = zeros(TILE.queries, TILE.groups, SPEC.real), sides.width
-    peak, total = blank, blank
-    for stretch in loop(tl.cdiv(width, STRETCH)):
-        part = blank
-        for step in loop(tl.minimum(width - stretch * STRETCH, STRETCH), loop_unroll_factor=TILE.stages):
-            column = stretch * STRETCH + step
-            x = tl.load(queries + (column if SPEC.vectors[0] > 1 else column * sides.column_strides[0]))
-            y = tl.load(tile + column * TILE.groups + tl.arange(0, TILE.groups)[None, :])
-            peak, part = terms.accumulate(peak, part, tl.abs(convert(x, SPEC.real) - y), p, SPEC.method)
+    """The peaks and the totals of a tile, from pointers to the first column of the `queries` and of the packed rows.
+
+    Each load takes two columns. With one, the loads and not the arithmetic would set the pace.
+    """
+    blank, runs, both = zeros(TILE.queries, TILE.groups, SPEC.real), tl.cdiv(sides.width, 2), tl.arange(0, 2)
+    peak, total, places = blank, blank, tl.arange(0, TILE.groups)[None, :, None] * 2 + both
+    for stretch in loop(tl.cdiv(runs, STRETCH // 2)):
+        part, first = blank, stretch * (STRETCH // 2)
+        for step in loop(tl.minimum(runs - first, STRETCH // 2), loop_unroll_factor=TILE.stages):
+            columns = (first + step) * 2 + both[None, None, :]
+            if SPEC.vectors[0] > 1 and ALIGNED:
+                source = tl.multiple_of(queries[:, :, None] + columns, [1, 1, 2 * queries.dtype.element_ty.itemsize])
+                x = tl.load(tl.max_contiguous(source, [1, 1, 2]))
+            else:
+                x = tl.load(queries[:, :, None] + columns * sides.column_strides[0], columns < sides.width, other=0)
+            y = tl.load(tl.multiple_of(tile + (first + step) * (2 * TILE.groups), 16) + places)
+            sizes = tl.split(tl.abs(convert(x, SPEC.real) - y))
+            for at in tl.static_range(2):
+                peak, part = terms.accumulate(peak, part, sizes[at], p, SPEC.method)
         total += part
     return peak, total
 
@@ -193,7 +210,8 @@ def differences_kernel(
     keys, groups = best.empty(blocks.kept, TILE.queries, SLOTS, best.key_type(SPEC.real))
     first = work.first
     row = own_batch(sides, work.batch, 1) * blocks.padded + first * blocks.group * TILE.groups
-    tile = ptrs[1].to(tl.pointer_type(SPEC.real)) + row * sides.width
+    width = tl.cdiv(sides.width, TILE.columns) * TILE.columns
+    tile = ptrs[1].to(tl.pointer_type(SPEC.real)) + row * width
     places = tl.arange(0, TILE.groups)[None, :]
     for block in loop(count):
         least = best.as_bits(blank + float("nan"))
@@ -205,8 +223,8 @@ def differences_kernel(
                     peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
                 tile += WIDTH * TILE.groups
             else:
-                peak, total = _wide_sums(ptrs[0] + queries.starts, tile, sides, real_p, TILE, SPEC)
-                tile += sides.width * TILE.groups
+                peak, total = _wide_sums(ptrs[0] + queries.starts, tile, sides, real_p, TILE, SPEC, ALIGNED)
+                tile += width * TILE.groups
             least = tl.minimum(least, best.as_bits(peak if SPEC.method == "max" else total))
         if SPEC.method == "square":  # two sums may share a root, and then tie in the ranking
             least = best.as_bits(terms.root(1.0, least.to(SPEC.real, bitcast=True), real_p, SPEC.method))
