@@ -253,3 +253,12 @@ def test_errors_come_before_any_launch(change, error, words, rig):
         with pytest.raises(error, match=f"chamfer.*{words}"):
             tritongrad.chamfer(**given)
     assert not rig.work
+
+
+def test_a_second_search_keeps_to_each_cloud(rig, tune):
+    tune(**SPLIT, **AGAIN)
+    points = torch.randn(300, 35) + 3000 * torch.randn(2, 35)[torch.arange(300) % 2]
+    options = {**offsets_on(rig.device, [0, 3, 3, 9], [0, 70, 75, 297]), "exclude_self": True}
+    found = tritongrad.knn(points[:10].to(rig.device), points.to(rig.device), 3, **options)
+    assert found.indices.tolist() == expected(points[:10], points, 3, **options)[1].tolist()
+    assert {"products", "differences"} <= reached(rig.work)

@@ -288,9 +288,10 @@ def test_only_queries_in_doubt_are_searched_again(shared, rig, tune):
     if shared:  # the first batch of queries lies among the loose rows, and the second in the classes
         y, x[0] = torch.cat([y[0, :100], y[1, :100]]), y[0, :3]
     y[..., 40:70:10, :] = x[0, 0]  # a few equal rows are no reason for doubt
+    x[1, 0] = x[0, 0]  # among shared rows, this query is searched again only because its tile is
     x, y, k = x.to(rig.device), y.to(rig.device), 4
     plan = plan_forward(Query(k, 2.0, False, torch.float32, False, False, (False, False)), x, y)
-    _, indices, groups, *_, bounds = Plan(plan.outputs + plan.scratch, plan.launches).run(x, y)
+    _, indices, groups, *_, bounds, _ = Plan(plan.outputs + plan.scratch, plan.launches).run(x, y)
     expected = nearest(x.double(), y.double(), k).indices
     assert (bounds == NO_BOUND.value).flatten().tolist() == [False] * 3 + [True] * 3
     assert indices.tolist() == expected.tolist()

@@ -122,13 +122,15 @@ class _Search:
         bounds = self.builder.buffer((self.queries, sizes.splits), torch.float32)
         scalars = own.padded, self.needed, tiling.product_error(self.width, capability)
         shape = {"ONE_CHUNK": self.width <= tile.columns, "AGAIN": again}
-        self.search(search.products_kernel, tile, sizes, (*made[0], *made[1], groups, bounds), *scalars, **shape)
+        tiles = own.padded // tile.queries
+        flags = [self.builder.buffer((self.batches, sizes.splits, tiles), torch.int32)] if again else []
+        tensors = *made[0], *made[1], groups, bounds, *flags
+        self.search(search.products_kernel, tile, sizes, tensors, *scalars, **shape)
         if again:
             packed = made[1][0]  # the halves of y are no longer needed, and take as many bytes
-            apart = math.prod(self.y.shape[:-2]) == self.batches
-            sharing = 1 if apart else self.batches
-            layout = sizes.share // second.groups, sizes.splits, queries, tile.queries, sharing, int(apart)
-            self.pack(second, sizes, [packed, bounds], layout)
+            shared, each = math.prod(self.y.shape[:-2]) < self.batches, sizes.splits * tiles
+            read = (0, 0, self.batches * each) if shared else (each, tiles, tiles)
+            self.pack(second, sizes, [packed, *flags], (sizes.share // second.groups, *read))
             self.differences(second, sizes, packed, groups, bounds)
         self.rank_groups(ranking.BOUNDED, [groups, bounds], sizes)
 

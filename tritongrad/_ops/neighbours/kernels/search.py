@@ -6,8 +6,8 @@ nearest. So the inner loop keeps one minimum for each group and no index, and on
 A block is as many tiles as a group has rows, stored so that each place of those tiles holds one group. Where there are
 few queries, the blocks are split between programs, and each split is a search of its own.
 
-Tensor cores give only lower bounds, which say little about rows in tight classes or about ties. A tile of queries that
-they leave in doubt gets NO_BOUND, and is searched again by differences.
+Tensor cores give only lower bounds, which say little about rows in tight classes or about ties. A query that they
+leave in doubt gets NO_BOUND, and is searched again by differences.
 
 Packed clouds are stored as one. A tile of queries visits only the blocks that its clouds touch, and each query passes
 over the groups outside its own. A group's minimum may still come from a row that the query may not choose: at either
@@ -30,7 +30,6 @@ from tritongrad._ops.neighbours.kernels import best
 from tritongrad._ops.neighbours.kernels.clouds import range_of
 from tritongrad._ops.neighbours.kernels.ranking import NO_BOUND
 
-_INF_BITS = tl.constexpr(0x7F800000)
 _LEAST_KEY = tl.constexpr(2.0**-126)
 """Stands for a lower bound of 0. A group with a row that was not split has a key below it, and may be anywhere."""
 
@@ -95,18 +94,17 @@ def _place(sides: Sides, blocks: Blocks, batch: tl.tensor, queries: tl.tensor, s
 
 
 @triton.jit
-def _is_searched_again(bounds: tl.tensor, batch: tl.tensor, block: tl.tensor, layout: tl.tuple) -> tl.tensor:
-    """Whether any query has NO_BOUND for a `block` of a `batch` of y.
+def _is_searched_again(flags: tl.tensor, batch: tl.tensor, block: tl.tensor, layout: tl.tuple) -> tl.tensor:
+    """Whether any program of the first search that met a `block` of a `batch` of y raised its flag.
 
-    The `layout` is that of the bounds: the blocks of a split, the splits, the queries of a batch and of a tile, how
-    many batches of queries to look through, and whether those start at the same batch.
+    The `layout` has the blocks of a split, the flags' strides for batches and splits, and how many flags to read.
     """
-    share, splits, queries, tile, batches, apart = layout
-    tiles, found = tl.cdiv(queries, tile), tl.zeros((128,), tl.int32)
-    for step in loop(tl.cdiv(batches * tiles, 128)):
-        at = step * 128 + tl.arange(0, 128)
-        places = ((batch * apart + at // tiles) * queries + at % tiles * tile) * splits + block // share
-        found |= (tl.load(bounds + places, at < batches * tiles, other=0) == NO_BOUND).to(tl.int32)
+    share, batch_stride, split_stride, count = layout
+    flags += batch * batch_stride + block // share * split_stride
+    found = tl.zeros((512,), tl.int32)
+    for step in loop(tl.cdiv(count, 512)):
+        places = step * 512 + tl.arange(0, 512)
+        found |= tl.load(flags + places, places < count, other=0)
     return tl.max(found) > 0
 
 
@@ -126,7 +124,7 @@ def pack_kernel(
 ) -> None:
     """From rows to batches x tiles x runs x GROUPS x RUN columns, with NaN for rows of padding.
 
-    For a second search, the third of the `ptrs` are the first one's bounds, with this `layout`. Any lengths come last.
+    For a second search, the third of the `ptrs` are the first one's flags, with this `layout`. Any lengths come last.
     """
     sides, first = Sides(*fields), tl.program_id(0).to(INDEX) * GROUPS
     batch, places = first // padded, tl.arange(0, GROUPS)[:, None]
@@ -201,7 +199,11 @@ def differences_kernel(
     queries = chosen(sides, work.batch, tl.minimum(numbers, sides.rows[0] - 1), inside, 0)
     count = work.blocks
     if AGAIN:
-        due = tl.load(ptrs[3] + _place(sides, blocks, work.batch, work.top, work.split)) == NO_BOUND
+        # One query in doubt brings the others of its tile along.
+        own = work.top + tl.arange(0, TILE.queries)
+        bounds = ptrs[3] + _place(sides, blocks, work.batch, own, work.split)
+        due = tl.max((tl.load(bounds, own < sides.rows[0], other=0) == NO_BOUND).to(tl.int32)) > 0
+        tl.store(bounds, NO_BOUND, only_if(own < sides.rows[0], due))
         count, inside = tl.where(due, count, 0), only_if(inside, due)
     blank = zeros(TILE.queries, TILE.groups, SPEC.real)
     held = ()
@@ -234,12 +236,20 @@ def differences_kernel(
 
 
 @triton.jit
-def _ahead(keys: tl.tensor, worst: tl.tensor, own_squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
-    """How many groups beat the `worst` by a `margin` of |x|^2 + |x - y|^2."""
-    limit = worst.to(tl.float32, bitcast=True)
-    limit = (limit - margin * own_squares) / (1 + margin)
+def _count_below(keys: tl.tensor, limit: tl.tensor) -> tl.tensor:
     lower = keys.to(tl.float32, bitcast=True)
     return tl.sum(((lower >= _LEAST_KEY) & (lower < limit)).to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
+def _looks_doubtful(
+    keys: tl.tensor, own_squares: tl.tensor, error: tl.tensor, needed: tl.tensor, PLACES: tl.constexpr
+) -> tl.tensor:
+    """Whether the ranking is likely to find the bound too low. A wrong guess costs only time."""
+    worst = tl.max(keys, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    # The maximum is about |x|^2 + |y|^2, both where the rows are close and where they are at right angles.
+    limit = worst * (1 - PLACES * 2.0**-24) - error * tl.maximum(2 * own_squares, worst)
+    return (worst < halves.INF) & (_count_below(keys, limit) < needed)
 
 
 @triton.jit
@@ -254,7 +264,8 @@ def _without_beaten(
     for _ in loop(spare):
         worst = tl.max(keys, 1, keep_dims=True)
         # A key is up to twice the error too low, and |y|^2 is at most twice |x|^2 + |x - y|^2.
-        beaten = _ahead(keys, worst, own_squares, 8 * error) >= needed
+        limit = worst.to(tl.float32, bitcast=True) * (1 - 8 * error) - 8 * error * own_squares
+        beaten = _count_below(keys, limit) >= needed
         bound, keys = tl.where(beaten, worst, bound), tl.where(beaten & (keys == worst), -1, keys)
     return keys, bound
 
@@ -278,6 +289,7 @@ def products_kernel(
     """Ranks on tensor cores, by a lower bound on the squared distance. That is `error` of |x|^2 + |y|^2 too low.
 
     `ptrs` are each side's halves, scales and squares, the kept groups, a bound for all the others, and any EXTENTS.
+    If a search may follow AGAIN, the bounds are followed by a flag for each program that needs it.
     """
     PLACES: tl.constexpr = max(SLOTS, TILE.groups)
     sides, blocks, trusted = Sides(*fields), Blocks(*sizes), 1 - tl.full((), error, tl.float32)
@@ -318,13 +330,13 @@ def products_kernel(
         bounds = _candidates(bounds.to(tl.int32, bitcast=True), first + block, work, EXTENTS)[0]
         keys = best.keep_bounds(keys, bounds, (first + block).to(tl.int32) * TILE.groups, lists, inside, PLACES)
 
-    lost, worst = 1 - trusted + PLACES * 2.0**-25, tl.max(keys, 1, keep_dims=True)
-    doubtful = not_split | (in_range & (worst < _INF_BITS) & (_ahead(keys, worst, own_squares, 2 * lost) < needed))
-    keys, bound = _without_beaten(keys, own_squares, lost, needed, blocks.kept - needed)
+    doubtful = inside & (not_split | (in_range & _looks_doubtful(keys, own_squares, 1 - trusted, needed, PLACES)))
+    keys, bound = _without_beaten(keys, own_squares, 1 - trusted + PLACES * 2.0**-25, needed, blocks.kept - needed)
     bound = (bound & -PLACES).to(tl.float32, bitcast=True)
     bound = tl.where(in_range & (bound > _LEAST_KEY), bound, 0.0)
-    if AGAIN:  # ranking every row takes one query about as long as a second search takes six
-        bound = tl.where(6 * tl.sum(doubtful.to(tl.int32)) > tl.sum(inside.to(tl.int32)), NO_BOUND, bound)
+    if AGAIN:
+        bound = tl.where(doubtful, NO_BOUND, bound)
+        tl.store(ptrs[8] + tl.program_id(0), tl.max(doubtful.to(tl.int32)))
     tl.store(ptrs[7] + place, bound, inside)
     tl.debug_barrier()  # other threads may have written the groups that are struck off here
     slots = tl.arange(0, SLOTS)[None, :]
