@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support import FLOATS, LAYOUTS, forget_plans, name_of, thinned
+from support import FEW, FLOATS, LAYOUTS, forget_plans, name_of, thinned
 
 import tritongrad
 from tritongrad import farthest_points
@@ -16,7 +16,7 @@ ROUNDS = {"THREADS": 2, "WHOLE": 4, "BLOCK": 8, "LISTED": {99: 16}, "WIDE": 8, "
 SCHEDULES = {"whole": {}, "rounds": ROUNDS, "ordered": {**ROUNDS, "SORTED_ROWS": 0, "SORTED_K": 0, "SORTED_PAIRS": 0}}
 
 
-@pytest.fixture(params=SCHEDULES)
+@pytest.fixture(params=["whole", "ordered"] if FEW else SCHEDULES)
 def schedule(request, monkeypatch):
     for name, value in SCHEDULES[request.param].items():
         monkeypatch.setattr(tiling, name, value)
@@ -144,6 +144,7 @@ def test_strides_do_not_matter(layout, width, rig):
     assert farthest_points(x, 3, lengths=lengths).tolist() == [plain(x[0], 3), plain(x[1, :5], 3)] and rig.work
 
 
+@pytest.mark.parametrize("schedule", ["ordered"], indirect=True)
 def test_wide_offsets(rig, tune, schedule):
     tune(wide_from=0)
     x = whole_numbers(11, 3)

@@ -16,7 +16,7 @@ LISTED = {1 << 17: 256, 1 << 30: 1024}
 """By a cloud's most rows, how many its groups list in all. Longer lists make fewer rounds, but slower choices."""
 ENTRIES = 8, 32
 """The fewest and the most rows in one group's list."""
-PROGRAMS = 1
+PROGRAMS = 2
 """How many programs share the rounds, for each multiprocessor."""
 HELPERS = 1 << 14
 """Any packed cloud may be the one that needs all programs, but the grid offers at most so many."""

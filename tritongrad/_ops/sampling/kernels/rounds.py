@@ -105,7 +105,7 @@ def _after_round(
         chosen = tl.min(pending)
         while chosen != LAST:
             pending = tl.where(pending == chosen, LAST, pending)
-            keys = after(cloud, keys, rows, points, chosen, read(cloud, chosen, TILE), TILE)
+            keys = after(cloud, keys, rows, points, chosen, TILE)
             chosen = tl.min(pending)
     return keys
 

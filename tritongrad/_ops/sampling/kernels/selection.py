@@ -36,16 +36,10 @@ def first_keys(cloud: Cloud, rows: tl.tensor, points: tl.tuple, start: tl.tensor
 
 @triton.jit
 def after(
-    cloud: Cloud,
-    keys: tl.tensor,
-    rows: tl.tensor,
-    points: tl.tuple,
-    chosen: tl.tensor,
-    centre: tl.tuple,
-    COLUMNS: tl.constexpr,
+    cloud: Cloud, keys: tl.tensor, rows: tl.tensor, points: tl.tuple, chosen: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """The keys once a row is `chosen`, which lies at `centre`. A NaN distance changes nothing."""
-    old, new = keys.to(COLUMNS.real, bitcast=True), squares(cloud, points, cloud, centre, COLUMNS)
+    """The keys once a row is `chosen`. A NaN distance changes nothing."""
+    old, new = keys.to(COLUMNS.real, bitcast=True), squares(cloud, points, cloud, read(cloud, chosen, COLUMNS), COLUMNS)
     nearest = tl.where(new < old, new, old) if INTERPRETED else tl.minimum(old, new)
     return tl.where(rows == chosen, as_keys(TAKEN, rows, COLUMNS.real), nearest.to(keys.dtype, bitcast=True))
 
@@ -114,10 +108,9 @@ def select(
     `results` are where the cloud's indices go, and what is added to each.
     """
     key, row = farthest(keys, rows)
-    centre = read(cloud, row, COLUMNS)
     while (done < stop) & (~is_farther(bound[0], bound[1], key, row) if len(bound) > 0 else True):
         tl.store(results[0] + done, results[1] + row)
-        keys = after(cloud, keys, rows, points, row, centre, COLUMNS)
+        keys = after(cloud, keys, rows, points, row, COLUMNS)
         key, row = farthest(keys, rows)
-        centre, done = read(cloud, row, COLUMNS), done + 1  # the loads then overlap the test
+        done += 1
     return done
