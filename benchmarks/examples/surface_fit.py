@@ -19,12 +19,17 @@ def _mean_nearest(x: Tensor, y: Tensor) -> Tensor:
     return (x - y[nearest]).square().sum(-1).mean()
 
 
+def _quantized(points: Tensor) -> Tensor:
+    """At a scanner's resolution. Squared distances are then exact, so both forms choose the same neighbours."""
+    return (points * 2048).round() / 2048
+
+
 class Surface(nn.Module):
     """It starts as a sphere."""
 
     def __init__(self, points: int) -> None:
         super().__init__()
-        self.points = nn.Parameter(nn.functional.normalize(torch.randn(points, 3), dim=1))
+        self.points = nn.Parameter(_quantized(nn.functional.normalize(torch.randn(points, 3), dim=1)))
 
     def forward(self, scan: Tensor) -> Tensor:
         return _mean_nearest(self.points, scan) + _mean_nearest(scan, self.points)
@@ -36,7 +41,7 @@ class Surface(nn.Module):
 def torus(points: int) -> Tensor:
     around, across = 2 * torch.pi * torch.rand(2, points)
     reach = 1 + 0.4 * across.cos()
-    return torch.stack([reach * around.cos(), reach * around.sin(), 0.4 * across.sin()], 1)
+    return _quantized(torch.stack([reach * around.cos(), reach * around.sin(), 0.4 * across.sin()], 1))
 
 
 def build(device: str, toy: bool, points: int = 1_000_000) -> tuple[Surface, Tensor]:
