@@ -131,7 +131,7 @@ def test_the_table_times_the_kernels_for_each_case(device, launches, monkeypatch
         monkeypatch.setattr(torch.cuda, "memory_stats", Counter)
     monkeypatch.setattr(demo, "take_turns", lambda *args: itertools.islice(take_turns(*args), 1))
     monkeypatch.setattr(demo, "routing", lambda mode: tritongrad.routing(mode.replace("auto", "always")))
-    sizes = {4099: 4099, 24000: 8, 64: 64, 1: 1}  # the arguments depend on these
+    sizes = {4099: 4099, 12000: 8, 64: 64, 1: 1}  # the arguments depend on these
     for op, note in demo.TIMED:
         shapes = [tuple(sizes.get(size, 2) for size in shape) for shape in op.shapes]
         monkeypatch.setattr(demo, "TIMED", [(op._replace(shapes=shapes, calls=op.calls[:2]), note)])

@@ -30,7 +30,7 @@ TIMED = [
     _case("select", [(256, 64, 4096)], *[(1, t) for t in range(64)], note="in a loop of 64"),
     _case("linear_scan", [(16, 2048, 1024)] * 2, (1,)),
     _case("selective_scan", [_STEPS, _STEPS, (1024, 16), _WEIGHTS, _WEIGHTS], (None, None, None, True)),
-    _case("knn", [(24000, 3)] * 2, (8,), note="k=8"),
+    _case("knn", [(12000, 3)] * 2, (8,), note="k=8"),
     _case("farthest_points", [(8, 40000, 3)], (1024,), note="k=1024, no gradient"),
 ]
 
