@@ -1,5 +1,6 @@
 """The spatial search: the very bits of the search over all pairs, and little work on data that is hard for a tree."""
 
+import random
 from itertools import product
 from math import inf, nan
 
@@ -170,6 +171,18 @@ def test_packed_clouds(x_offsets, y_offsets, rig, tree):
     points = torch.randn(210, 3)
     options = {"x_offsets": x_offsets, "y_offsets": y_offsets, "exclude_self": True}
     assert_as_all_pairs(rig.device, points[:100], points, 3, **options)
+
+
+def test_random_packed_clouds(rig, tree):
+    """Most queries are slow in some draws. The interpreter has time for one small one."""
+    draw, (draws, most) = random.Random(0), (150, 3000) if rig.device.type == "cuda" else (1, 40)
+    for _ in range(draws):
+        sizes, count = (draw.randint(2, most), draw.randint(2, 4 * most)), draw.randint(2, 9)
+        x, y = draw.choice([*ORDINARY.values(), *EXTREME.values()])(*[torch.randn(size, 3) for size in sizes])
+        x_offsets, y_offsets = (sorted(draw.randint(-2, size + 2) for _ in range(count)) for size in sizes)
+        options = {"radius": draw.choice([None, None, 0, 0.3, 2e9, inf]), "exclude_self": draw.random() < 0.5}
+        tree(tree_rounds=draw.choice([1, 5, 256]), tree_helping=draw.choice([1, 4096]) if draws > 1 else 1)
+        assert_as_all_pairs(rig.device, x, y, 3, x_offsets=x_offsets, y_offsets=y_offsets, **options)
 
 
 @pytest.mark.parametrize(("radius", "squared"), [(0, False), (2**0.5, False), (1, True), (inf, False)])
