@@ -543,7 +543,7 @@ def test_a_graph_is_freed_without_the_collector(device, quick, no_gc):
 
 @pytest.mark.parametrize("detour", [lambda: tg.routing("never"), lambda: FlopCounterMode(display=False)])
 @pytest.mark.parametrize("detoured", ["forward", "backward"])
-@named("cumprod; cdist")
+@named("cdist" if FEW else "cumprod; cdist")
 def test_a_checkpoint_whose_passes_differ_in_routing(op, detoured, detour, rig):
     dims = mapping(op, 0)
     x, *others = [x.to(rig.device) for x in op.operands(dims)]
