@@ -87,7 +87,8 @@ def test_equal_points_get_k_neighbours_and_nan_none(device, in_torch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int32], ids=str)
 def test_other_dtypes_keep_their_range(dtype, device, in_torch):
     x, batch = torch.tensor([0, 300, 900], device=device).to(dtype), torch.zeros(3, dtype=torch.int32, device=device)
-    assert pyg.radius(x, x[:1], 500, batch).tolist() == [[0, 0], [0, 1]]
+    for query in (x[:1], x[:1].float()):
+        assert pyg.radius(x, query, 500, batch).tolist() == [[0, 0], [0, 1]]
 
 
 def test_no_points(device):
@@ -120,6 +121,9 @@ _X, _BATCH = torch.ones(3, 2), torch.tensor([0, 0, 2])
         (pyg.knn, (_X, _X, 1, _BATCH), {}, "the other must be given too"),
         (pyg.knn, (_X, _X, -1), {}, "neighbours must not be negative"),
         (pyg.knn, (_X[None], _X[None], 1), {}, r"shape \(N, F\)"),
+        (pyg.knn, (_X, _X[:, :1], 1), {}, "x has 2 columns and y has 1"),
+        (pyg.knn_graph, (_X * 1j, 1), {}, "must be real"),
+        (pyg.radius, (_X, _X, -1.0), {}, "r must not be negative, but is -1.0$"),
         (pyg.radius_graph, (_X, 1.0, _BATCH), {"batch_size": 2}, "names cloud 2"),
         (pyg.radius_graph, (_X, 1.0), {"flow": "up"}, "flow must be"),
         (pyg.nearest, (_X, _X, _BATCH, _BATCH // 2), {}, "points in x and none in y"),

@@ -136,6 +136,12 @@ def test_the_loss_of_half_clouds_is_fp32(device, in_torch):
     torch.testing.assert_close(chamfer_distance(x, x * 0)[0], torch.tensor(180_000.0, device=device))
 
 
+def test_the_loss_of_half_normals_is_summed_in_fp32(device, in_torch):
+    x = torch.ones(1, 40_000, 1, dtype=torch.float16, device=device)
+    loss = chamfer_distance(x, x[:, :1], x_normals=x, y_normals=-x[:, :1], abs_cosine=False)[1]
+    torch.testing.assert_close(loss, torch.tensor(4.0, device=device))
+
+
 def _step(x, lengths):
     centres = sample_farthest_points(x, lengths, 64, False)[0]
     found = ball_query(centres, x, None, lengths, 32, 0.5), knn_points(x, centres, lengths, K=3, return_nn=True)
@@ -174,6 +180,9 @@ _X, _TWO = torch.ones(2, 4, 3), torch.tensor([1, 5])
         (knn_gather, (_X, torch.zeros(1, 1, 1).long()), {}, "idx must have the shape"),
         (sample_farthest_points, (_X, _TWO), {}, "a length of 5 is above the 4 points"),
         (sample_farthest_points, (_X, _TWO[:1]), {}, "lengths must have the shape"),
+        (sample_farthest_points, (_X, [1, 2], 1, True), {}, "lengths must be a tensor of integers"),
+        (knn_gather, (_X, torch.zeros(2, 1, 1).long(), _TWO / 2), {}, "lengths must be a tensor of integers"),
+        (chamfer_distance, (_X, _X), {"x_normals": _X, "y_normals": _X[..., :1]}, "normals of x have 3 columns"),
         (sample_farthest_points, (_X,), {"K": [1]}, "one count for each"),
         (chamfer_distance, (_X[0], _X[0]), {}, r"shape \(N, P, D\)"),
         (chamfer_distance, ([_X], _X), {}, "got a list"),

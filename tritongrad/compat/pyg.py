@@ -27,8 +27,19 @@ def _rows(x: Tensor) -> Tensor:
     """As a matrix in a dtype whose distances keep their range."""
     if x.ndim not in (1, 2):
         raise ValueError(f"points must have the shape (N, F) or (N,), but have {list(x.shape)}")
+    if x.is_complex():
+        raise ValueError(f"points must be real, but are {x.dtype}")
     x = x.detach().to(precise(x.dtype) if x.is_floating_point() else torch.float64)
     return x[:, None] if x.ndim == 1 else x
+
+
+def _both(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Checked here, since the search has the queries first, and its errors would swap the names."""
+    x, y = _rows(x), _rows(y)
+    if x.shape[1] != y.shape[1]:
+        raise ValueError(f"x has {x.shape[1]} columns and y has {y.shape[1]}, but they must have as many")
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    return x.to(dtype), y.to(dtype)
 
 
 def _offsets(batch_size: int | None, *sides: tuple[Tensor, Tensor | None]) -> list[Tensor] | None:
@@ -78,6 +89,8 @@ def _edges(
         raise TypeError(f"the number of neighbours must be an int, not {type(most).__name__}")
     if most < 0:
         raise ValueError(f"the number of neighbours must not be negative, but is {most}")
+    if r is not None and not r >= 0:
+        raise ValueError(f"r must not be negative, but is {r}")
     most = min(most, rows.shape[0] if offsets is None or most <= _FIRST_TRY else int(offsets[1].diff().max()))
     if most == 0 or queries.shape[0] == 0:
         return queries.new_zeros(2, 0, dtype=torch.int64)
@@ -138,7 +151,7 @@ def knn(
         >>> tritongrad.compat.pyg.knn(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([[4.0]]), 2).tolist()
         [[0, 0], [2, 1]]
     """
-    x, y = (_unit(_rows(each)) if cosine else _rows(each) for each in (x, y))
+    x, y = (_unit(each) if cosine else each for each in _both(x, y))
     return _edges(y, x, _offsets(batch_size, (y, batch_y), (x, batch_x)), k, None)
 
 
@@ -211,7 +224,7 @@ def radius(
         >>> tritongrad.compat.pyg.radius(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([[4.0]]), 4.0).tolist()
         [[0, 0], [2, 1]]
     """
-    x, y, most = _rows(x), _rows(y), x.shape[0] if max_num_neighbors is None else max_num_neighbors
+    (x, y), most = _both(x, y), x.shape[0] if max_num_neighbors is None else max_num_neighbors
     return _edges(y, x, _offsets(batch_size, (y, batch_y), (x, batch_x)), most, float(r))
 
 
@@ -271,7 +284,7 @@ def nearest(x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor
         >>> tritongrad.compat.pyg.nearest(torch.tensor([[0.0], [1.0], [5.0]]), torch.tensor([[4.0], [-1.0]]))
         tensor([1, 1, 0])
     """
-    x, y = _rows(x), _rows(y)
+    x, y = _both(x, y)
     offsets = _offsets(None, (x, batch_x), (y, batch_y))
     if x.shape[0] == 0:
         return x.new_zeros(0, dtype=torch.int64)

@@ -31,9 +31,13 @@ def _check_cloud(points: Any, lengths: Tensor | None) -> None:
     if not isinstance(points, Tensor) or points.ndim != 3:
         found = f"the shape {list(points.shape)}" if isinstance(points, Tensor) else f"a {type(points).__name__}"
         raise ValueError(f"points must be a tensor of shape (N, P, D), but got {found}")
-    if isinstance(lengths, Tensor) and lengths.shape != points.shape[:1]:
+    if lengths is None:
+        return
+    if not isinstance(lengths, Tensor) or lengths.is_floating_point():
+        raise ValueError(f"lengths must be a tensor of integers, not {getattr(lengths, 'dtype', type(lengths))}")
+    if lengths.shape != points.shape[:1]:
         raise ValueError(f"lengths must have the shape [{points.shape[0]}], but have {list(lengths.shape)}")
-    if isinstance(lengths, Tensor) and may_read(lengths) and (lengths.long() > points.shape[1]).any():
+    if may_read(lengths) and (lengths.long() > points.shape[1]).any():
         raise ValueError(f"a length of {int(lengths.max())} is above the {points.shape[1]} points that a cloud holds")
 
 
@@ -226,6 +230,11 @@ class _Cloud(NamedTuple):
     normals: Tensor | None
 
 
+def _widened(x: Tensor) -> Tensor:
+    """A half type is too narrow for a sum over a cloud."""
+    return x.to(precise(x.dtype)) if x.is_floating_point() else x
+
+
 def _cloud(points: Any, lengths: Tensor | None, normals: Tensor | None) -> _Cloud:
     if hasattr(points, "points_padded"):
         if lengths is not None or normals is not None:
@@ -234,8 +243,7 @@ def _cloud(points: Any, lengths: Tensor | None, normals: Tensor | None) -> _Clou
     _check_cloud(points, lengths)
     if normals is not None and (normals.ndim != 3 or normals.shape[:2] != points.shape[:2]):
         raise ValueError(f"normals of the shape {list(normals.shape)} do not fit points of {list(points.shape)}")
-    # A half type is too narrow for a sum of squared distances.
-    return _Cloud(points.to(precise(points.dtype)) if points.is_floating_point() else points, lengths, normals)
+    return _Cloud(_widened(points), lengths, None if normals is None else _widened(normals))
 
 
 def _terms(x: _Cloud, y: _Cloud, norm: int, abs_cosine: bool) -> list[Tensor]:
@@ -321,6 +329,8 @@ def chamfer_distance(
     x, y = _cloud(x, x_lengths, x_normals), _cloud(y, y_lengths, y_normals)
     if point_reduction == "max" and (x.normals is not None or y.normals is not None):
         raise ValueError('point_reduction="max" takes no normals')
+    if x.normals is not None and y.normals is not None and x.normals.shape[2] != y.normals.shape[2]:
+        raise ValueError(f"the normals of x have {x.normals.shape[2]} columns, and those of y {y.normals.shape[2]}")
     if weights is not None and (weights.shape[:1] != x.points.shape[:1] or weights.numel() != x.points.shape[0]):
         raise ValueError(f"weights must have the shape [{x.points.shape[0]}], but have {list(weights.shape)}")
     if weights is not None and may_read(weights) and not (weights >= 0).all():
