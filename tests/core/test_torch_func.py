@@ -374,7 +374,7 @@ def test_selective_scan_with_a_complex_a(mapped, no_kernels):
 
 
 def test_knn_takes_samples_one_by_one_where_their_rows_together_are_too_many(device, quick, monkeypatch):
-    monkeypatch.setattr(query, "_MAX_ROWS", 7)
+    monkeypatch.setattr(query, "MAX_ROWS", 7)
     nested("vmap(grad)", OP["knn"], (0, None), device)
     assert quick == ["plan_forward"] * 2 + ["plan_backward"] * 2
 

@@ -61,19 +61,26 @@ def _lengths_error(op: str, x: Tensor, y: Tensor, x_lengths: Any, y_lengths: Any
     return None
 
 
+def packing_error(op: str, rows_name: str, rows: Tensor, name: str, offsets: Tensor) -> Exception | None:
+    """For the shapes of packed `rows` and their `offsets`."""
+    if rows.ndim != 2:
+        return RuntimeError(f"{op}(): with offsets, {rows_name} must have 2 dims, but has {rows.ndim}")
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        return RuntimeError(
+            f"{op}(): {name} must be 1-D, with one entry more than there are clouds, "
+            f"but has the shape {list(offsets.shape)}"
+        )
+    return None
+
+
 def _offsets_error(op: str, x: Tensor, y: Tensor, x_offsets: Any, y_offsets: Any) -> Exception | None:
     if x_offsets is None or y_offsets is None:
         return RuntimeError(f"{op}(): x_offsets and y_offsets must be given together")
     for side, offsets, own in (("x", x_offsets, x), ("y", y_offsets, y)):
         if (error := integers_error(op, f"{side}_offsets", offsets, own)) is not None:
             return error
-        if own.ndim != 2:
-            return RuntimeError(f"{op}(): with offsets, {side} must have 2 dims, but has {own.ndim}")
-        if offsets.ndim != 1 or offsets.shape[0] == 0:
-            return RuntimeError(
-                f"{op}(): {side}_offsets must be 1-D, with one entry more than there are clouds, "
-                f"but has the shape {list(offsets.shape)}"
-            )
+        if (error := packing_error(op, side, own, f"{side}_offsets", offsets)) is not None:
+            return error
     if x_offsets.shape[0] != y_offsets.shape[0]:
         return RuntimeError(
             f"{op}(): x_offsets has {x_offsets.shape[0]} entries and y_offsets has {y_offsets.shape[0]}, "

@@ -12,7 +12,7 @@ from tritongrad._torch import context
 
 NO_RADIUS = -1.0
 """The settings of a compiled graph's op cannot hold None."""
-_MAX_ROWS = 1 << 30
+MAX_ROWS = 1 << 30
 """The kernels number rows in 32 bits."""
 
 
@@ -46,7 +46,7 @@ class Query(NamedTuple):
 
 
 def too_many(x: Tensor, y: Tensor) -> bool:
-    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= _MAX_ROWS
+    return math.prod(batch_shape(x, y)) * max(x.shape[-2], y.shape[-2]) >= MAX_ROWS
 
 
 def rising(offsets: Tensor, rows: int) -> Tensor:

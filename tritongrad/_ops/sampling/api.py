@@ -12,9 +12,10 @@ from tritongrad._core.function import Function, tensors_in
 from tritongrad._core.plan import Runnable, packing
 from tritongrad._core.router import route
 from tritongrad._core.specialization import Specialization
+from tritongrad._ops.neighbours.query import MAX_ROWS
 from tritongrad._ops.sampling import reference
 from tritongrad._ops.sampling.arguments import farthest_error, within_error
-from tritongrad._ops.sampling.batching import INDICES, MAX_ROWS
+from tritongrad._ops.sampling.batching import INDICES
 from tritongrad._ops.sampling.reference import Ball, Selection
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tritongrad._core.arguments import is_int
-from tritongrad._ops.neighbours.arguments import clouds_error, integers_error, magnitude_error
+from tritongrad._ops.neighbours.arguments import clouds_error, integers_error, magnitude_error, packing_error
 
 _FARTHEST, _WITHIN = "farthest_points", "first_within"
 
@@ -26,13 +26,8 @@ def farthest_error(x: Any, lengths: Any, offsets: Any, starts: Any, k: Any, star
     if offsets is not None:
         if lengths is not None:
             return RuntimeError(f"{_FARTHEST}(): clouds are padded or packed, so give lengths or offsets, not both")
-        if x.ndim != 2:
-            return RuntimeError(f"{_FARTHEST}(): with offsets, x must have 2 dims, but has {x.ndim}")
-        if offsets.ndim != 1 or offsets.shape[0] == 0:
-            return RuntimeError(
-                f"{_FARTHEST}(): offsets must be 1-D, with one entry more than there are clouds, "
-                f"but has the shape {list(offsets.shape)}"
-            )
+        if (error := packing_error(_FARTHEST, "x", x, "offsets", offsets)) is not None:
+            return error
         clouds = [offsets.shape[0] - 1]
     for name, integers in (("lengths", lengths), ("start", starts)):
         if integers is not None and list(integers.shape) != clouds:

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tritongrad._core.batching import BatchingRule, Run, expanded, one_by_one, samples_in
+from tritongrad._ops.neighbours.query import MAX_ROWS
 from tritongrad._ops.sampling.reference import Ball, Selection
-
-MAX_ROWS = 1 << 30
-"""The kernels number rows in 32 bits."""
 
 
 def _forward(run: Run, settings: Selection | Ball, *operands: Tensor) -> Sequence[Tensor]:
