@@ -1,14 +1,14 @@
 """The spatial search: the very bits of the search over all pairs, and little work on data that is hard for a tree."""
 
 import random
-from itertools import product
+from itertools import permutations, product
 from math import inf, nan
 
 import pytest
 import torch
 import triton
 import triton.language as tl
-from support import HARD, LAYOUTS, TREE, assert_same_bits, bits, name_of, reached
+from support import HARD, LAYOUTS, SEARCH, TREE, assert_same_bits, bits, name_of, reached
 
 import tritongrad
 from tritongrad._core.builder import PlanBuilder
@@ -156,6 +156,18 @@ def test_the_choice_of_search_cannot_be_seen(rig, tune):
         assert_same_bits(actual, expected)
 
 
+@pytest.mark.parametrize("p", [2, 2.5])
+def test_the_choice_of_search_cannot_be_seen_among_rows_that_differ_by_a_rounding(p, rig, tune):
+    """As on a grid of voxels, the nearest rows have the same differences in another order. Each is in its own group."""
+    batches = 256 if rig.device.type == "cuda" else 2
+    x, y = (0.1 * torch.rand(batches, 16, 1)).repeat(1, 1, 3), torch.full((batches, 140, 3), 9.0)
+    y[:, ::24] = torch.rand(batches, 3)[:, list(permutations(range(3)))]
+    for limits in (SEARCH, TREE):
+        tune(**limits)
+        assert_as_all_pairs(rig.device, x, y, 1, p)
+    assert ("differences" in reached(rig.work)) == (p == 2) and "traversal" in reached(rig.work)
+
+
 def test_padded_and_broadcast_batches(rig, tree):
     x, y = LAYOUTS["transposed"](torch.randn(2, 1, 21, 3)), LAYOUTS["stepped"](torch.randn(4, 70, 3))
     x[0, 0, 9:], y[1, 2:], y[2, 33:] = nan, nan, 0
@@ -297,6 +309,8 @@ def test_scratch_grows_no_faster_than_the_rows():
         ((100_000, 3), (100_000, 3), 1, 2, True),
         ((16, 16384, 2), (16384, 2), 16, inf, True),
         ((16384, 3), (16384, 3), 1, 2, False),
+        ((16384, 3), (16384, 3), 1, 3, True),
+        ((1000, 3), (1000, 3), 1, 3, False),
         ((16, 3), (1_000_000, 3), 1, 2, False),
         ((4096, 100, 3), (4096, 100, 3), 1, 2, False),
         ((100_000, 5), (100_000, 5), 1, 2, False),

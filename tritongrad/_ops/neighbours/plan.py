@@ -21,6 +21,19 @@ from tritongrad._ops.neighbours.query import Query
 from tritongrad._ops.neighbours.tiling import FEW_COLUMNS, Tile
 
 
+def _clouds(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> tuple[int, int, int]:
+    """How many there are, and the queries and rows of each. Of packed ones, the host knows only the mean sizes."""
+    if not query.packed:
+        return math.prod(batch_shape(x, y)), x.shape[-2], y.shape[-2]
+    clouds = max(extents[0].shape[0] - 1, 1)
+    return clouds, cdiv(x.shape[-2], clouds), cdiv(y.shape[-2], clouds)
+
+
+def searches_groups(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> bool:
+    """Whether there are too many pairs to rank them all."""
+    return tiling.searches(*_clouds(query, x, y, *extents), x.shape[-1], query.k)
+
+
 class _Search:
     """The launches of one forward pass: a search that narrows the candidates, if it pays, and their exact ranking."""
 
@@ -32,13 +45,12 @@ class _Search:
         results = [((*batch, x.shape[-2], query.k), dtype) for dtype in query.dtypes()]
         self.builder = PlanBuilder([each.dtype for each in (x, y, *extents)], results)
         self.lengths = [2 if query.x_padded else None, 2 + query.x_padded if query.y_padded else None]
-        self.ranges, self.clouds = None, self.batches
+        self.ranges, self.clouds = None, _clouds(query, x, y, *extents)
+        self.cloud_rows = self.clouds[2]
         if query.packed:
             clouds = extents[0].shape[0] - 1
             rising = plan_offsets(self.builder, (2, 3), (self.queries, self.count), clouds)
-            self.ranges, self.clouds = plan_ranges(self.builder, rising, self.queries, clouds), max(clouds, 1)
-        # Only the device knows the sizes of packed clouds, so the tile rules go by their mean.
-        self.cloud_rows = cdiv(self.count, self.clouds) if query.packed else self.count
+            self.ranges = plan_ranges(self.builder, rising, self.queries, clouds)
         self.needed = query.k + query.exclude_self + 2 * query.packed
         """How many groups are sure to hold the k nearest rows."""
 
@@ -114,7 +126,7 @@ class _Search:
         kept, queries = self.needed + tiling.spare(self.needed), self.x.shape[-2]
         capability = capability_of(self.x)
         tile, second = tiling.for_products(self.width, kept, capability), tiling.for_differences(self.width, kept, 4)
-        again = tiling.searches_again(self.clouds, cdiv(self.queries, self.clouds), self.cloud_rows, self.width)
+        again = tiling.searches_again(*self.clouds, self.width)
         sizes, groups = self.blocks(tile, kept, second.groups if again else tile.groups)
         own = SplitOperand(self.x, 0, cdiv(queries, tile.queries) * tile.queries, self.lengths[0])
         others = SplitOperand(self.y, 1, sizes.padded, self.lengths[1], sizes.group)
@@ -138,7 +150,7 @@ class _Search:
 def plan_forward(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> Plan:
     """From operands laid out like these, and dense lengths or offsets, to a tensor for each of `query.dtypes`."""
     planner, (count, width) = _Search(query, x, y, *extents), y.shape[-2:]
-    if not tiling.searches(planner.clouds, cdiv(planner.queries, planner.clouds), planner.cloud_rows, width, query.k):
+    if not searches_groups(query, x, y, *extents):
         span = cdiv(count, tiling.splits(planner.queries, count, query.k))
         planner.rank(ranking.ALL, (), cdiv(count, span), span)
     elif query.p == 2 and query.problem.real == torch.float32 and tiling.suits_products(width, planner.needed):

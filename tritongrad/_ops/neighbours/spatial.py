@@ -16,6 +16,7 @@ from tritongrad._ops.distances.reference.problem import batch_shape
 from tritongrad._ops.neighbours import spatial_tiling as tiling
 from tritongrad._ops.neighbours.kernels import curve, traversal, tree
 from tritongrad._ops.neighbours.packed import plan_offsets, plan_ranges
+from tritongrad._ops.neighbours.plan import searches_groups
 from tritongrad._ops.neighbours.query import Query
 
 
@@ -140,11 +141,16 @@ class _Planner:
 
 
 def is_spatial(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> bool:
-    """Whether a tree serves this call, and beats meeting every pair."""
+    """Whether a tree serves this call, and is better than meeting every pair."""
+    if not tiling.serves(x.shape[-1], query.p):
+        return False
+    # A search of groups cannot afford other roots than the square one. It would miss a tie of two sums with one root.
+    if query.p not in (1, 2, math.inf) and searches_groups(query, x, y, *extents):
+        return True
     # Only the device knows the sizes of packed clouds. This lies between their mean, and one cloud with every row.
     cloud_rows = y.shape[-2] // math.isqrt(max(extents[0].shape[0] - 1, 1) if query.packed else 1)
     queries = math.prod(batch_shape(x, y)) * x.shape[-2]
-    return tiling.serves(x.shape[-1], query.p) and tiling.pays(queries, _rows(y), cloud_rows, query.k)
+    return tiling.pays(queries, _rows(y), cloud_rows, query.k)
 
 
 def plan_spatial(query: Query, x: Tensor, y: Tensor, *extents: Tensor) -> SortThenSearch:

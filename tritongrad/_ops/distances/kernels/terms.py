@@ -91,6 +91,15 @@ def power(x: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def opaque_zero(p: tl.tensor) -> tl.tensor:
+    """A zero that the compiler does not know, for p >= 0. An unrolled sum that starts from it rounds as a loop does.
+
+    From a zero that it knew, the compiler would drop the first sum, and could fuse either product with the second.
+    """
+    return tl.minimum(p, 0)
+
+
+@triton.jit
 def accumulate(peak: tl.tensor, total: tl.tensor, size: tl.tensor, p: tl.tensor, METHOD: tl.constexpr) -> tl.tuple:
     """Add one magnitude to each accumulator."""
     if METHOD == "count":

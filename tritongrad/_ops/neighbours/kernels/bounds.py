@@ -59,9 +59,8 @@ def comes_before(key: tl.tensor, number: tl.tensor, other_key: tl.tensor, other_
 
 @triton.jit
 def _accumulated(differences: tl.tuple, p: tl.tensor, METHOD: tl.constexpr) -> tl.tuple:
-    # From a zero that it knew, the compiler would drop the first sum, and could fuse either product with the second.
     total = tl.full(differences[0].shape, 0, differences[0].dtype)
-    peak, total = total, total + tl.minimum(p, 0)
+    peak, total = total, total + terms.opaque_zero(p)
     for axis in tl.static_range(len(differences)):
         peak, total = terms.accumulate(peak, total, tl.abs(differences[axis]), p, METHOD)
     return peak, total

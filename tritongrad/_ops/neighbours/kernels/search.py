@@ -218,8 +218,8 @@ def differences_kernel(
     for block in loop(count):
         least = best.as_bits(blank + float("nan"))
         for _ in loop(blocks.group.to(tl.int32)):
-            peak, total = blank, blank
             if WIDTH > 0:
+                peak, total = blank, blank + terms.opaque_zero(real_p)  # for the bits of the ranking
                 for column in tl.static_range(WIDTH):
                     size = tl.abs(held[column] - tl.load(tile + column * TILE.groups + places))
                     peak, total = terms.accumulate(peak, total, size, real_p, SPEC.method)
