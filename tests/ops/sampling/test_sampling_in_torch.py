@@ -76,3 +76,18 @@ def test_a_cuda_graph_replays_on_new_rows(rows, rig):
         x.normal_()
         graph.replay()
         torch.testing.assert_close(found, group(x, lengths, 500), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_rounds_on_several_streams_share_the_gpu(rig):
+    """Each call asks for programs on every multiprocessor, and waits for none that has not started."""
+    clouds, lengths = torch.randn(8, 2, 70_000, 3, device=rig.device), torch.tensor([70_000, 9000], device=rig.device)
+    options, found = {"lengths": lengths, "start": lengths // 2}, []
+    expected = [tritongrad.farthest_points(x, 500, **options) for x in clouds]
+    torch.cuda.synchronize()
+    for x in clouds:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            found.append(tritongrad.farthest_points(x, 500, **options))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, expected)
+    assert rig.work
