@@ -179,6 +179,13 @@ OPS = [
     ),
     Op("linear_scan", lambda a, b: tg.linear_scan(a, b, -1), lambda a, b: loop(a, b, -1), [(2, 3), (3,)]),
     _either("linear_scan, a broadcast gate", _recurrence, tg.linear_scan, loop, [(2,), (3, 2), (2,), Mask((3, 1))]),
+    _either(
+        "linear_scan, complex",
+        lambda scan, phase, b: torch.view_as_real(scan((phase * 1j).exp().conj(), b, 0)),
+        tg.linear_scan,
+        loop,
+        [(2,), (3, 2)],
+    ),
     _selective("selective_scan", (2, 2, 3), (2, 2, 2, 3), (2,), (2, 2, 3), (2,), (2, 2, 2), Mask((2, 3))),
     _selective("selective_scan, a fixed B", (2, 2), (2, 2, 3)),
     _selective("selective_scan, a fixed B and C", (2, 2), (2, 2)),

@@ -70,6 +70,21 @@ def a_recurrence_keeps_its_shards(gate, mesh):
 
 
 @check(meshes=("2x2",))
+def a_complex_recurrence_crosses_shards(mesh):
+    def sharded(a, b, first):
+        return tg.linear_scan(a.conj(), b, 1, initial=first, reverse=True)
+
+    def whole(a, b, first):
+        return loop(a.conj(), b, 1, initial=first, reverse=True)
+
+    gates = torch.complex(randn(2), randn(2))
+    for placements, b in [([S1, S1], randn(2, 5, 2)), ([S0, S2], randn(2, 5, 2) * gates)]:
+        agree(mesh, sharded, whole, [gates, b, randn(2, 2)], [[R, R], placements, [R, R]])
+    b = torch.zeros(24).index_fill(0, torch.tensor(18), 1e-30)
+    assert_same(tg.linear_scan(1e10j, place(b, mesh, [S0, S0]), 0), loop(1e10j, b, 0))
+
+
+@check(meshes=("2x2",))
 def a_nan_crosses_no_reset_between_shards(mesh):
     a, b, resets = randn(8), randn(8), torch.arange(8) == 5
     a[1] = b[4] = NAN

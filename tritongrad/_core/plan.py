@@ -56,7 +56,7 @@ class Kernel:
 
     Its parameters are a tuple of pointers, then scalars, then `constants`, then INDEX (the type of offsets) and
     ALIGNED: whether the `packed` pointers, those with vector accesses, are multiples of 16. By default that is all.
-    The memory is read as `dtypes`, which need match the tensors' own only in size.
+    The memory is read as `dtypes`, which need match the tensors' own only in size. A complex one is read as its parts.
     """
 
     function: Any
@@ -105,7 +105,7 @@ class Launch(NamedTuple):
 
     def variant(self, aligned: bool) -> Variant:
         kernel = self.kernel
-        pointers = tuple("*" + _TRITON_TYPES[dtype] for dtype in kernel.dtypes)
+        pointers = tuple("*" + _TRITON_TYPES[dtype.to_real()] for dtype in kernel.dtypes)
         scalars = type_of(self.scalars, "i64" if kernel.wide else "i32")
         constants = *kernel.constants.items(), ("ALIGNED", aligned)
         return Variant(kernel.function, (pointers, *scalars), constants, kernel.warps, kernel.registers)
@@ -123,6 +123,7 @@ class Launch(NamedTuple):
             tensors[number].data.view(torch.uint8 if dtype == torch.bool else dtype)
             for number, dtype in zip(self.tensors or range(len(tensors)), kernel.dtypes, strict=True)
         ]
+        typed = [torch.view_as_real(x) if x.is_complex() else x for x in typed]
         if self.start:
             typed[0] = typed[0].as_strided((typed[0].numel() - self.start,), (1,), self.start)
         aligned = kernel.is_aligned([x.data_ptr() for x in typed])

@@ -10,7 +10,7 @@ from triton.language.extra import libdevice
 from tritongrad._core.compiler import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
-_FIRST_LEADS = tl.constexpr(triton.__version__.startswith("3.6."))
+FIRST_LEADS = tl.constexpr(triton.__version__.startswith("3.6."))
 """Where an access has no runs, Triton 3.6 lays threads along its first axis, and later releases along its last.
 
 So every access moves its fastest axis there. Only speed depends on it.
@@ -73,8 +73,8 @@ def _pointers(
     # A hint sticks to the instruction that made the value, so the sum has to be taken here.
     ptrs = base + offsets
     if offsets.shape[AXIS] > 1:  # else the sum may become a scalar, on which a hint of this rank crashes the compiler
-        ptrs = tl.multiple_of(ptrs, [ALIGNMENT if axis == AXIS else BYTES for axis in (0, 1, 2, 3)[:RANK]])
-        ptrs = tl.max_contiguous(ptrs, [VECTOR if axis == AXIS else 1 for axis in (0, 1, 2, 3)[:RANK]])
+        ptrs = tl.multiple_of(ptrs, [ALIGNMENT if axis == AXIS else BYTES for axis in (0, 1, 2, 3, 4)[:RANK]])
+        ptrs = tl.max_contiguous(ptrs, [VECTOR if axis == AXIS else 1 for axis in (0, 1, 2, 3, 4)[:RANK]])
     return ptrs
 
 
@@ -107,7 +107,7 @@ def load(
 
     Each run starts at a multiple of VECTOR from `base`, which is a multiple of 16 bytes if ALIGNED.
     """
-    LEAD: tl.constexpr = 0 if _FIRST_LEADS else len(offsets.shape) - 1
+    LEAD: tl.constexpr = 0 if FIRST_LEADS else len(offsets.shape) - 1
     if len(base.shape) > 0:
         base = _moved(base, AXIS, LEAD)
     source = _pointers(base, _moved(offsets, AXIS, LEAD), LEAD, VECTOR, ALIGNED)
@@ -125,7 +125,7 @@ def store(
     ALIGNED: tl.constexpr,
 ) -> None:
     """The counterpart of `load`. It rounds x to the type of the memory."""
-    LEAD: tl.constexpr = 0 if _FIRST_LEADS else len(offsets.shape) - 1
+    LEAD: tl.constexpr = 0 if FIRST_LEADS else len(offsets.shape) - 1
     x, mask = tl.broadcast_to(convert(x, base.dtype.element_ty), offsets.shape), tl.broadcast_to(mask, offsets.shape)
     target = _pointers(base, _moved(offsets, AXIS, LEAD), LEAD, VECTOR, ALIGNED)
     tl.store(target, _moved(x, AXIS, LEAD), _moved(mask, AXIS, LEAD))
@@ -151,12 +151,25 @@ def _stacked(shape: tl.tuple, count: int) -> tuple[int, ...]:
 @triton.jit
 def together(slices: tl.tuple) -> tl.tensor:
     """A power of two of tensors, stacked along a new last dim. No data changes threads."""
-    if len(slices) == 2:
+    if len(slices) == 1:
+        x = tl.expand_dims(slices[0], -1)
+    elif len(slices) == 2:
         x = tl.join(slices[0], slices[1])
     else:
         pairs = tl.join(together(slices[0::2]), together(slices[1::2]))
         x = tl.reshape(pairs, _stacked(slices[0].shape, len(slices)))
     return x
+
+
+@triton.jit
+def paired(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Two fp32 as one word."""
+    return low.to(tl.uint32, bitcast=True).to(tl.uint64) | high.to(tl.uint32, bitcast=True).to(tl.uint64) << 32
+
+
+@triton.jit
+def unpaired(pair: tl.tensor) -> tl.tuple:
+    return pair.to(tl.uint32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -204,9 +217,26 @@ def rough_log2(x: tl.tensor) -> tl.tensor:
     return result
 
 
+_LOG1P = tl.constexpr(
+    (0.05413321, -0.12067516, 0.14983995, -0.16822815, 0.19977072, -0.24993442, 0.3333355, -0.5000006)
+)
+"""(log(1 + x) - x) / x**2 on [-1/4, 1/2], highest power first, for a relative error of 3e-08 in the logarithm."""
+
+
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    """log(1 + x) for finite x >= 0: the interpreter has no libdevice."""
+    """log(1 + x) for x from 0 to 2**100, or NaN. The interpreter has no libdevice, and `tl.log` takes twice as long."""
     rounded = 1 + x
-    # What the sum rounded away is so small that its slope needs few digits, which saves a division in fp64.
-    return tl.log(rounded) + (x - (rounded - 1)) * (1 / rounded.to(tl.float32)).to(x.dtype)
+    if x.dtype == tl.float32:
+        # A power of two brings 1 + x between 3/4 and 3/2, and the 1 is taken off again before anything is rounded.
+        exponent = (rounded.to(tl.int32, bitcast=True) - 0x3F400000) & -0x800000
+        scale = (0x3F800000 - exponent).to(tl.float32, bitcast=True)
+        rest = tl.fma(x, scale, scale - 1)
+        series = rest * _LOG1P[0] + _LOG1P[1]
+        for power in tl.static_range(2, 8):
+            series = series * rest + _LOG1P[power]
+        result = tl.fma(series * rest, rest, rest) + exponent.to(tl.float32) * (0.6931471805599453 * 2**-23)
+    else:
+        # What the sum rounded away is so small that its slope needs few digits, which saves a division in fp64.
+        result = tl.log(rounded) + (x - (rounded - 1)) * (1 / rounded.to(tl.float32)).to(x.dtype)
+    return result

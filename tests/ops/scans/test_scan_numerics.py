@@ -8,7 +8,7 @@ from math import inf, nan
 import pytest
 import torch
 from records import loop
-from support import BACK, CUT, FEW, SERIAL, TUNED, assert_accurate, forget_plans, name_of, reached, thinned
+from support import BACK, CUT, SERIAL, TUNED, assert_accurate, forget_plans, name_of, reached, thinned
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -147,9 +147,11 @@ _LINES = {
 
 
 @pytest.mark.parametrize("line", _LINES)
-def test_logcumsumexp_keeps_the_digits_of_every_share(line, derive, request):
+def test_logcumsumexp_keeps_the_digits_of_every_share(line, derive, device, request):
     """The gradient of the last result alone is the softmax, whose small elements count as much as the large."""
-    length = 4 if line == "rising fast" else 1 << 20 if FEW and "default" in request.node.name else 300
+    length = (
+        4 if line == "rising fast" else 1 << 20 if device.type == "cuda" and "default" in request.node.name else 300
+    )
     x, last = _LINES[line](length), torch.arange(length) == length - 1
     assert_accurate(derive("logcumsumexp", x, last)[1], x.double().softmax(0), scale=0, slack=2)
 

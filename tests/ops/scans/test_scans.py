@@ -91,6 +91,8 @@ _RULES = {
     "ordered half columns": ((140, 72), 0, None, torch.bfloat16),
     "ordered odd columns": ((70, 131), 0, None, torch.float16),
     "packed costly columns": ((70, 48), 0, None, torch.float32),
+    "costly ordered columns": ((70, 48), 0, None, torch.float32),
+    "packed costly ordered columns": ((70, 48), 0, None, torch.float32),
     "packed ordered columns": ((140, 48), 0, None, torch.float32),
     "packed ordered half columns": ((70, 48), 0, None, torch.bfloat16),
     "serial rows": ((3, 1100), 1, None, torch.float32),
@@ -104,7 +106,8 @@ _RULES = {
     "odd crossed columns": ((37, 131), 0, "transposed", torch.float32),
     "crossed lines": ((35, 3, 67), 1, "transposed", torch.float32),
 }
-_TILES = [(name, shape, False) for name, rule in RULES.items() for _, shape in rule.shapes]
+_TILES = [(name, shape, False) for name, rule in RULES.items() for _, shape in rule.shapes if "complex" not in name]
+"""test_complex_gates.py has the others."""
 _TILES += [(name, RULES[name].chunks, True) for name in ("odd rows", "columns", "crossed rows")]
 
 
@@ -125,7 +128,7 @@ def test_every_tile_at_its_real_size(rule, tile, cut, rig, tune, monkeypatch):
     else:
         op = None
     check(record, sample, record.operands(sample, dtype, rig.device, layout or "dense"), rig, op=op)
-    assert chosen[0] == rule and rig.work
+    assert rule in chosen and rig.work
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed"])

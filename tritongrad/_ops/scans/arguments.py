@@ -102,8 +102,8 @@ def require_kernels(first: Tensor, *others: Tensor) -> None:
     """Raise if no kernel can read these inputs of a plan, which a compiled graph does not check."""
     if any(x.device != first.device for x in others):
         raise RuntimeError("a tensor that was saved for backward came back on another device")
-    if first.is_complex() or not compiler.has_kernels(first.device):
-        raise compiler.KernelFailure(f"no kernel for {first.dtype} on {first.device}")
+    if not compiler.has_kernels(first.device):
+        raise compiler.KernelFailure(f"no kernels for {first.device}")
 
 
 def wrap_dim(dim: int, x: Tensor) -> int:

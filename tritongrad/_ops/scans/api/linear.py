@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tritongrad._core import calls, checks, modes
 from tritongrad._core.checks import FLOATS
@@ -25,6 +26,8 @@ from tritongrad._torch import context
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_DTYPES = *FLOATS, torch.complex64, torch.complex128
 
 
 @kept_in_graphs
@@ -73,7 +76,7 @@ class LinearScan(Function):
             if not is_compiled_for_cpu(x) and (obstacle := kernel_obstacle(x)):
                 return "torch", obstacle
         for x in numbers:
-            if x.dtype not in FLOATS:
+            if x.dtype not in _DTYPES:
                 return "torch", f"no kernel for {x.dtype}"
         if fault_in(a, b, initial, resets, dim):
             return "torch", "the arguments are not valid"
@@ -108,9 +111,8 @@ class LinearScan(Function):
 
     @classmethod
     def backward_in_torch(cls, settings: Recurrence, *read: Tensor) -> list[Tensor]:
-        return recurrence.gradients(
-            _states_by_router if torch.is_grad_enabled() else recurrence.states, settings, *read
-        )
+        scan = _states_by_router if torch.is_grad_enabled() else recurrence.states
+        return _real_parts(settings, read[1], recurrence.gradients(scan, settings, *read))
 
     @classmethod
     def empty_results(cls, settings: Recurrence, b: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
@@ -146,16 +148,30 @@ class LinearScan(Function):
             grad = recurrence.with_last_gradient(settings, ctx.shape, grad, last)
         if grad is None:
             return (None,) * (len(settings.wanted) + 1)
+        if is_complex := settings.dtype.is_complex:
+            grad = _resolved(grad)
+        found = spec.backward(grad, *saved) or recurrence.gradients(_states_by_router, settings, grad, *saved)
         # Autograd sums the gradient of a broadcast `b` or initial state.
-        terms, *others = spec.backward(grad, *saved) or recurrence.gradients(_states_by_router, settings, grad, *saved)
+        terms, *others = _real_parts(settings, saved[0], found) if is_complex else found
         rest = iter(others)
         return terms if settings.wanted[0] else None, *[next(rest) if x else None for x in settings.wanted[1:]], None
+
+
+def _real_parts(settings: Recurrence, a: Tensor, gradients: Sequence[Tensor]) -> list[Tensor]:
+    """A real `b` or `a` beside complex operands takes the real part of its gradient. `initial` is never real there."""
+    is_complex = settings.terms_dtype.is_complex, *[a.is_complex()] * settings.wanted[1], True
+    return [x if keep or not x.is_complex() else x.real for x, keep in zip(gradients, is_complex, strict=False)]
+
+
+def _resolved(x: Tensor) -> Tensor:
+    """A kernel sees only memory, so a conjugate or negated view is copied. A compiled graph does that by itself."""
+    return x.resolve_conj().resolve_neg() if not is_dynamo_compiling() and (x.is_conj() or x.is_neg()) else x
 
 
 def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
     """A number, or a 0-dim tensor on the CPU, as a tensor beside `b`."""
     if isinstance(x, Tensor):
-        return x.to(b.device, non_blocking=True) if x.ndim == 0 and x.is_cpu else x
+        return _resolved(x.to(b.device, non_blocking=True) if x.ndim == 0 and x.is_cpu else x)
     if not isinstance(x, (Real, complex)):
         return x
     double = any(isinstance(each, Tensor) and each.dtype in (torch.float64, torch.complex128) for each in (b, other))
@@ -165,7 +181,8 @@ def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
 
 def _arguments(a: Any, b: Any, dim: Any, initial: Any, reverse: Any, resets: Any, last: Any) -> tuple[Any, ...]:
     if isinstance(b, Tensor):
-        a, initial = _as_tensor(a, b, initial), initial if initial is None else _as_tensor(initial, b, a)
+        a, b = _as_tensor(a, b, initial), _resolved(b)
+        initial = initial if initial is None else _as_tensor(initial, b, a)
     return a, b, initial, resets, dim, bool(reverse), bool(last)
 
 
@@ -173,11 +190,13 @@ def _in_order(settings: Recurrence, a: Tensor, b: Tensor, initial: Any, resets: 
     if initial is None:
         return (b, a) if resets is None else (b, a, resets)
     initial = with_dim(initial, settings.dim, max(a.ndim, b.ndim))
+    if settings.dtype.is_complex and not initial.is_complex():
+        initial = initial.to(settings.dtype)
     return (b, a, initial) if resets is None else (b, a, initial, resets)
 
 
 def _states_by_router(settings: Recurrence, b: Tensor, a: Tensor, resets: Tensor | None = None) -> Tensor:
-    return route(LinearScan, (a, b, None, resets, settings.dim, settings.reverse, False), True)
+    return route(LinearScan, (a, _resolved(b), None, resets, settings.dim, settings.reverse, False), True)
 
 
 def _host_should_check(x: Tensor) -> bool:
@@ -226,12 +245,40 @@ def linear_scan(
     resets: Tensor | None = None,
     return_last_state: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Every `h[t] = a[t] * h[t - 1] + b[t]` along `dim`, from the end if `reverse`. `a` and `b` broadcast.
+    """Compute every state of the recurrence `h[t] = a[t] * h[t - 1] + b[t]` along a dim.
 
-    The state before the first step is `initial`, shaped like one step, or zero. Where the bool mask `resets` is set,
-    `h[t] = b[t]`, and nothing earlier counts.
+    The result is finite wherever the plain loop's is. `a`, `b` and `initial` get gradients of any order, and their
+    dtypes promote as they would in the loop. Any of them may be complex.
 
-    With `return_last_state`, a second result is the last state without `dim`, in fp32 if the first is of a half type.
-    Pass it as the next call's `initial`, which then does not promote the result.
+    Args:
+        a: The gates: a number, or a tensor that broadcasts against `b`. They may have any sign or phase, or be zero.
+        b: The terms, a floating-point or complex tensor with any strides.
+        dim: The dim of the result along which `t` runs.
+        initial: The state before the first step: a number, or a tensor that broadcasts to one step of the result,
+            with or without `dim`. Default: zero.
+        reverse: Whether to run from the end, so that `h[t] = a[t] * h[t + 1] + b[t]`.
+        resets: A bool tensor that broadcasts to the result. Where it is set, `h[t] = b[t]`, and nothing earlier
+            counts, not even a NaN.
+        return_last_state: Whether to return the last state too, for the next call's `initial`. In such a call,
+            `initial` does not widen the result.
+
+    Returns:
+        `h`, a new row-major tensor with the broadcast shape of `a` and `b`. With `return_last_state`, a tuple of `h`
+        and its last step without `dim`. That is not rounded, so it is fp32 if `h` has a half type.
+
+    Raises:
+        TypeError: If `b` or `resets` is not a tensor, `a` or `initial` is neither a tensor nor a number, or `dim` is
+            not an int.
+        IndexError: If `dim` is out of range.
+        RuntimeError: If the shapes do not broadcast, the devices differ, an operand holds integers, or `resets` is
+            not bool.
+
+    Example:
+        >>> rewards = torch.tensor([1.0, 0.0, 2.0, 4.0])
+        >>> tritongrad.linear_scan(0.5, rewards, 0, reverse=True)  # discounted returns
+        tensor([2., 2., 4., 4.])
+        >>> h, state = tritongrad.linear_scan(1j, rewards, 0, return_last_state=True)  # a quarter turn at each step
+        >>> state
+        tensor(4.+1.j)
     """
     return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets, return_last_state))

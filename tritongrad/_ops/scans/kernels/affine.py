@@ -7,7 +7,8 @@ away. A half result is too coarse to show the difference, and goes without.
 The product may leave the range that a loop's state stays in. So each run is checked: walked from the state before it,
 it must end where the next one starts. If all do, the results are those of a loop.
 
-The reads are the terms, the gates, for the gates' gradient the results, and then any initial state.
+The reads are the terms, the gates, for the gates' gradient the results, and then any initial state. See
+`complex_affine` for the arithmetic of a complex result.
 """
 
 from dataclasses import replace
@@ -16,9 +17,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongrad._core.checks import precise
 from tritongrad._core.tiles import convert
+from tritongrad._ops.scans.kernels import complex_affine
 from tritongrad._ops.scans.kernels.operators import Operator, Read
+from tritongrad._ops.scans.reference.recurrence import state_dtype
 
 
 @triton.jit
@@ -61,23 +63,45 @@ def _combine(
 
 
 @triton.jit
+def _size(element: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    if isinstance(element, tl.tensor):
+        size = tl.abs(convert(element, REAL))
+    else:
+        size = tl.abs(convert(element[0], REAL)) + tl.abs(convert(element[1], REAL))
+    return size
+
+
+@triton.jit
+def _value(state: tl.tuple) -> tl.tensor:
+    return state[1] if len(state) < 6 else state[2:4]
+
+
+@triton.jit
+def _differ(walked: tl.tensor, given: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    return ~((tl.abs(walked - given) < allowed) | (walked == given) | ((walked != walked) & (given != given)))
+
+
+@triton.jit
 def _doubt(states: tl.tuple, steps: tl.tuple, given: tl.tuple) -> tl.tensor:
     REAL: tl.constexpr = given[1].dtype
-    walked = states[len(steps)][1]
+    walked, given = _value(states[len(steps)]), _value(given)
     # Terms may cancel, so the roundings go by their sizes. Growth is left out, or it would excuse any error.
-    size = tl.abs(states[1][1]) + tl.abs(convert(steps[0][0][0], REAL))
+    size = _size(_value(states[1]), REAL) + _size(steps[0][0][0], REAL)
     for at in tl.static_range(1, len(steps)):
         values, reset = steps[at]
-        size *= tl.minimum(tl.abs(convert(values[1], REAL)), 1.0)
+        size *= tl.minimum(_size(values[1], REAL), 1.0)
         if len(reset) > 0:
             size = tl.where(reset[0] != 0, 0.0, size)
-        size += tl.abs(convert(values[0], REAL))
+        size += _size(values[0], REAL)
     if REAL == tl.float64:
-        allowed = (size + tl.abs(walked)) * 2.0**-30 + tl.full((), 2.0**-1022, REAL)
+        allowed = (size + _size(walked, REAL)) * 2.0**-30 + tl.full((), 2.0**-1022, REAL)
     else:
-        allowed = (size + tl.abs(walked)) * 2.0**-10 + 2.0**-126
-    both_nan = (walked != walked) & (given[1] != given[1])
-    return ~((tl.abs(walked - given[1]) < allowed) | (walked == given[1]) | both_nan)
+        allowed = (size + _size(walked, REAL)) * 2.0**-10 + 2.0**-126
+    if isinstance(walked, tl.tensor):
+        doubted = _differ(walked, given, allowed)
+    else:
+        doubted = _differ(walked[0], given[0], allowed) | _differ(walked[1], given[1], allowed)
+    return doubted
 
 
 @triton.jit
@@ -93,23 +117,32 @@ def _leave_gradients(state: tl.tuple, values: tl.tuple, position: tl.tensor) -> 
     return state[1], tl.where(before == 0, 0.0, state[1] * before)
 
 
-def _operator(dtype: torch.dtype, reads: tuple[Read, ...], advance: object, leave: object) -> Operator:
-    words = 3 if precise(dtype) == dtype else 2
-    enter, combine = (_enter, _combine) if words == 3 else (_enter_rough, _combine_rough)
-    plain = Operator(enter, combine, leave, (1, 0, 0)[:words], (precise(dtype),) * words, reads, "serial", advance)
+def _operator(dtype: torch.dtype, reads: tuple[Read, ...], from_initial: bool, gates: bool) -> Operator:
+    word = state_dtype(dtype).to_real()
+    if dtype.is_complex:
+        advance = complex_affine.advance_from_initial if from_initial else complex_affine.advance
+        leave = complex_affine.leave_gradients if gates else complex_affine.leave
+        functions, start = (complex_affine.enter, complex_affine.combine, leave), (1, 0, 0, 0, 0, 0)
+        plain = Operator(*functions, start, (word,) * 6, reads, "complex", advance)
+    else:
+        words = 3 if word == dtype else 2
+        enter, combine = (_enter, _combine) if words == 3 else (_enter_rough, _combine_rough)
+        advance, leave = _advance_from_initial if from_initial else _advance, _leave_gradients if gates else _leave
+        plain = Operator(enter, combine, leave, (1, 0, 0)[:words], (word,) * words, reads, "serial", advance)
     return replace(plain, fallback=plain, doubt=_doubt)
 
 
 def recurrence(dtype: torch.dtype, initial: bool) -> Operator:
     """For a result of `dtype`. It gives that twice, the second time for the last state."""
     reads = Read(0), Read(1), Read(2, -1, outside=True)
-    return _operator(dtype, reads[: 2 + initial], _advance_from_initial if initial else _advance, _leave)
+    return _operator(dtype, reads[: 2 + initial], initial, False)
 
 
 def gradients(dtype: torch.dtype, gates: bool, initial: bool) -> Operator:
-    """The terms' gradient is the same scan the other way, with each gate one step later.
+    """The terms' gradient is the same scan the other way, with each gate one step later, and conjugate.
 
-    With `gates`, it also gives theirs: that times the result of the step before.
+    With `gates`, it also gives theirs: that times the conjugate of the result of the step before.
     """
-    reads = Read(0), Read(1, -1), Read(2, 1), Read(3, 1, outside=True)
-    return _operator(dtype, reads[: 3 + initial if gates else 2], _advance, _leave_gradients if gates else _leave)
+    factors = Read(1, -1), Read(2, 1), Read(3, 1, outside=True)
+    reads = Read(0), *[read._replace(conjugate=True) for read in factors]
+    return _operator(dtype, reads[: 3 + initial if gates else 2], False, gates)

@@ -9,7 +9,8 @@ where states, values and results are tuples, and i counts steps in the direction
 and `states` for resets.
 
 An op may add `advance(state, values)`, which is one step of a serial loop. Each run is then walked twice, once for its
-total and once from the state before it, and no thread holds a state for each step.
+total and once from the state before it, and no thread holds a state for each step. Where one thread has a whole line
+to itself, it walks once, as the plain loop does.
 
 An op that can leave its range also checks its results, and `serial` redoes those that it doubts.
 """
@@ -110,7 +111,8 @@ def scan_kernel(
     """
     WORDS: tl.constexpr = len(OP.start)
     ORDERED: tl.constexpr = OP.order != "any"
-    CHECKED: tl.constexpr = OP.fallback is not None
+    ALONE: tl.constexpr = OP.advance is not None and GROUPS == 1 and PHASE == WHOLE
+    CHECKED: tl.constexpr = OP.fallback is not None and not ALONE
     FALLBACK: tl.constexpr = OP.fallback
     HIGHEST: tl.constexpr = OP.highest
     if DIM is None:
@@ -178,14 +180,16 @@ def scan_kernel(
             runs = read_all(place, step, RUN, READS, REVERSE, ALIGNED)
 
         # `states` holds the run's own state before each of its steps, and after the last.
-        steps, positions, states = (), (), (start,)
+        steps, positions, states = (), (), (carry if ALONE else start,)
         for at in tl.static_range(RUN):
             steps += (values_at(runs, at, READS, OP),)
             positions += (low + (RUN - 1 - at if REVERSE else at) + everywhere,)
             state = extended(() if at == 0 and OP.advance is None else states[at], steps[at], positions[at], OP)
             states += (state,)
 
-        if OP.order == "sum" and PHASE != RESUME and PHASE != LOOK_BACK and WORDS == 1:
+        if ALONE:
+            carry = state
+        elif OP.order == "sum" and PHASE != RESUME and PHASE != LOOK_BACK and WORDS == 1:
             states, total = ordered.join_groups(states, state, start, 1, OP)
             states, carry = [join(carry, each, OP) for each in states], join(carry, total, OP)
         elif ORDERED:

@@ -14,12 +14,14 @@ and the mark that they are there share one 64-bit word, so no fence is needed.
 import triton
 import triton.language as tl
 
-from tritongrad._core.tiles import only_if
+from tritongrad._core.layout import power_of_two
+from tritongrad._core.tiles import FIRST_LEADS, only_if, together
 from tritongrad._ops.scans.kernels import ordered
-from tritongrad._ops.scans.kernels.runs import from_group
+from tritongrad._ops.scans.kernels.runs import from_group, unsigned
 from tritongrad._ops.scans.kernels.states import across_groups, choose
 
 POSTED = tl.constexpr(1 << 32)
+_power_of_two = triton.constexpr_function(power_of_two)
 
 
 @triton.jit
@@ -27,16 +29,11 @@ def take_ticket(board: tl.tensor) -> tl.tensor:
     return tl.atomic_add(board, 1, sem="relaxed")
 
 
-@triton.constexpr_function
-def _unsigned(dtype: tl.dtype) -> tl.dtype:
-    return tl.dtype(f"uint{dtype.primitive_bitwidth}")
-
-
 @triton.jit
 def _as_notes(state: tl.tuple) -> tl.tuple:
     notes = ()
     for word in tl.static_range(len(state)):
-        bits = state[word].to(_unsigned(state[word].dtype), bitcast=True).to(tl.uint64)
+        bits = state[word].to(unsigned(state[word].dtype), bitcast=True).to(tl.uint64)
         notes += (bits.to(tl.uint32).to(tl.int64) | POSTED,)
         if state[word].dtype.primitive_bitwidth == 64:
             notes += ((bits >> 32).to(tl.int64) | POSTED,)
@@ -51,7 +48,7 @@ def _as_state(notes: tl.tuple, like: tl.tuple) -> tl.tuple:
         bits, notes = notes[0].to(tl.uint32).to(tl.int64), notes[1:]
         if like[word].dtype.primitive_bitwidth == 64:
             bits, notes = bits | notes[0] << 32, notes[1:]
-        state += (bits.to(_unsigned(like[word].dtype)).to(like[word].dtype, bitcast=True),)
+        state += (bits.to(unsigned(like[word].dtype)).to(like[word].dtype, bitcast=True),)
     return state
 
 
@@ -62,26 +59,11 @@ def next_board(board: tl.tensor, state: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _post(places: tl.tensor, state: tl.tuple, mask: tl.tensor) -> None:
-    notes = _as_notes(state)
-    for row in tl.static_range(len(notes)):
-        tl.atomic_xchg(places + row * tl.num_programs(0), notes[row], mask, sem="relaxed")
-
-
-@triton.jit
-def _any_missing(notes: tl.tuple) -> tl.tensor:
-    marks = notes[0]
-    for row in tl.static_range(1, len(notes)):
-        marks &= notes[row]
-    return tl.min((marks >> 32).to(tl.int32)) == 0
-
-
-@triton.jit
-def _read_missing(places: tl.tensor, notes: tl.tuple) -> tl.tuple:
-    read = ()
-    for row in tl.static_range(len(notes)):
-        read += (tl.load(places + row * tl.num_programs(0), notes[row] == 0, notes[row], volatile=True),)
-    return read
+def _stacked(notes: tl.tuple) -> tl.tensor:
+    """Rows x groups, or its transpose, so that Triton gives each thread a group. One access compiles fastest."""
+    ROWS: tl.constexpr = _power_of_two(len(notes))
+    x = tl.reshape(together(notes + notes[: ROWS - len(notes)]), (notes[0].shape[1], ROWS))
+    return x if FIRST_LEADS else tl.trans(x)
 
 
 @triton.jit
@@ -93,22 +75,28 @@ def around(
     Each group, which is one thread, reads one note. So a window has one tile fewer than a tile has groups.
     """
     GROUPS: tl.constexpr = total[0].shape[1]
-    group = tl.arange(0, GROUPS)[None, :, None]
-    own = (tile % (GROUPS - 1) + 1).to(tl.int32)
-    places = board + 1 + (ticket - own + group)
-    _post(places, total, only_if(group == own, own < GROUPS - 1))
+    ROWS: tl.constexpr = len(_as_notes(total))
+    ACROSS: tl.constexpr = 1 if FIRST_LEADS else 0
+    group, rows = tl.arange(0, GROUPS)[None, :, None], tl.expand_dims(tl.arange(0, _power_of_two(ROWS)), 1 - ACROSS)
+    own, reader = (tile % (GROUPS - 1) + 1).to(tl.int32), tl.expand_dims(tl.arange(0, GROUPS), ACROSS)
+    places, mine = board + 1 + (ticket - own + reader) + rows * tl.num_programs(0), (reader == own) & (rows < ROWS)
+    notes = _stacked(_as_notes(choose(group == own, total, start)))
+    tl.atomic_xchg(places, notes, only_if(mine, own < GROUPS - 1), sem="relaxed")
 
-    known = choose(group == own, total, start)
-    awaited = (group < own) & (tile - own + group >= 0)
-    notes = _read_missing(places, [tl.where(awaited, 0, each) for each in _as_notes(known)])
-    while _any_missing(notes):
-        notes = _read_missing(places, notes)
+    notes = tl.where((reader < own) & (tile - own + reader >= 0) & (rows < ROWS), 0, notes)
+    waiting = tl.full((), True, tl.int1)
+    while waiting:
+        notes = tl.load(places, notes == 0, notes, volatile=True)
+        waiting = tl.min(tl.min((notes >> 32).to(tl.int32), ACROSS)) == 0
 
-    window = _as_state(notes, total)
+    window = ()
+    for at in tl.static_range(ROWS):
+        window += (tl.sum(tl.where(rows == at, notes, 0), ACROSS)[None, :, None],)
+    window = _as_state(window, total)
     if OP.order == "any":
         through = across_groups(window, OP)
     else:
         through = ordered.join_groups((window,), window, start, 1, OP)[0][0]
-    _post(places, through, only_if(group == own, own == GROUPS - 1))
+    tl.atomic_xchg(places, _stacked(_as_notes(through)), only_if(mine, own == GROUPS - 1), sem="relaxed")
     lane = own + tl.zeros_like(group)
     return [from_group(each, lane - 1) for each in through], [from_group(each, lane) for each in through]

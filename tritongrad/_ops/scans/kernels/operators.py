@@ -24,6 +24,7 @@ class Read(NamedTuple):
     past_ends: int = 0
     outside: bool = False
     """Whether the input is one step that lies past the ends. The read then finds 0 everywhere else."""
+    conjugate: bool = False
 
 
 @dataclass(frozen=True)
@@ -378,7 +379,8 @@ def _leave_exponential(state: tl.tuple, values: tl.tuple, position: tl.tensor) -
 def log_sum(dtype: torch.dtype, exclusive: bool) -> Operator:
     functions, state = (_enter_exponential, _combine_exponentials, _leave_exponential), (precise(dtype),) * 2
     highest = replace(running_max(dtype), exclusive=int(exclusive))
-    return Operator(*functions, (-math.inf, 0), state, workload="costly", exclusive=2 + exclusive, highest=highest)
+    start = -math.inf, 0
+    return Operator(*functions, start, state, workload="costly ordered", exclusive=2 + exclusive, highest=highest)
 
 
 # Its gradient, from (gradient, log-odds), is share[i] * s[i], where s[i] = gradient[i] + remainder[i + 1] * s[i + 1].

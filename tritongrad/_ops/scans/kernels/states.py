@@ -59,7 +59,26 @@ def with_resets(combine: Any, words: int) -> Any:
     ) -> tl.tuple:
         return _joined((a, b, c, d, cut), (p, q, r, s, later_cut), combine, 4)
 
-    return {2: two, 3: three, 4: four}.get(words)  # an op of one word joins its runs as `ordered` does
+    @triton.jit
+    def six(
+        a: tl.tensor,
+        b: tl.tensor,
+        c: tl.tensor,
+        d: tl.tensor,
+        e: tl.tensor,
+        f: tl.tensor,
+        cut: tl.tensor,
+        p: tl.tensor,
+        q: tl.tensor,
+        r: tl.tensor,
+        s: tl.tensor,
+        t: tl.tensor,
+        u: tl.tensor,
+        later_cut: tl.tensor,
+    ) -> tl.tuple:
+        return _joined((a, b, c, d, e, f, cut), (p, q, r, s, t, u, later_cut), combine, 6)
+
+    return {2: two, 3: three, 4: four, 6: six}.get(words)  # an op of one word joins its runs as `ordered` does
 
 
 @triton.jit
@@ -77,6 +96,16 @@ def choose(condition: tl.tensor, chosen: tl.tuple, others: tl.tuple) -> tl.tuple
     for word in tl.static_range(len(chosen)):
         words += (tl.where(condition, chosen[word], others[word]),)
     return words
+
+
+@triton.jit
+def unless(condition: tl.tensor, NUMBER: tl.constexpr, element: tl.tensor) -> tl.tensor:
+    """`element`, widened, with NUMBER in each of its parts where the condition holds."""
+    if isinstance(element, tl.tensor):
+        element = tl.where(condition, NUMBER, widen(element))
+    else:
+        element = tl.where(condition, NUMBER, element[0]), tl.where(condition, NUMBER, element[1])
+    return element
 
 
 @triton.jit
@@ -102,7 +131,9 @@ def values_at(runs: tl.tuple, AT: tl.constexpr, READS: tl.constexpr, OP: tl.cons
     for read in tl.static_range(len(runs) - RESETS):
         value = runs[read][AT]
         if RESETS == 2 and READS[read].ahead == 1:
-            value = tl.where(runs[len(runs) - 2][AT] != 0, READS[read].past_ends, widen(value))
+            value = unless(runs[len(runs) - 2][AT] != 0, READS[read].past_ends, value)
+        if READS[read].conjugate:
+            value = value[0], -value[1]
         values += (value,)
     if RESETS == 0:
         found = values, ()

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from tritongrad._core import layout
 from tritongrad._core.builder import PlanBuilder
-from tritongrad._core.checks import precise
 from tritongrad._core.layout import PLANS, cdiv, flattened
 from tritongrad._core.plan import Plan, Runnable
 from tritongrad._core.tiles import triton_type
 from tritongrad._ops.scans.kernels import affine
 from tritongrad._ops.scans.kernels.gates import gate_kernel
 from tritongrad._ops.scans.plan.planner import Scan
-from tritongrad._ops.scans.reference.recurrence import Recurrence, initial_gradient
+from tritongrad._ops.scans.reference.recurrence import Recurrence, initial_gradient, state_dtype
 
 GATE_TILE, GATE_PROGRAMS = 2048, 2048
 
@@ -34,13 +33,13 @@ def plan_backward(settings: Recurrence, grad: Tensor, a: Tensor, *saved: Tensor)
     plan = scan.plan(*inputs, shape=grad.shape)
     if not summed and not settings.wants_initial:
         return plan
-    return _Gradients(settings, plan, unread, _plan_gate_sums(settings, a.shape, grad, saved) if summed else None)
+    return _Gradients(settings, plan, unread, _plan_gate_sums(settings, a, grad, saved) if summed else None)
 
 
 @functools.lru_cache(PLANS)
 def _forward_scan(settings: Recurrence, *dtypes: torch.dtype) -> Scan:
     operator = affine.recurrence(settings.dtype, settings.has_initial)
-    outputs = [settings.dtype, *[precise(settings.dtype)] * settings.last_state]
+    outputs = [settings.dtype, *[state_dtype(settings.dtype)] * settings.last_state]
     options = {"resets": settings.has_resets, "last_state": settings.last_state}
     return Scan(operator, settings.dim, settings.reverse, dtypes, outputs, **options)
 
@@ -69,9 +68,9 @@ class _Gradients(NamedTuple):
         return results
 
 
-def _plan_gate_sums(settings: Recurrence, gate: Sequence[int], grad: Tensor, saved: Sequence[Tensor]) -> Plan:
+def _plan_gate_sums(settings: Recurrence, a: Tensor, grad: Tensor, saved: Sequence[Tensor]) -> Plan:
     """From a dense gradient of the terms, shaped like `grad`, and tensors like `saved` to a stack of partial sums."""
-    shape, dim, real = grad.shape, settings.dim, precise(settings.dtype)
+    shape, gate, dim, real = grad.shape, a.shape, settings.dim, state_dtype(settings.dtype).to_real()
     inputs = [layout.dense_strides(shape), *[layout.broadcast_strides(x.shape, x.stride(), shape) for x in saved]]
     counting = [int(at == dim) for at in range(len(shape))]
     dims = layout.dims_of(shape, *inputs, counting, layout.broadcast_strides(gate, layout.dense_strides(gate), shape))
@@ -88,9 +87,12 @@ def _plan_gate_sums(settings: Recurrence, gate: Sequence[int], grad: Tensor, sav
     share = max(cdiv(walk, cdiv(GATE_PROGRAMS, tiles)), min(walk, 4))
     splits, back = cdiv(walk, share), inputs[1][dim] * (1 if settings.reverse else -1)
     dtypes = [settings.unrounded_terms, *[x.dtype for x in saved]]
-    builder = PlanBuilder(dtypes, [((splits, *gate), real)], layout.needs_wide(dims))
+    builder = PlanBuilder(
+        dtypes, [((splits, *gate), real.to_complex() if a.is_complex() else real)], layout.needs_wide(dims)
+    )
     scalars = flattened(kept), flattened(summed), share, (shape[dim] - 1) * settings.reverse, back
     shaping = {"KEPT": across, "SUMMED": tile // across, "FASTEST": fastest}
     reading = {"INITIAL": int(settings.has_initial), "PACKED": settings.has_resets, "REAL": triton_type(real)}
+    reading |= {"PARTS": 1 + settings.dtype.is_complex, "GATE_PARTS": 1 + a.is_complex()}
     builder.launch(gate_kernel, tiles * splits, range(len(dtypes) + 1), *scalars, warps=8, **shaping, **reading)
     return builder.plan()

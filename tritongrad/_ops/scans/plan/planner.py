@@ -24,9 +24,11 @@ from tritongrad.strided._plans import plan_fill
 
 def _registers(operator: Operator, tile: ScanTile, warps: int) -> int | None:
     """A limit for long runs that would take a few registers more, so that a multiprocessor held fewer programs."""
-    if tile.shape.run < 8:
-        return None
-    if operator.workload != "costly":
+    if operator.workload == "costly" and tile.shape.stages > 1 and operator.state == (torch.float32,) * 2:
+        return 168  # the assembler might spill to reach 128
+    if tile.shape.run < 8 or tile.shape.registers:
+        return tile.shape.registers
+    if "costly" not in operator.workload:
         return 128 if operator.doubt and tile.shape.ahead and warps == 8 else None
     if torch.float64 in operator.state:
         return 128
@@ -50,18 +52,29 @@ def _kernel(
 
     The pointer `last_only` takes just the last step.
     """
+    if phase is engine.REDO:  # it goes one step at a time, so a smaller tile compiles faster
+        tile = ScanTile((tile.extents[OUTER], 1, tile.extents[INNER]), ScanShape(1, 1))
     vectors = [1, 1, 1]
     run, lines = tile.shape.run, tile.shape.vector
 
-    def access(pointer: int, ahead: int = 0, past_ends: int = 0, outside: bool = False) -> Access:
+    def access(pointer: int, ahead: int = 0, past_ends: int = 0, outside: bool = False, conj: bool = False) -> Access:
         strides = layouts[pointer] if pointer >= 0 else 0
         axis = layout_key.axes[strides]
         most = min(16 // dtypes[pointer].itemsize, run) if axis == STEP else min(lines, tile.extents[axis])
+        element = 1 + (dtypes[pointer] == torch.complex128), dtypes[pointer].is_complex
         vector = min(layout_key.vectors[strides], most) if pointer >= 0 else 1
         if pointer == last_only:
-            return Access(pointer, strides, axis, 1, int(not reverse), 0, True)
+            return Access(pointer, strides, axis, 1, int(not reverse), 0, True, *element)
         vectors[axis] = max(vectors[axis], vector)
-        return Access(pointer, strides, axis, vector, ahead, past_ends, outside)
+        constant = (vector == 0 and axis == STEP) or (operator.advance is not None and strides in layout_key.constant)
+        shared = sum([read.input == pointer for read in operator.reads]) > 1
+        options = {
+            "conjugate": conj and element[1],
+            "constant": constant,
+            "shared": shared,
+            "staged": tile.shape.stages > 1,
+        }
+        return Access(pointer, strides, axis, vector, ahead, past_ends, outside, *element, **options)
 
     reads, stores = tuple(access(*read) for read in operator.reads), tuple(map(access, writes))
     groups = tile.extents[STEP] // run
@@ -70,10 +83,11 @@ def _kernel(
     def singly(accesses: Iterable[Access]) -> tuple[Access, ...]:
         return tuple([replace(each, vector=1) for each in accesses])
 
-    warps = groups // 32 if phase is engine.LOOK_BACK else min(math.prod(tile.extents) // (32 * max(run, 4) * lines), 8)
+    each_takes = 1 if phase is engine.REDO else run if phase is engine.LOOK_BACK else max(run, 4) * lines
+    warps = min(math.prod(tile.extents) // (32 * each_takes), 8)
     return Kernel(
         engine.scan_kernel,
-        dtypes,
+        tuple([torch.int64 if dtype == torch.complex64 else dtype for dtype in dtypes]),
         wide=layout_key.wide,
         warps=max(warps, 1),
         registers=_registers(operator, tile, warps),
@@ -139,6 +153,7 @@ class Scan:
         pointer = iter(range(len(inputs), len(self._dtypes)))
         self._writes = tuple(-1 if dtype is None else next(pointer) for dtype in outputs)
         self._last_only = len(self._dtypes) - 1 if last_state else None
+        self._itemsize = 2 * operator.state[0].itemsize if operator.workload == "complex" else inputs[0].itemsize
         self._kernels: dict[Hashable, Any] = {}
 
     def plan(self, *inputs: Tensor, shape: Sequence[int] | None = None) -> Plan:
@@ -193,7 +208,9 @@ class Scan:
         layouts = self._layouts(map(distinct.index, strides[1:]))
         space = tiling.space_of(shape, dim, distinct)
         layout_key = space.layout_key()
-        tile = tiling.tile_for(layout_key, self._operator.workload, self._dtypes[0].itemsize, self._operator.resets > 0)
+        tile = tiling.tile_for(
+            layout_key, self._workload(layout_key, layouts), self._itemsize, self._operator.resets > 0
+        )
         if (key := (tile, layouts, layout_key[1:])) not in self._kernels:
             self._kernels[key] = self._phases(layout_key, tile, layouts)
         state, *kernels = self._kernels[key]
@@ -232,6 +249,12 @@ class Scan:
             launches += [launch.on(*([tensors[at] for at in launch.tensors] or tensors)) for launch in more]
             scratch += spare
         return launches, scratch
+
+    def _workload(self, layout_key: LayoutKey, layouts: Ints) -> tiling.Workload:
+        if self._operator.workload != "complex":
+            return self._operator.workload
+        moving = [read for read in self._operator.reads if layouts[read.input] not in layout_key.constant]
+        return "lean complex" if len(moving) == 1 else "complex"
 
     @functools.cached_property
     def _highest(self) -> "Scan":

@@ -10,8 +10,11 @@ from tritongrad._core import layout
 from tritongrad._core.layout import PLANS, Dim, Ints, cdiv, extent_for, power_of_two
 
 OUTER, STEP, INNER = range(3)
-Workload = Literal["light", "costly", "ordered", "serial"]
-"""A costly operator takes fp64 or an exponential, an ordered one is a plain sum, and a serial one has `advance`."""
+Workload = Literal["light", "costly", "costly ordered", "ordered", "serial", "complex", "lean complex"]
+"""A costly operator takes fp64 or an exponential, and an ordered one joins its runs as a plain sum does.
+
+A serial or complex one has `advance`. The planner calls it lean if only one of its inputs changes from step to step.
+"""
 
 # The numbers were measured on an H100 and an H200. Tile sizes are powers of two.
 SMALL, SMALL_LENGTH = 1 << 21, 8192
@@ -38,6 +41,8 @@ class ScanShape(NamedTuple):
     """How many tiles are in flight at once, through shared memory."""
     ahead: bool = False
     """Whether the next tile is in flight, in registers."""
+    registers: int | None = None
+    """A limit for each thread. Without one the assembler picks its own, and may spill to reach it."""
 
 
 class ScanRule(NamedTuple):
@@ -59,6 +64,7 @@ _COLUMN_CHUNK = ScanShape(2048, 8, 256, 2)
 _HALF_COLUMNS = (256, ScanShape(2048, 4, 128, 4, 3))
 _MANY_ODD, _FEW_ODD = (768, ScanShape(1024, 4, 128)), (128, ScanShape(2048, 8, 64, ahead=True))
 _FEW_CROSSED = (128, ScanShape(2048, 8, 32, 2, 3))
+_MANY_COMPLEX, _COMPLEX_CHUNK = (1536, ScanShape(512, 4, 128)), ScanShape(1024, 8, 128)
 
 RULES = {
     # The axis is contiguous. One warp needs no barriers, which suits short rows and dear arithmetic.
@@ -83,8 +89,12 @@ RULES = {
         _MANY_COLUMNS, _HALF_COLUMNS, (128, ScanShape(4096, 16, 32, 2, 3)), chunks=_COLUMN_CHUNK
     ),
     "ordered odd columns": _rule(_MANY_ODD, (256, ScanShape(4096, 16, 128, ahead=True)), _FEW_ODD),
+    "costly ordered columns": _rule(_MANY_COLUMNS, (128, ScanShape(2048, 8, 32, 2, ahead=True)), chunks=_COLUMN_CHUNK),
     # Flags of resets are too narrow for Triton's stages, so they are loaded ahead.
     "packed costly columns": _rule(_MANY_COLUMNS, (128, ScanShape(2048, 8, 32, 2, ahead=True)), chunks=_COLUMN_CHUNK),
+    "packed costly ordered columns": _rule(
+        _MANY_COLUMNS, (128, ScanShape(2048, 8, 32, ahead=True, registers=128)), chunks=_COLUMN_CHUNK
+    ),
     "packed ordered columns": _rule(
         _MANY_COLUMNS,
         (512, ScanShape(1024, 8, 32, ahead=True)),
@@ -97,7 +107,7 @@ RULES = {
     # A serial operator moves more tensors, and holds fewer states.
     "serial rows": _rule((384, ScanShape(2048, 8)), (192, _LONG_ROW), chunks=_LONG_ROW),
     "packed serial rows": _rule(
-        (1536, ScanShape(512, 8)), (384, ScanShape(1024, 8)), (192, _LONG_ROW), chunks=_LONG_ROW
+        (1536, ScanShape(512, 8, registers=72)), (384, ScanShape(1024, 8)), (192, _LONG_ROW), chunks=_LONG_ROW
     ),
     "serial short rows": _rule((1536, ScanShape(256, 8)), (192, ScanShape(512, 8))),
     "serial columns": _rule(
@@ -109,6 +119,11 @@ RULES = {
     "serial half columns": _rule(
         _MANY_COLUMNS, (256, ScanShape(4096, 8, 64, 2, ahead=True)), _FEW_COLUMNS, chunks=ScanShape(2048, 4, 128, 4)
     ),
+    # Joining two complex runs is dear, so they are as long as the registers allow.
+    "complex rows": _rule((1536, ScanShape(256, 8)), (384, ScanShape(1024, 8)), (192, ScanShape(2048, 8))),
+    "complex columns": _rule(_MANY_COMPLEX, (128, ScanShape(1024, 8, 32, ahead=True)), chunks=_COMPLEX_CHUNK),
+    "lean complex columns": _rule(_MANY_COMPLEX, (128, ScanShape(2048, 16, 32, ahead=True)), chunks=_COMPLEX_CHUNK),
+    "complex mixed": _rule((192, ScanShape(1024, 4, 32))),
     "thin columns": _rule((1536, ScanShape(512, 4, 4)), (384, ScanShape(2048, 4, 4))),
     # An input is contiguous along another axis than the outputs, which get the longer side of the tile.
     "crossed rows": _rule((384, ScanShape(2048, 8, 16, ahead=True)), _FEW_CROSSED),
@@ -159,6 +174,8 @@ class LayoutKey(NamedTuple):
     ranks: Ints
     """How many dims make the outer and the inner axis."""
     wide: bool
+    constant: Ints = ()
+    """The sets of strides that stand still from step to step."""
 
 
 class Space(NamedTuple):
@@ -184,7 +201,9 @@ class Space(NamedTuple):
             axes.append(axis if axis is not None else INNER if inner[0].size > 1 else STEP)
             vectors.append(layout.vector_width(dims, axes[-1], strides))
         sizes = map(layout.rounded_up, (layout.count(outer), step.size, layout.count(inner)))
-        return LayoutKey(tuple(sizes), tuple(axes), tuple(vectors), (len(outer), len(inner)), layout.needs_wide(dims))
+        constant = tuple([at for at, stride in enumerate(step.strides) if stride == 0 and step.size > 1])
+        ranks = len(outer), len(inner)
+        return LayoutKey(tuple(sizes), tuple(axes), tuple(vectors), ranks, layout.needs_wide(dims), constant)
 
 
 def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
@@ -208,7 +227,10 @@ def space_of(shape: Ints, dim: int, layouts: list[Ints]) -> Space:
 def rule_name(key: LayoutKey, workload: Workload, itemsize: int, packed: bool) -> str:
     """The entry of `RULES` for this scan."""
     (_, length, inners), axes, odd = key.sizes, key.axes, [0 < vector < 4 for vector in key.vectors]
-    costly, half = workload == "costly", "half " * (itemsize < 4)
+    costly, half = "costly" in workload, "half " * (itemsize < 4)
+    if "complex" in workload:
+        columns = set(axes) == {INNER} and inners >= 32
+        return "complex rows" if set(axes) == {STEP} else f"{workload} columns" if columns else "complex mixed"
     if set(axes) == {STEP}:
         if workload == "serial":
             usual = "serial short rows" if length <= 512 else "packed serial rows" if packed else "serial rows"
@@ -233,12 +255,18 @@ def rule_name(key: LayoutKey, workload: Workload, itemsize: int, packed: bool) -
     return "crossed lines" if OUTER in axes else "odd crossed columns" if odd[0] else "crossed columns"
 
 
-def _fit(shape: ScanShape, key: LayoutKey, costly: bool, itemsize: int) -> ScanTile:
+def _fit(shape: ScanShape, key: LayoutKey, workload: Workload, itemsize: int) -> ScanTile:
     """Every layout gets whole memory sectors, and what is left of the tile goes to the steps."""
-    if itemsize == 8:  # else registers or shared memory run out
+    costly = "costly" in workload
+    if itemsize == 16:
+        # In shared memory, the two parts of neighbouring lines would fall into one bank.
+        shape = ScanShape(shape.elements // 2, shape.run // 2, shape.width, ahead=shape.stages > 1)
+    elif itemsize == 8 and "complex" not in workload:  # else registers or shared memory run out
         shape = shape._replace(ahead=False)
         if shape.elements * shape.stages > 2048:
             shape = shape._replace(elements=shape.elements // 2, vector=min(shape.vector, 2))
+        if costly and set(key.axes) != {STEP}:  # the time to compile goes with the square of the run
+            shape = shape._replace(elements=min(shape.elements, 512), run=min(shape.run, 4), vector=1, stages=1)
     sizes, fast, written = key.sizes, set(key.axes), key.axes[0]
     budget, least = min(shape.elements, layout.MAX_TILE), [32, 32, 32]
     if written != STEP or (len(fast) > 1 and not costly):
@@ -256,25 +284,25 @@ def _fit(shape: ScanShape, key: LayoutKey, costly: bool, itemsize: int) -> ScanT
 
 def _looking_back(odd: bool, workload: Workload, itemsize: int, packed: bool) -> ScanTile:
     """Its tile lies in one line. Runs of 32 take twice as long to compile, and gain over 3% only in a packed sum."""
-    costly, ordered = workload == "costly", workload == "ordered"
+    costly, ordered = "costly" in workload, workload == "ordered"
     if odd and (costly or itemsize < 4):
         steps, run = 2048, 8
     elif ordered and packed and not odd:
         steps, run = 4096, 32
     else:
         steps, run = 4096 if (ordered or odd or itemsize < 4) and not costly else 2048, 16
-    if itemsize == 8:
-        steps, run = min(steps, 2048), 8
+    if itemsize >= 8:
+        steps, run = (2048, 8) if itemsize == 8 else (1024, 4)
     steps = min(steps, layout.MAX_TILE)
     return ScanTile((1, steps, 1), ScanShape(steps, max(min(run, steps // 4), 1)), "look back")
 
 
 @functools.lru_cache(PLANS)
 def tile_for(key: LayoutKey, workload: Workload, itemsize: int, packed: bool) -> ScanTile:
-    """`itemsize` is the first input's, and `packed` says whether there are resets."""
-    rule, costly = RULES[rule_name(key, workload, itemsize, packed)], workload == "costly"
+    """`itemsize` is the first input's, or a complex state's, and `packed` says whether there are resets."""
+    rule = RULES[rule_name(key, workload, itemsize, packed)]
     for enough, shape in rule.shapes:
-        tile = _fit(shape, key, costly, itemsize)
+        tile = _fit(shape, key, workload, itemsize)
         outers, tiles, inners = map(cdiv, key.sizes, tile.extents)
         if tiles == 1:  # there is no other tile to have in flight
             return tile._replace(shape=tile.shape._replace(stages=1))
@@ -285,7 +313,7 @@ def tile_for(key: LayoutKey, workload: Workload, itemsize: int, packed: bool) ->
     if tiles <= SERIAL_TILES:
         return tile
     # The tile past a chunk is another program's, so none is loaded ahead.
-    return _fit(rule.chunks._replace(ahead=False), key, costly, itemsize)._replace(schedule="chunks")
+    return _fit(rule.chunks._replace(ahead=False), key, workload, itemsize)._replace(schedule="chunks")
 
 
 def chunk_tiles(tile: ScanTile, programs: int, tiles: int) -> int:

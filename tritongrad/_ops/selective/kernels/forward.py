@@ -8,7 +8,7 @@ step is spread over all the threads, as the tile was loaded.
 import triton
 import triton.language as tl
 
-from tritongrad._core.tiles import load, loop, store
+from tritongrad._core.tiles import load, loop, paired, store, unpaired
 from tritongrad._ops.selective.kernels import chunks, states
 from tritongrad._ops.selective.kernels.activations import silu, step_sizes
 from tritongrad._ops.selective.kernels.chunks import folded, in_order, real, repeated, rows_of, tile_of, unless_reset
@@ -24,17 +24,6 @@ def _threads(WIDTH: tl.constexpr, SHARES: tl.constexpr, FORM: tl.constexpr) -> t
 
 
 @triton.jit
-def _paired(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Two fp32 as one word. The compiler moves such a tile between warps with a quarter of the barriers."""
-    return low.to(tl.uint32, bitcast=True).to(tl.uint64) | high.to(tl.uint32, bitcast=True).to(tl.uint64) << 32
-
-
-@triton.jit
-def _unpaired(pair: tl.tensor) -> tl.tuple:
-    return pair.to(tl.uint32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _copies(tile: tl.tensor, SHARES: tl.constexpr) -> tl.tuple:
     copies = tl.broadcast_to(tile[:, None, :], tile.shape[0], SHARES, tile.shape[1])
     return rows_of(tl.reshape(copies, tile.shape[0], SHARES * tile.shape[1]))
@@ -44,11 +33,12 @@ def _copies(tile: tl.tensor, SHARES: tl.constexpr) -> tl.tuple:
 def _shared_out(dt: tl.tensor, x: tl.tensor, SHARES: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     """The steps of two tiles in the order of the scan, for every thread that works on a channel."""
     if dt.dtype == tl.float32:
-        pairs = _copies(_paired(dt, x), SHARES)
+        # The compiler moves one tile of 64 bits between warps with a quarter of the barriers that two of 32 take.
+        pairs = _copies(paired(dt, x), SHARES)
         dts: tl.tuple = ()
         xs: tl.tuple = ()
         for t in tl.static_range(len(pairs)):
-            low, high = _unpaired(pairs[t])
+            low, high = unpaired(pairs[t])
             dts, xs = dts + (low,), xs + (high,)
     else:
         dts, xs = _copies(dt, SHARES), _copies(x, SHARES)
@@ -58,9 +48,9 @@ def _shared_out(dt: tl.tensor, x: tl.tensor, SHARES: tl.constexpr, FORM: tl.cons
 @triton.jit
 def _sum_of_shares(ys: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
     if ys[0].dtype == tl.float32 and ys[0].shape[0] > WIDTH:
-        pairs = _paired(tile_of(ys[0::2]), tile_of(ys[1::2]))
+        pairs = paired(tile_of(ys[0::2]), tile_of(ys[1::2]))
         left, right = tl.split(tl.permute(tl.reshape(pairs, pairs.shape[0], 2, pairs.shape[1] // 2), 0, 2, 1))
-        left, right = _unpaired(left), _unpaired(right)
+        left, right = unpaired(left), unpaired(right)
         sums = tl.join(left[0] + right[0], left[1] + right[1])
         tile = tl.reshape(tl.permute(sums, 0, 2, 1), len(ys), sums.shape[1])
     else:
@@ -96,7 +86,7 @@ def _read_planes(
     PLANES: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """A chunk of some planes of the packed B and C, in words of 64 bits, as `_paired` makes them."""
+    """A chunk of some planes of the packed B and C, in words of 64 bits, as `paired` makes them."""
     start = chunks.packed_at(base, chunk, place, sizes, FORM) + FIRST * FORM.steps * FORM.slots
     WORDS: tl.constexpr = PLANES * FORM.steps * FORM.slots * FORM.real.primitive_bitwidth // 64
     words = start.to(tl.pointer_type(tl.uint64))
@@ -118,7 +108,7 @@ def _weights(words: tl.tensor, WIDTH: tl.constexpr, SHARES: tl.constexpr, FORM: 
     steps: tl.tuple = ()
     for at in tl.static_range(len(rows)):
         tile = tl.reshape(rows[at % 2 * RUNS + at // 2], SHARE, SHARES * WIDTH)
-        steps += _unpaired(tile) if FORM.real == tl.float32 else (tile.to(tl.float64, bitcast=True),)
+        steps += unpaired(tile) if FORM.real == tl.float32 else (tile.to(tl.float64, bitcast=True),)
     return steps
 
 
