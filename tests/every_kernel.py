@@ -2,9 +2,12 @@
 
 `every_kernel.py run` runs its first part on the GPU. `every_kernel.py sm_120` compiles all of it for that target, with
 no GPU, and `every_kernel.py nvidia` covers all of NVIDIA's targets in less time than it would take one by one.
+`every_kernel.py spills` checks that the most common variants of the scans and the views keep to their registers.
 """
 
 import importlib
+import re
+import subprocess
 import sys
 import tempfile
 from math import inf
@@ -48,7 +51,7 @@ def _stray_indices(x):
 
 
 def _packed(scan):
-    return lambda *args, **kwargs: scan(*args, resets=args[-2].detach() > 2, **kwargs)
+    return lambda *args, **kwargs: scan(*args, resets=args[-2].detach().abs() > 2, **kwargs)
 
 
 def _padded_knn(x, y, *args):
@@ -107,6 +110,8 @@ EACH_OPERATOR = [
     step(_packed(tritongrad.logcumsumexp), [(9, 100)], 1, exclusive=True, tiles={}),
     step(_packed(tritongrad.cumsum), [(2, 40_000)], 1, backward=False, exclusive=True),
     step(tritongrad.linear_scan, [(2, 40_000)] * 2, 1, reverse=True),
+    step(tritongrad.linear_scan, [(36,), (3, 70, 36)], 1, dtype=torch.complex64, initial=0.5, tiles={}),
+    step(_packed(tritongrad.linear_scan), [(3, 100)] * 2, 1, dtype=torch.complex128, backward=False),
     step(tritongrad.dist, [(99,)] * 2, 0, backward=False),
     step(tritongrad.dist, [(99,)] * 2, inf, tiles={**CUT, "wide_from": 0}),
     step(tritongrad.dist, [(9, 1, 40), (9, 5, 40)], -inf, dtype=f16, dim=-1),
@@ -121,6 +126,8 @@ EACH_OPERATOR = [
     step(_padded_knn, [(2, 9, 70), (2, 301, 70)], 2, backward=False, tiles={**SEARCH, **AGAIN}),
     step(_padded_knn, [(2, 9, 11), (2, 301, 11)], 2, inf, dtype=f64, backward=False, tiles=SEARCH),
     step(tritongrad.farthest_points, [(40, 36)], 3, dtype=f64, backward=False),
+    # Of all the selective scan's variants, this takes the most shared memory.
+    step(tritongrad.selective_scan, selective_shapes(1, 4, 9, 256, 1)[:5], dtype=f64, backward=False),
     # Tile axes of 1, along which the compiler turns tensors into scalars.
     step(tritongrad.split, [(5, 1)], 1, 1),
     step(tritongrad.cumsum, [(1,)], 0, backward=False),
@@ -129,9 +136,56 @@ EACH_OPERATOR = [
 ]
 
 
+_LARGE = 2048, 8192
+COMMON = [
+    step(tritongrad.cummax, [_LARGE], 1),
+    step(tritongrad.cumsum, [_LARGE], 0, backward=False),
+    step(tritongrad.cumprod, [_LARGE], 1),
+    step(tritongrad.logcumsumexp, [_LARGE], 0),
+    step(tritongrad.linear_scan, [_LARGE] * 2, 1),
+    step(_packed(tritongrad.linear_scan), [_LARGE] * 2, 1),
+    step(tritongrad.linear_scan, [(512,), (16, 512, 512)], 1, dtype=torch.complex64),
+    step(tritongrad.diagonal, [_LARGE]),
+    step(tritongrad.split, [(4096, 4099)], [2048, 2048, 3], 1, dtype=bf16),
+    step(tritongrad.unbind, [(1 << 16, 64)], 1),
+    step(lambda x: tritongrad.strided.contiguous(x.t()), [_LARGE], backward=False),
+]
+"""They get the benchmarks' tiles. ops/selective/selective_code.py checks the selective scan."""
+
+
+def _plan_only():
+    """From now on calls launch nothing. This gives the list in which their launches are noted."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tritongrad") and hasattr(module, "has_kernels"):
+            module.has_kernels = lambda device: True
+    log_launches(pytest.MonkeyPatch(), launches := [], run=None)
+    return launches
+
+
+def spilled_bytes(compiled):
+    """How much local memory a thread has. Our kernels use it for nothing else."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(compiled.kernel)
+        binary.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def check_spills():
+    launches = _plan_only()
+    for run in COMMON:
+        launches.clear()
+        run("cpu")
+        assert launches
+        for each in launches:
+            assert spilled_bytes(compile_for("sm_90", each.variant(True))) == 0, each
+
+
 def all_variants():
     from tritongrad._ops.distances.reference.problem import Problem
-    from tritongrad._ops.scans.kernels import affine, operators
+    from tritongrad._ops.scans.kernels import affine, complex_affine, operators
 
     package = Path(tritongrad.__file__).parent
     kernels = set()
@@ -141,10 +195,7 @@ def all_variants():
             kernels |= {
                 name for name, x in vars(module).items() if name.endswith("_kernel") and hasattr(x, "arg_names")
             }
-    for name, module in list(sys.modules.items()):
-        if name.startswith("tritongrad") and hasattr(module, "has_kernels"):
-            module.has_kernels = lambda device: True
-    log_launches(pytest.MonkeyPatch(), launches := [], run=None)
+    launches = _plan_only()
     steps = EACH_KERNEL + EACH_OPERATOR
     for run in steps:
         run("cpu")
@@ -161,6 +212,7 @@ def all_variants():
         Problem(p, dtype, (), pairs=pairs) for p in exponents for dtype in (f16, f32) for pairs in (False, True)
     ]
     combines = {x for name, x in (vars(operators) | vars(affine)).items() if name.startswith("_combine")}
+    combines.add(complex_affine.combine)
     assert {each.kernel.function.__name__ for each in launches} == kernels, kernels
     assert combines <= {op.combine for op in seen("OP")} and len(seen("PHASE")) == 5 and len(seen("INDEX")) == 2
     assert seen("METHOD") == {problem.method for problem in problems} | {"squared"}
@@ -205,6 +257,8 @@ if __name__ == "__main__":
             assert all(call.path == "triton" for call in calls), calls
         if torch.cuda.is_available():
             torch.cuda.synchronize()
+    elif sys.argv[1] == "spills":
+        check_spills()
     elif sys.argv[1] == "nvidia":
         compile_for_nvidia(all_variants())
     else:

@@ -21,6 +21,11 @@ def test_every_kernel_compiles_ahead_of_time(target):
     assert output.endswith("done\n")
 
 
+@pytest.mark.skipif(FEW, reason="it needs no GPU")
+def test_the_common_variants_spill_no_registers():
+    assert run_python(every_kernel.__file__, "spills", TRITON_INTERPRET=None).endswith("done\n")
+
+
 @pytest.mark.parametrize(
     "op, arguments, seen, new",
     [

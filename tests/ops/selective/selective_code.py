@@ -4,6 +4,7 @@ import collections
 import re
 
 import torch
+from every_kernel import spilled_bytes
 from triton.backends.compiler import GPUTarget
 
 from tritongrad._ops.selective.api import SelectiveScan
@@ -11,7 +12,9 @@ from tritongrad._ops.selective.api import SelectiveScan
 
 def innermost_loop(launch):
     """How often each instruction occurs in the longest loop that has no other in it."""
-    code = launch.variant(True).compile(GPUTarget("cuda", 90, 32)).asm["sass"].splitlines()
+    compiled = launch.variant(True).compile(GPUTarget("cuda", 90, 32))
+    assert spilled_bytes(compiled) == 0
+    code = compiled.asm["sass"].splitlines()
     labels = {line[:-1]: at for at, line in enumerate(code) if re.fullmatch(r"\w+:", line)}
     jumps = [(labels[found[1]], at) for at, line in enumerate(code) if (found := re.search(r"BRA.* (LBB\d+)", line))]
     loops = [(start, stop) for start, stop in jumps if start < stop]
