@@ -80,7 +80,12 @@ class Case:
         """Bytes moved in a step if each input is read once and each output written once in each direction."""
         over_inputs, over_outputs = _CROSSINGS.get(self.op, (1, 1))
         given = over_inputs * sum(x.nbytes for x in inputs) + (inputs[0].nbytes if self.op == "linear_scan" else 0)
-        return given + sum(y.nbytes * (over_outputs if y.is_floating_point() else 1) for y in outputs)
+        return given + sum(y.nbytes * (over_outputs if is_inexact(y) else 1) for y in outputs)
+
+
+def is_inexact(x: torch.Tensor) -> bool:
+    """Whether it holds values, which have gradients, and not indices."""
+    return x.is_floating_point() or x.is_complex()
 
 
 def random_tensor(shape: Shape, dtype: torch.dtype, layout: str, device: str) -> torch.Tensor:

@@ -23,6 +23,8 @@ _MODEL_PACKAGES = ("transformers", "torchdiffeq", "gpytorch", "torch_geometric")
 def _relative_error(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     if got.shape != expected.shape:
         raise ValueError(f"shape {tuple(got.shape)} where {tuple(expected.shape)} was expected")
+    if got.is_complex():
+        got, expected = (torch.view_as_real(x.resolve_conj()) for x in (got, expected))
     if not got.is_floating_point():
         return (got != expected).any().float()
     # Rounding the reference first forgives overflow and underflow that the dtype itself forces.
@@ -50,7 +52,7 @@ def failure(error: Exception) -> dict[str, Any]:
 
 def _tolerance(case: Case, eager_error: float) -> float:
     # A whole step amplifies rounding, and its convolutions run in TF32.
-    tolerance = max(_TOLERANCES[case.dtype], 1e-3 if case.op == "step" else 0)
+    tolerance = max(_TOLERANCES[case.dtype.to_real()], 1e-3 if case.op == "step" else 0)
     # Rounding can move an argmax or a sign, in eager as much as here.
     return max(tolerance, 1.5 * eager_error if eager_error < 1e38 and not case.exact else 0)
 

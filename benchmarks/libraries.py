@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def _accelerated_scan(a: Tensor, b: Tensor, dim: int) -> Tensor:
-    scan = importlib.import_module("accelerated_scan.scalar").scan
+    scan = importlib.import_module(f"accelerated_scan.{'complex' if a.is_complex() else 'scalar'}").scan
     a, b = (x.movedim(dim, -1).contiguous() for x in (a, b))
     lines = -1, b.shape[-2], b.shape[-1]
     return scan(a.view(lines), b.view(lines)).view(b.shape).movedim(-1, dim)

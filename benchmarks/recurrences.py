@@ -12,6 +12,8 @@ from torch import Tensor
 import tritongrad
 from benchmarks.case import Case, Forward, Pick, Shape, near_one, tensor_case
 
+C64 = torch.complex64
+
 
 def _in_torch_ops(forward: Forward) -> Forward:
     def run(*inputs: Tensor) -> Any:
@@ -29,6 +31,13 @@ def _returns(discounts: Tensor, rewards: Tensor) -> Tensor:
     return torch.stack(totals[::-1])
 
 
+def _gates(normal: Tensor) -> Tensor:
+    """Complex gates have any phase and a long memory, as those of an LRU do."""
+    if not normal.is_complex():
+        return normal.sigmoid()
+    return torch.polar(0.9 + 0.099 * normal.abs().tanh(), normal.angle())
+
+
 def _recurrence(name: str, shapes: list[Shape], dim: int, **fields: Any) -> Case:
     scan = functools.partial(tritongrad.linear_scan, dim=dim)
     # fla's serial kernel takes over a minute to tune itself on the longest rows.
@@ -39,7 +48,7 @@ def _recurrence(name: str, shapes: list[Shape], dim: int, **fields: Any) -> Case
     }
     extra = 6 * math.prod(shapes[1])
     name, reference = f"linear_scan {name}", _in_torch_ops(scan)
-    return tensor_case(name, "linear_scan", shapes, scan, reference, data=torch.sigmoid, eager_elements=extra, **fields)
+    return tensor_case(name, "linear_scan", shapes, scan, reference, data=_gates, eager_elements=extra, **fields)
 
 
 def _with_keyword(op: str, name: str, shape: Shape, dim: int, keyword: str, mask: Shape = (), **fields: Any) -> Case:
@@ -69,6 +78,10 @@ def recurrences(pick: Pick) -> Iterator[Case]:
     yield _recurrence("16x4096x1024 dim 1 bf16", [columns] * 2, 1, dtype=torch.bfloat16)
     yield _recurrence("16x4096x1024 dim 1, a gate for each channel", [columns[2:], columns], 1, peers=())
     yield _recurrence("65536x256 dim 0", [pick((65536, 256), (16, 2))] * 2, 0)
+    rows, columns_of_pairs = pick((8, 768, 4096), (2, 2, 8)), pick((16, 4096, 512), (2, 4, 4))
+    yield _recurrence("8x768x4096 last dim complex64", [rows] * 2, -1, dtype=C64, peers=("accelerated_scan",))
+    shapes = [columns_of_pairs[2:], columns_of_pairs]
+    yield _recurrence("16x4096x512 dim 1 complex64, a gate for each channel", shapes, 1, dtype=C64, peers=())
     returns = _recurrence("256x4096 dim 0 reverse", [pick((256, 4096), (5, 2))] * 2, 0, memory_bound=False)
     backwards = functools.partial(tritongrad.linear_scan, dim=0, reverse=True)
     yield replace(returns, ours=backwards, eager=_returns, peers=("eager", *returns.peers))

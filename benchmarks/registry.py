@@ -20,6 +20,7 @@ from benchmarks.examples import (
     edge_conv,
     gaussian_process,
     huggingface,
+    lru,
     min_gru,
     point_cloud,
     recurrent,
@@ -173,6 +174,7 @@ def _steps(pick: Pick) -> Iterator[Case]:
     for name, example in [
         ("state-space 4x1536x512x16 as one linear_scan", state_space),
         ("minGRU 16x1024x512 as one linear_scan", min_gru),
+        ("LRU 16x1024x512 as one linear_scan", lru),
         ("advantages 256x4096 as one linear_scan", advantages),
         ("point clouds 16x4096x3 with chamfer", point_cloud),
         ("codebook 65536x64 among 8192 with knn", codebook),

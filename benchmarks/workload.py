@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import tritongrad
-from benchmarks.case import Case, Forward
+from benchmarks.case import Case, Forward, is_inexact
 from benchmarks.libraries import LIBRARIES
 from tritongrad._tools.timing import Provider
 
@@ -36,7 +36,8 @@ def leaves(inputs: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    wide = torch.promote_types(x.dtype, torch.float64)
+    return x.detach().to(wide).requires_grad_(x.requires_grad) if is_inexact(x) else x
 
 
 def as_sequence(outputs: Any) -> Sequence[torch.Tensor]:
@@ -96,12 +97,12 @@ class Workload:
             outputs = as_sequence(forward(*inputs))
             if not wanted:
                 return outputs, ()
-            roots = outputs if outputs[-1].is_floating_point() else outputs[:-1]  # indices come last
+            roots = outputs if is_inexact(outputs[-1]) else outputs[:-1]  # indices come last
             if not incoming:
                 dtypes = [self.case.dtype if widen else y.dtype for y in roots]
                 incoming.extend(
                     torch.randn(y.shape, dtype=t, device=y.device) for y, t in zip(roots, dtypes, strict=True)
                 )
-            return outputs, torch.autograd.grad(roots, wanted, [g.double() for g in incoming] if widen else incoming)
+            return outputs, torch.autograd.grad(roots, wanted, list(map(_widened, incoming)) if widen else incoming)
 
         return step
