@@ -115,6 +115,8 @@ def _join(pieces: list[_Piece], slots: int, rows: int, width: int, itemsize: int
         (INTEGERS[itemsize],) * (1 + slots),
         wide=_is_wide(pieces, rows, width),
         warps=WARPS,
+        # Left to pick a limit for so many single accesses, the assembler spills to reach it.
+        registers=None if (itemsize, dst_vector) != (2, 1) else 128 if mixed else 80,
         ROWS=tile // columns,
         COLUMNS=columns,
         DST_VECTOR=dst_vector,

@@ -205,6 +205,7 @@ def test_compiled(kernels, rig, tune, monkeypatch):
     compare(leaves(device, ((2,), c64), (_FULL, f32), ((2, 2), f32)), 1, scan=compiled, lay=torch.conj)
     a, b = leaves(device, (_FULL, f32), (_FULL, c64))
     compare([a, b.conj()], 1, scan=compiled)
+    torch.testing.assert_close(compiled(0.5j, b, 1), loop(0.5j, b, 1))
     assert_as_the_loop(*_RANGES["a fixed point"](), device, compiled)
     assert bool(rig.work) == kernels
 

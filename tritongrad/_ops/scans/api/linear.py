@@ -175,8 +175,9 @@ def _as_tensor(x: Any, b: Tensor, other: Any) -> Any:
     if not isinstance(x, (Real, complex)):
         return x
     double = any(isinstance(each, Tensor) and each.dtype in (torch.float64, torch.complex128) for each in (b, other))
-    dtypes = (torch.complex64, torch.complex128) if isinstance(x, complex) else (torch.float32, torch.float64)
-    return b.new_full((), x if isinstance(x, complex) else float(x), dtype=dtypes[double])
+    if isinstance(x, complex):  # a DTensor's `new_full` takes no complex number
+        return b.new_zeros((), dtype=torch.complex128 if double else torch.complex64).fill_(x)
+    return b.new_full((), float(x), dtype=torch.float64 if double else torch.float32)
 
 
 def _arguments(a: Any, b: Any, dim: Any, initial: Any, reverse: Any, resets: Any, last: Any) -> tuple[Any, ...]:
