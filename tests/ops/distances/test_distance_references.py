@@ -203,6 +203,15 @@ def test_an_extreme_incoming_gradient_keeps_its_range(size, weight):
         assert_accurate(grad, torch.tensor([[0.6, 0.8]], dtype=torch.float64) * weight)
 
 
+@pytest.mark.parametrize("p", [2, 3])
+def test_the_diagonal_does_not_spoil_the_third_derivative_of_pdist(p):
+    x, (low, high) = torch.randn(3, 2, dtype=torch.float64, requires_grad=True), torch.triu_indices(3, 3, 1)
+    both = [tritongrad.pdist(x, p), (x[low] - x[high]).abs().pow(p).sum(-1).pow(1 / p)]
+    for _ in range(3):
+        both = [torch.autograd.grad(each.sin().sum(), x, create_graph=True)[0] for each in both]
+    torch.testing.assert_close(*both)
+
+
 def test_jacrev_of_cdist():
     jacobian = func.jacrev(tritongrad.cdist)(torch.tensor([[0.0], [5.0]]), torch.tensor([[1.0]]))
     assert jacobian.flatten().tolist() == [-1, 0, 0, 1]

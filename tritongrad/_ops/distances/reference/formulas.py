@@ -133,6 +133,8 @@ def difference_gradient(problem: Problem, grad: Tensor, d: Tensor, *norms: Tenso
         r, *tied = (each.reshape(problem.kept_shape(d.shape)) for each in norms)
     else:
         r = norm(d, problem)
+        if torch.is_grad_enabled():  # torch's second derivative is NaN at a norm of zero, as on the diagonal of pdist
+            r = norm(d.masked_fill(r == 0, 1), problem).masked_fill(r == 0, 0)
         tied = [ties(d, r, problem)] if problem.shares_ties else []
     grad = grad.reshape(r.shape)
     if problem.p != 1 and abs(problem.p) != math.inf:  # for those, every derivative is finite
