@@ -1,5 +1,6 @@
 """The scans where no kernel runs: the loop in place, its chunks, and the loop over wide packed steps."""
 
+import functools
 import itertools
 from math import inf, nan
 
@@ -90,3 +91,45 @@ def test_wide_packed_steps_take_a_loop(op, reverse, monkeypatch):
     monkeypatch.setattr(formulas, "WIDE_STEP", 12)
     monkeypatch.setattr(trees.Axis, "scan", None)
     torch.testing.assert_close(derivatives(), by_tree)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_samples_that_differ_only_in_their_resets_share_the_gradient_of_cumprod(length):
+    x, resets = torch.rand(length, dtype=torch.float64), torch.eye(3, length, dtype=torch.bool)
+
+    def total(x, resets):
+        return tritongrad.cumprod(x, 0, resets=resets).sum()
+
+    found = torch.func.grad(lambda x: torch.vmap(total, (None, 0))(x, resets).sum())(x)
+    torch.testing.assert_close(found, sum(torch.func.grad(total)(x, each) for each in resets))
+
+
+@pytest.mark.parametrize("resets", [None, torch.zeros(3, dtype=torch.bool)])
+def test_the_gradient_of_cumprod_does_not_divide_by_an_inf(resets):
+    x = torch.tensor([2, inf, 3], requires_grad=True)
+    result = formulas.differentiable_products(x, trees.Axis(0, False, resets))
+    assert torch.autograd.grad(result[0], x, retain_graph=True)[0].tolist() == [1, 0, 0]
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == [inf, 8, inf]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_gradient_of_a_complex_last_state_is_differentiable(length, reverse):
+    settings = recurrence.Recurrence(1, reverse, torch.complex128, torch.complex128, False, False, True, (True, True))
+    grad, last = (torch.randn(shape, dtype=settings.dtype, requires_grad=True) for shape in [(2, length), (2,)])
+    expected = grad.clone()
+    expected[:, 0 if reverse else -1] += last
+    both = functools.partial(recurrence.with_last_gradient, settings, grad.shape)
+    assert torch.equal(both(grad, last), expected)
+    assert torch.autograd.gradcheck(both, (grad, last), check_batched_grad=True)
+
+
+def test_without_a_gradient_the_states_are_not_copied(monkeypatch):
+    written, scan = [], in_place.scan
+    monkeypatch.setattr(in_place, "scan", lambda *args: (written.append(args[3]), scan(*args))[1])
+    a, b = torch.rand(3, 5).T, torch.randn(3, 5).T
+    h, state = tritongrad.linear_scan(a, b, 0, return_last_state=True)
+    assert h.data_ptr() == written[0].data_ptr() and h.is_contiguous()
+    torch.testing.assert_close(h, expected := loop(a, b, 0))
+    h.zero_()
+    torch.testing.assert_close(state, expected[-1])

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from tritongrad._core.batching import vmap_by
 from tritongrad._core.checks import precise, readable
 from tritongrad._ops.scans.arguments import allows_function, can_read, is_transformed
+from tritongrad._ops.scans.batching import SCAN
 from tritongrad._ops.scans.reference import trees
 from tritongrad._ops.scans.reference.exponents import largest_exponent, rise, scaled, split
 from tritongrad._ops.scans.reference.trees import Axis, Monoid, Words, widened
@@ -80,7 +82,7 @@ def quick_products(x: Tensor, axis: Axis) -> Tensor | None:
     wide, sizes = widened(x), x.detach().abs()
     least, most = sizes.masked_fill(sizes == 0, 1).aminmax()
     regained = (0 if most <= 1 else rise(x, axis.dim, axis.reverse)) - least.log2()
-    if not (regained < (600 if wide.itemsize > x.itemsize else 100) and wide.dtype == torch.float64):
+    if not (regained < (600 if wide.itemsize > x.itemsize else 100) and wide.dtype == torch.float64) or most.isinf():
         return None
     if axis.resets is None:
         return axis.by_op(torch.cumprod, wide)
@@ -130,8 +132,6 @@ def product_gradient(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
 class _Products(torch.autograd.Function):
     """`products`, with derivatives that are right even for a result that is out of range."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(x: Tensor, resets: Tensor | None, dim: int, reverse: bool) -> Tensor:
         return products(x, Axis(dim, reverse, resets))
@@ -156,6 +156,16 @@ class _Products(torch.autograd.Function):
         terms = times(widened(tangent), axis.earlier(prefix, 1))
         _, total, level = axis.scan(Monoid(_add_scaled, (1, 0, 0)), factors, terms, -steps)
         return scaled(total, level + levels)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, resets: Tensor | None, dim: int, reverse: bool) -> tuple[Tensor, int]:
+        """torch's generated rule counts a gradient too often if the samples share the result, as with one step."""
+
+        def run(axis: Axis, x: Tensor, *resets: Tensor) -> list[Tensor]:
+            return [differentiable_products(x, Axis(axis.dim, reverse, *resets))]
+
+        operands = [x] if resets is None else [x, resets]
+        return vmap_by(SCAN.forward, run, Axis(dim, reverse), dims[: len(operands)], operands)[0][0], 0
 
 
 def differentiable_products(x: Tensor, axis: Axis) -> Tensor:

@@ -205,22 +205,29 @@ def results(scan: Callable[..., Tensor], settings: Recurrence, *operands: Tensor
     b, a, *others = [x if x.dtype == torch.bool else x.to(at_least(x, unrounded.dtype)) for x in operands]
     if settings.has_initial:  # the caller may overwrite the state before backward
         others[0] = others[0].clone()
-    h = scan(unrounded, b.expand(broadcast(a.shape, b.shape) or ()), a, *others)
+    b = b.expand(broadcast(a.shape, b.shape) or ())
+    if b.is_cpu and _can_write(b, a, *others):  # nothing is saved, so the caller gets the states and no copy of them
+        h = states(unrounded, b, a, *others)
+        result = h.to(settings.dtype).contiguous()
+    else:
+        h = scan(unrounded, b, a, *others)
+        result = result_of(h, settings.dtype)
     if not settings.last_state:
-        return (result_of(h, settings.dtype),)
+        return (result,)
     if h.shape[dim] == 0:
         last = h.sum(dim, keepdim=True) + (others[0] if settings.has_initial else 0)
     else:
         last = h.narrow(dim, 0 if settings.reverse else -1, 1)
-    return result_of(h, settings.dtype), result_of(last.squeeze(dim), unrounded.dtype)
+    return result, result_of(last.squeeze(dim), unrounded.dtype)
 
 
 def with_last_gradient(settings: Recurrence, shape: Sequence[int], grad: Tensor | None, last: Tensor) -> Tensor:
     """The result's gradient, with that of the last state added to its last step, unrounded."""
-    dim = settings.dim
-    grad, at = last.new_zeros(shape) if grad is None else grad.to(last.dtype), 0 if settings.reverse else shape[dim] - 1
-    # Under vmap, the derivative of `select_scatter` is wrong in torch.
-    return grad.slice_scatter(grad.narrow(dim, at, 1) + last.unsqueeze(dim), dim, at, at + 1)
+    dim, grad = settings.dim, last.new_zeros(shape) if grad is None else grad.to(last.dtype)
+    # In torch, `slice_scatter` has no complex derivative, and that of `select_scatter` is wrong under vmap.
+    parts = list(grad.tensor_split([1 if settings.reverse else shape[dim] - 1], dim))
+    parts[not settings.reverse] = parts[not settings.reverse] + last.unsqueeze(dim)
+    return torch.cat(parts, dim)
 
 
 def gradients(
