@@ -7,9 +7,11 @@ from math import inf, nan
 import pytest
 import torch
 from records import doubles, loop
-from support import assert_accurate, name_of
+from support import assert_accurate, forget_plans, name_of
 
 import tritongrad
+from tritongrad._core import compiler
+from tritongrad._ops.scans.api.cumulative import LogCumSumExp
 from tritongrad._ops.scans.reference import formulas, in_place, recurrence, trees
 
 
@@ -133,3 +135,27 @@ def test_without_a_gradient_the_states_are_not_copied(monkeypatch):
     torch.testing.assert_close(h, expected := loop(a, b, 0))
     h.zero_()
     torch.testing.assert_close(state, expected[-1])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    "values, expected",
+    [([-inf, -inf, 1, 1], [0, 0, 0.5, 0.5]), ([1e8] * 4, [0.25] * 4), ([0, inf, 0, 0], [0, 1, 0, 0])],
+)
+def test_the_gradient_of_logcumsumexp_on_the_plain_cpu(values, expected, reverse):
+    order = -1 if reverse else 1
+    x = torch.tensor(values[::order], requires_grad=True)
+    with tritongrad.routing("auto"):
+        result = LogCumSumExp.reference(x, None, 0, None, reverse, False, False)
+    result[reverse - 1].backward()
+    assert x.grad.tolist() == pytest.approx(expected[::order])
+
+
+def test_the_gradient_of_logcumsumexp_when_compiled_for_the_cpu(monkeypatch):
+    monkeypatch.setattr(compiler, "has_kernels", lambda device: False)
+    forget_plans()
+    torch._dynamo.reset()
+    x = torch.tensor([-inf, -inf, 1e8, 1e8], requires_grad=True)
+    with tritongrad.routing("auto"):
+        torch.compile(lambda x: tritongrad.logcumsumexp(x, 0), backend="aot_eager", fullgraph=True)(x)[-1].backward()
+    assert x.grad.tolist() == pytest.approx([0, 0, 0.5, 0.5])

@@ -187,6 +187,13 @@ def _scan(function: type[Cumulative], settings: Cumulative.Settings, backward: b
     return Scan(operator, settings.dim, settings.reverse, inputs, outputs, settings.has_resets, backward)
 
 
+def _has_eager_gradient(x: Tensor) -> bool:
+    """Whether plain autograd follows `x`, and its formulas are ours to choose."""
+    eager = x.is_floating_point() and checks.needs_grad(x) and is_eager(x)
+    # A checkpoint must save the same tensors in both passes, under whichever routing they run.
+    return eager and (modes.current.mode != "never" or bool(context.saved_tensor_hooks()))
+
+
 def _as_inclusive(settings: Cumulative.Settings, axis: Axis, grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """What gives an exclusive scan's gradient by the inclusive one's formula. The last elements are in no result."""
     if not settings.exclusive:
@@ -238,9 +245,7 @@ class CumProd(Cumulative):
     def mistrusts_torch(x: Tensor) -> bool:
         if is_transformed(x):
             return x.is_floating_point() or x.is_complex()
-        # A checkpoint must save the same tensors in both passes, under whichever routing they run.
-        eager = x.is_floating_point() and checks.needs_grad(x) and is_eager(x)
-        return eager and (modes.current.mode != "never" or bool(context.saved_tensor_hooks()))
+        return _has_eager_gradient(x)
 
     @staticmethod
     def output_dtypes(settings: Cumulative.Settings) -> tuple[torch.dtype, ...]:
@@ -273,7 +278,12 @@ class LogCumSumExp(Cumulative):
     """
 
     op_name, torch_op, identity, autocasts, backward_reads = "logcumsumexp", torch.logcumsumexp, -math.inf, False, -1
-    inclusive_scan, mistrusts_torch = staticmethod(formulas.log_sums), staticmethod(is_transformed)
+    inclusive_scan, reads_values = staticmethod(formulas.log_sums), True
+
+    @staticmethod
+    def mistrusts_torch(x: Tensor) -> bool:
+        """torch's gradient is NaN at an infinity, and has the rounding error of the result: 1e-5 at 128 in fp32."""
+        return is_transformed(x) or (x.is_cpu and _has_eager_gradient(x) and not x.detach().abs().amax() < 128)
 
     @classmethod
     def apply(  # type: ignore[override]  # torch's op has no `dtype`
@@ -296,8 +306,10 @@ class LogCumSumExp(Cumulative):
 
     @classmethod
     def forward_in_torch(cls, settings: Cumulative.Settings, x: Tensor, *resets: Tensor) -> tuple[Tensor, ...]:
-        log_odds = formulas.log_odds(x, settings.axis(*resets)).to(precise(settings.dtype))
-        return *super().forward_in_torch(settings, x, *resets), log_odds
+        results = super().forward_in_torch(settings, x, *resets)
+        if not any(settings.wanted):
+            return results
+        return *results, formulas.log_odds(x, settings.axis(*resets)).to(precise(settings.dtype))
 
     @staticmethod
     def gradient(settings: Cumulative.Settings, grad: Tensor, log_odds: Tensor, *others: Tensor) -> Tensor:
