@@ -1,4 +1,21 @@
-"""Drop-in PyTorch views, scans and distances with fast, deterministic Triton gradients."""
+"""Drop-in PyTorch ops with fast, deterministic Triton gradients, and no compiler to install.
+
+    A model as it stands   patch, unpatch, enabled; compare says whether that pays
+    Recurrences            selective_scan (Mamba's), linear_scan
+    Scans                  cummax, cummin, cumsum, cumprod, logcumsumexp
+    Point clouds           knn, chamfer, farthest_points
+    Drop-in imports        tritongrad.compat.pytorch3d, tritongrad.compat.pyg
+    Distances              dist, cdist, pdist
+    Views                  diagonal, narrow, select, slice, index, views, and the family of split
+    Did the kernels run?   record; routing chooses when they do
+
+An op that is named after one of torch's has its keywords, return type, aliasing and exception types. The kernels run
+on GPU tensors, and torch's ops do the same work elsewhere. `help(tritongrad.knn)` describes one op, with an example.
+`tritongrad.nn` has each as a Module, and `python -m tritongrad` checks them all on this machine.
+
+The capitalised names here are the ops' autograd Functions. Their `apply` takes the op's arguments, and skips the size
+rules that send small views to torch.
+"""
 
 from tritongrad import _old_paths as _old_paths
 from tritongrad import compat, distributed, nn, strided

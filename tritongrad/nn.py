@@ -1,4 +1,4 @@
-"""Each op as a stateless Module.
+"""Each op as a Module with no parameters or buffers. It is built with the op's settings, and called with its tensors.
 
 Saved models refer to these classes by their names here, and to their attributes, so neither may change.
 """
@@ -70,7 +70,22 @@ class _Stateless(torch.nn.Module):
 
 
 class Diagonal(_Stateless):
-    """`tritongrad.diagonal` with fixed arguments."""
+    """`tritongrad.diagonal` as a Module: a view of a diagonal. A call takes a tensor.
+
+    Args:
+        offset: Which diagonal: 0 is the main one, and a positive number is above it.
+        dim1, dim2: The dims of its rows and its columns.
+
+    Returns:
+        From a call, a view without the two dims, and with the diagonal as its last dim.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.diagonal` does.
+
+    Example:
+        >>> tritongrad.nn.Diagonal(1)(torch.arange(6).reshape(2, 3))
+        tensor([1, 5])
+    """
 
     def __init__(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> None:
         super().__init__(offset=offset, dim1=dim1, dim2=dim2)
@@ -80,7 +95,22 @@ class Diagonal(_Stateless):
 
 
 class Slice(_Stateless):
-    """`tritongrad.slice` with fixed arguments."""
+    """`tritongrad.slice` as a Module: a view of `start:end:step`. A call takes a tensor.
+
+    Args:
+        dim: The dim to cut.
+        start, end, step: As in a Python slice, but the step must be positive.
+
+    Returns:
+        From a call, a view with fewer positions along `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.slice` does.
+
+    Example:
+        >>> tritongrad.nn.Slice(0, step=2)(torch.arange(5))
+        tensor([0, 2, 4])
+    """
 
     def __init__(self, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> None:
         super().__init__(dim=dim, start=start, end=end, step=step)
@@ -90,7 +120,23 @@ class Slice(_Stateless):
 
 
 class Narrow(_Stateless):
-    """`tritongrad.narrow` with fixed arguments."""
+    """`tritongrad.narrow` as a Module: a view of consecutive positions. A call takes a tensor.
+
+    Args:
+        dim: The dim to cut.
+        start: The first position.
+        length: How many positions to keep.
+
+    Returns:
+        From a call, a view with `length` positions along `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.narrow` does.
+
+    Example:
+        >>> tritongrad.nn.Narrow(0, 1, 2)(torch.arange(5))
+        tensor([1, 2])
+    """
 
     def __init__(self, dim: int, start: int, length: int) -> None:
         super().__init__(dim=dim, start=start, length=length)
@@ -100,7 +146,22 @@ class Narrow(_Stateless):
 
 
 class Select(_Stateless):
-    """`tritongrad.select` with fixed arguments."""
+    """`tritongrad.select` as a Module: a view of one position. A call takes a tensor.
+
+    Args:
+        dim: The dim to remove.
+        index: The position.
+
+    Returns:
+        From a call, a view without `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.select` does.
+
+    Example:
+        >>> tritongrad.nn.Select(1, -1)(torch.arange(6).reshape(2, 3))
+        tensor([2, 5])
+    """
 
     def __init__(self, dim: int, index: int) -> None:
         super().__init__(dim=dim, index=index)
@@ -110,7 +171,21 @@ class Select(_Stateless):
 
 
 class Index(_Stateless):
-    """`tritongrad.index` with fixed arguments."""
+    """`tritongrad.index` as a Module: `input[key]`. A call takes a tensor.
+
+    Args:
+        key: What would stand in the brackets.
+
+    Returns:
+        From a call, `input[key]`.
+
+    Raises:
+        IndexError, ValueError: From a call, as `tritongrad.index` does.
+
+    Example:
+        >>> tritongrad.nn.Index((..., 0))(torch.arange(6).reshape(2, 3))
+        tensor([0, 3])
+    """
 
     def __init__(self, key: Any) -> None:
         super().__init__(key=key)
@@ -120,7 +195,21 @@ class Index(_Stateless):
 
 
 class Views(_Stateless):
-    """`tritongrad.views` with fixed arguments."""
+    """`tritongrad.views` as a Module: `input[key]` for several keys. A call takes a tensor.
+
+    Args:
+        *keys: For each view, what would stand in the brackets.
+
+    Returns:
+        From a call, a tuple with one view for each key.
+
+    Raises:
+        IndexError, ValueError: From a call, as `tritongrad.views` does.
+
+    Example:
+        >>> tritongrad.nn.Views(0, (..., 0))(torch.arange(6).reshape(2, 3))
+        (tensor([0, 1, 2]), tensor([0, 3]))
+    """
 
     def __init__(self, *keys: Any) -> None:
         super().__init__(keys=keys)
@@ -130,7 +219,22 @@ class Views(_Stateless):
 
 
 class Split(_Stateless):
-    """`tritongrad.split` with fixed arguments."""
+    """`tritongrad.split` as a Module: views of consecutive pieces. A call takes a tensor.
+
+    Args:
+        split_size_or_sections: The size of every piece but perhaps the last, or a list of all the sizes.
+        dim: The dim to cut.
+
+    Returns:
+        From a call, a tuple of views that lie side by side along `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.split` does.
+
+    Example:
+        >>> tritongrad.nn.Split(3)(torch.arange(5))
+        (tensor([0, 1, 2]), tensor([3, 4]))
+    """
 
     def __init__(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> None:
         super().__init__(split_size_or_sections=split_size_or_sections, dim=dim)
@@ -140,7 +244,22 @@ class Split(_Stateless):
 
 
 class SplitWithSizes(_Stateless):
-    """`tritongrad.split_with_sizes` with fixed arguments."""
+    """`tritongrad.split_with_sizes` as a Module: views of pieces of the listed sizes. A call takes a tensor.
+
+    Args:
+        split_sizes: The size of each piece.
+        dim: The dim to cut.
+
+    Returns:
+        From a call, a tuple of views that lie side by side along `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.split_with_sizes` does.
+
+    Example:
+        >>> tritongrad.nn.SplitWithSizes([1, 4])(torch.arange(5))
+        (tensor([0]), tensor([1, 2, 3, 4]))
+    """
 
     def __init__(self, split_sizes: Sequence[int], dim: int = 0) -> None:
         super().__init__(split_sizes=split_sizes, dim=dim)
@@ -150,7 +269,22 @@ class SplitWithSizes(_Stateless):
 
 
 class Chunk(_Stateless):
-    """`tritongrad.chunk` with fixed arguments."""
+    """`tritongrad.chunk` as a Module: views of equal pieces. A call takes a tensor.
+
+    Args:
+        chunks: The most pieces to make.
+        dim: The dim to cut.
+
+    Returns:
+        From a call, a tuple of views that lie side by side along `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.chunk` does.
+
+    Example:
+        >>> tritongrad.nn.Chunk(2)(torch.arange(5))
+        (tensor([0, 1, 2]), tensor([3, 4]))
+    """
 
     def __init__(self, chunks: int, dim: int = 0) -> None:
         super().__init__(chunks=chunks, dim=dim)
@@ -160,7 +294,21 @@ class Chunk(_Stateless):
 
 
 class Unbind(_Stateless):
-    """`tritongrad.unbind` with fixed arguments."""
+    """`tritongrad.unbind` as a Module: a view of each position. A call takes a tensor.
+
+    Args:
+        dim: The dim to remove.
+
+    Returns:
+        From a call, a tuple of views, each without `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.unbind` does.
+
+    Example:
+        >>> tritongrad.nn.Unbind(0)(torch.arange(6).reshape(2, 3))
+        (tensor([0, 1, 2]), tensor([3, 4, 5]))
+    """
 
     def __init__(self, dim: int = 0) -> None:
         super().__init__(dim=dim)
@@ -170,7 +318,22 @@ class Unbind(_Stateless):
 
 
 class TensorSplit(_Stateless):
-    """`tritongrad.tensor_split` with fixed arguments."""
+    """`tritongrad.tensor_split` as a Module: views of near-equal pieces. A call takes a tensor.
+
+    Args:
+        indices_or_sections: The number of pieces, or a list of the positions at which to cut.
+        dim: The dim to cut.
+
+    Returns:
+        From a call, a tuple of views that lie side by side along `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.tensor_split` does.
+
+    Example:
+        >>> tritongrad.nn.TensorSplit([2])(torch.arange(5))
+        (tensor([0, 1]), tensor([2, 3, 4]))
+    """
 
     def __init__(self, indices_or_sections: int | Sequence[int], dim: int = 0) -> None:
         super().__init__(indices_or_sections=indices_or_sections, dim=dim)
@@ -187,14 +350,48 @@ class _Extremum(_Stateless):
 
 
 class CumMax(_Extremum):
-    """`tritongrad.cummax` with fixed arguments."""
+    """`tritongrad.cummax` as a Module: the running maximum. A call takes a tensor, and any `resets`.
+
+    Args:
+        dim: The dim to scan.
+        reverse: Whether to scan from the end.
+        return_indices: Whether to give the positions beside the values.
+        keep_shards: Whether a DTensor stays sharded along `dim`.
+
+    Returns:
+        From a call, `(values, indices)` or the values alone, with the shape of the input.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.cummax` does.
+
+    Example:
+        >>> tritongrad.nn.CumMax(0, return_indices=False)(torch.tensor([2.0, 3.0, 1.0]))
+        tensor([2., 3., 3.])
+    """
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Any:
         return extrema.cummax(input, resets=resets, **self._keywords())
 
 
 class CumMin(_Extremum):
-    """`tritongrad.cummin` with fixed arguments."""
+    """`tritongrad.cummin` as a Module: the running minimum. A call takes a tensor, and any `resets`.
+
+    Args:
+        dim: The dim to scan.
+        reverse: Whether to scan from the end.
+        return_indices: Whether to give the positions beside the values.
+        keep_shards: Whether a DTensor stays sharded along `dim`.
+
+    Returns:
+        From a call, `(values, indices)` or the values alone, with the shape of the input.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.cummin` does.
+
+    Example:
+        >>> tritongrad.nn.CumMin(0, return_indices=False)(torch.tensor([2.0, 3.0, 1.0]))
+        tensor([2., 2., 1.])
+    """
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Any:
         return extrema.cummin(input, resets=resets, **self._keywords())
@@ -214,21 +411,74 @@ class _Accumulation(_Stateless):
 
 
 class CumSum(_Accumulation):
-    """`tritongrad.cumsum` with fixed arguments."""
+    """`tritongrad.cumsum` as a Module: the running sum. A call takes a tensor, and any `resets`.
+
+    Args:
+        dim: The dim to scan.
+        dtype: The dtype to which the input is cast first.
+        reverse: Whether to scan from the end.
+        exclusive: Whether to leave each position's own element out.
+        keep_shards: Whether a DTensor stays sharded along `dim`.
+
+    Returns:
+        From a call, a tensor with the shape of the input.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.cumsum` does.
+
+    Example:
+        >>> tritongrad.nn.CumSum(0, exclusive=True)(torch.tensor([2.0, 3.0, 1.0]))
+        tensor([0., 2., 5.])
+    """
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
         return cumulative.cumsum(input, resets=resets, **self._keywords())
 
 
 class CumProd(_Accumulation):
-    """`tritongrad.cumprod` with fixed arguments."""
+    """`tritongrad.cumprod` as a Module: the running product. A call takes a tensor, and any `resets`.
+
+    Args:
+        dim: The dim to scan.
+        dtype: The dtype to which the input is cast first.
+        reverse: Whether to scan from the end.
+        exclusive: Whether to leave each position's own element out.
+        keep_shards: Whether a DTensor stays sharded along `dim`.
+
+    Returns:
+        From a call, a tensor with the shape of the input.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.cumprod` does.
+
+    Example:
+        >>> tritongrad.nn.CumProd(0, reverse=True)(torch.tensor([2.0, 3.0, 1.0]))
+        tensor([6., 3., 1.])
+    """
 
     def forward(self, input: Tensor, resets: Tensor | None = None) -> Tensor:
         return cumulative.cumprod(input, resets=resets, **self._keywords())
 
 
 class LogCumSumExp(_Stateless):
-    """`tritongrad.logcumsumexp` with fixed arguments."""
+    """`tritongrad.logcumsumexp` as a Module: a running log-sum. A call takes a tensor, and any `resets`.
+
+    Args:
+        dim: The dim to scan.
+        reverse: Whether to scan from the end.
+        exclusive: Whether to leave each position's own element out.
+        keep_shards: Whether a DTensor stays sharded along `dim`.
+
+    Returns:
+        From a call, a tensor with the shape of the input.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.logcumsumexp` does.
+
+    Example:
+        >>> tritongrad.nn.LogCumSumExp(0)(torch.zeros(3)).exp()
+        tensor([1., 2., 3.])
+    """
 
     def __init__(self, dim: int, *, reverse: bool = False, exclusive: bool = False, keep_shards: bool = False) -> None:
         super().__init__(dim=dim, reverse=reverse, exclusive=exclusive, keep_shards=keep_shards)
@@ -238,7 +488,23 @@ class LogCumSumExp(_Stateless):
 
 
 class LinearScan(_Stateless):
-    """`tritongrad.linear_scan` with fixed arguments."""
+    """`tritongrad.linear_scan` as a Module: a linear recurrence. A call takes `a`, `b`, and any `initial` or `resets`.
+
+    Args:
+        dim: The dim to scan.
+        reverse: Whether to scan from the end.
+        return_last_state: Whether to give the unrounded state after the last step too.
+
+    Returns:
+        From a call, every `h[t] = a[t] * h[t - 1] + b[t]`, in the broadcast shape, and the last state if asked.
+
+    Raises:
+        TypeError, IndexError, RuntimeError: From a call, as `tritongrad.linear_scan` does.
+
+    Example:
+        >>> tritongrad.nn.LinearScan(0)(0.5, torch.tensor([4.0, 0.0, 1.0]))
+        tensor([4., 2., 2.])
+    """
 
     def __init__(self, dim: int, *, reverse: bool = False, return_last_state: bool = False) -> None:
         super().__init__(dim=dim, reverse=reverse, return_last_state=return_last_state)
@@ -250,7 +516,24 @@ class LinearScan(_Stateless):
 
 
 class SelectiveScan(_Stateless):
-    """`tritongrad.selective_scan` with fixed arguments."""
+    """`tritongrad.selective_scan` as a Module: Mamba's scan. A call takes the function's tensors, `u` first.
+
+    Args:
+        delta_softplus: Whether the step sizes go through softplus.
+        return_last_state: Whether to give the unrounded state after the last step too.
+        reverse: Whether to scan from the end.
+
+    Returns:
+        From a call, the result, batch x channels x length, and if asked the last state, batch x channels x n.
+
+    Raises:
+        TypeError, RuntimeError: From a call, as `tritongrad.selective_scan` does.
+
+    Example:
+        >>> u, A, B = torch.ones(1, 1, 3), torch.zeros(1, 2), torch.ones(1, 2, 3)
+        >>> tritongrad.nn.SelectiveScan()(u, u, A, B, B)
+        tensor([[[2., 4., 6.]]])
+    """
 
     def __init__(self, *, delta_softplus: bool = False, return_last_state: bool = False, reverse: bool = False) -> None:
         super().__init__(delta_softplus=delta_softplus, return_last_state=return_last_state, reverse=reverse)
@@ -272,7 +555,23 @@ class SelectiveScan(_Stateless):
 
 
 class Dist(_Stateless):
-    """`tritongrad.dist` with fixed arguments."""
+    """`tritongrad.dist` as a Module: the norm of a difference. A call takes two tensors that broadcast.
+
+    Args:
+        p: The order of the norm.
+        dim: The dims of the broadcast shape to reduce, or None for all.
+        keepdim: Whether those dims stay, with size 1.
+
+    Returns:
+        From a call, the norms, in the broadcast shape without `dim`.
+
+    Raises:
+        IndexError, RuntimeError: From a call, as `tritongrad.dist` does.
+
+    Example:
+        >>> tritongrad.nn.Dist(dim=1)(torch.tensor([[3.0, 4.0], [6.0, 8.0]]), torch.zeros(2))
+        tensor([ 5., 10.])
+    """
 
     def __init__(self, p: float = 2, *, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> None:
         super().__init__(p=p, dim=dim, keepdim=keepdim)
@@ -282,7 +581,23 @@ class Dist(_Stateless):
 
 
 class CDist(_Stateless):
-    """`tritongrad.cdist` with fixed arguments."""
+    """`tritongrad.cdist` as a Module: all distances between two sets of rows. A call takes ... x n x d and ... x m x d.
+
+    Args:
+        p: The order of the norm.
+        compute_mode: Whether a matrix product may be used at `p=2`, as in `tritongrad.cdist`.
+        squared: Whether to give sums of squares in place of distances. It needs `p=2`.
+
+    Returns:
+        From a call, the distances, ... x n x m.
+
+    Raises:
+        RuntimeError, ValueError: From a call, as `tritongrad.cdist` does.
+
+    Example:
+        >>> tritongrad.nn.CDist()(torch.zeros(1, 2), torch.tensor([[3.0, 4.0], [6.0, 8.0]]))
+        tensor([[ 5., 10.]])
+    """
 
     def __init__(
         self, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary", *, squared: bool = False
@@ -294,7 +609,22 @@ class CDist(_Stateless):
 
 
 class PDist(_Stateless):
-    """`tritongrad.pdist` with fixed arguments."""
+    """`tritongrad.pdist` as a Module: the distance between each pair of rows. A call takes a tensor of n x d.
+
+    Args:
+        p: The order of the norm.
+        squared: Whether to give sums of squares in place of distances. It needs `p=2`.
+
+    Returns:
+        From a call, the n (n - 1) / 2 distances above the diagonal, row by row.
+
+    Raises:
+        RuntimeError: From a call, as `tritongrad.pdist` does.
+
+    Example:
+        >>> tritongrad.nn.PDist(1)(torch.tensor([[3.0, 4.0], [6.0, 8.0]]))
+        tensor([7.])
+    """
 
     def __init__(self, p: float = 2.0, *, squared: bool = False) -> None:
         super().__init__(p=p, squared=squared)

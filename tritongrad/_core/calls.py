@@ -75,9 +75,22 @@ def __getattr__(name: str) -> bool:
 
 @contextmanager
 def record() -> Iterator[Calls]:
-    """List this thread's calls, each with its `op`, `shapes`, `path` and `reason`. Print the list for a table.
+    """A context manager that lists this thread's calls of our ops, to show whether the kernels ran.
 
-    If a gradient takes another path than its call was given, backward corrects the list, also after this context.
+    If a gradient takes another path than its call was given, backward corrects the list, also after the context has
+    ended. Calls inside `torch.compile` are not listed.
+
+    Returns:
+        A list with a `Call` for each call, which prints as a table. Each has its `op`, the `shapes` of its tensors, a
+        `path` and the `reason` for it. The path is "triton" where the kernels ran, and "torch" where torch's ops did
+        the work, as they do on the CPU. The gradient of a view there has the path "portable".
+
+    Example:
+        >>> with tritongrad.record() as calls:
+        ...     peaks = tritongrad.cummax(torch.randn(4, 8, requires_grad=True), 1)
+        >>> calls[0].op, calls[0].shapes
+        ('cummax', ((4, 8),))
+        >>> kernels_ran = all(call.path == "triton" for call in calls)
     """
     with heard_by([calls := Calls()]):
         yield calls

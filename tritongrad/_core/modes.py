@@ -37,10 +37,23 @@ def __getattr__(name: str) -> bool:
 
 
 class routing:
-    """Choose, for this thread, when tritongrad's Functions run instead of the torch ops.
+    """Choose, for this thread, when tritongrad's kernels run in place of torch's ops.
 
-    ``"auto"`` applies the size rules, ``"always"`` drops them and ``"never"`` is stock torch. Like
-    ``torch.set_grad_enabled``, it works as a context manager, as a decorator and as a plain call.
+    Like `torch.set_grad_enabled`, it works as a context manager, as a decorator and as a plain call. The environment
+    variable `TRITONGRAD`, which is read on import, sets the default of every thread.
+
+    Args:
+        mode: "auto" runs the kernels wherever they exist, but leaves small views to torch. "always" takes those too.
+            "never" gives torch's own op, or a reference in torch ops where torch has none.
+
+    Raises:
+        ValueError: If `mode` is none of those.
+
+    Example:
+        >>> with tritongrad.routing("never"), tritongrad.record() as calls:
+        ...     sums = tritongrad.cumsum(torch.ones(3), 0)
+        >>> calls[0].path, calls[0].reason
+        ('torch', "routing is 'never'")
     """
 
     def __init__(self, mode: Mode) -> None:

@@ -30,10 +30,20 @@ class Observer(TorchFunctionMode):
 
 
 class enabled(router.Switch):
-    """Inside this context, or a function decorated with it, torch's own spellings of our ops go through the router.
+    """A context manager or decorator, inside which torch's own functions, methods and brackets go to tritongrad's ops.
 
-    That is the torch function, the Tensor method and basic brackets. It nests, and holds for
-    this thread only. For a Module there is `patch`.
+    It does for any code what `patch` does for a Module. It nests, and holds for the current thread only. Each call's
+    path is chosen in forward, so `backward` may stand outside.
+
+    Raises:
+        TypeError: If it is given an argument, as by `@enabled` with no brackets.
+
+    Example:
+        >>> x = torch.randn(4, 8, requires_grad=True)
+        >>> with tritongrad.enabled(), tritongrad.record() as calls:
+        ...     loss = x.cumsum(1)[:, -1].sum()
+        >>> [call.op for call in calls]
+        ['cumsum', 'index']
     """
 
     __signature__ = inspect.Signature()

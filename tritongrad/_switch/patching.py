@@ -280,10 +280,35 @@ def _checked(name: str, module: Any) -> Module:
 
 
 def patch(module: _Module) -> _Module:
-    """From now on, run the Module's `forward` inside `enabled()`. This works in place, and returns the Module.
+    """Make a Module use tritongrad's ops from now on, with no change to its code or its weights.
 
-    A container with no `forward`, such as a `ModuleList`, has each of its parts patched. A wrapper such as DDP or a
-    peft model has the model inside it patched too.
+    Its `forward` then runs inside `enabled()`. So torch's scans, distances and views go to ours, and so do the loops
+    over tokens in transformers' Mamba, FalconMamba, Jamba, Zamba and RecurrentGemma. Other Modules are not affected.
+
+    Every torch call in there costs about a microsecond more, so a model with nothing to gain gets slower. `compare`
+    says which parts to patch, and `record` shows what ran.
+
+    The patch lasts through copies, `torch.save`, checkpoints, `torch.compile`, DDP, FSDP2, accelerate and peft.
+
+    Args:
+        module: Any Module. One with no `forward`, such as a `ModuleList`, has each of its parts patched. A wrapper,
+            such as DDP or a peft model, has the model inside it patched too.
+
+    Returns:
+        The same Module, which is changed in place.
+
+    Raises:
+        TypeError: If `module` is not a Module.
+
+    Example:
+        >>> class Peaks(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x.cummax(1).values
+        >>> model = tritongrad.patch(Peaks())
+        >>> with tritongrad.record() as calls:
+        ...     peaks = model(torch.randn(4, 8))
+        >>> [call.op for call in calls]
+        ['cummax']
     """
     target = _checked("patch", module)
     runs, inside = _methods_of(target), {_WRAPPERS.get(cls.__name__) for cls in type(target).__mro__}
@@ -296,7 +321,24 @@ def patch(module: _Module) -> _Module:
 
 
 def unpatch(module: _Module) -> _Module:
-    """Undo `patch`, on the Module and on all of its parts. This works in place, and returns the Module."""
+    """Undo `patch`, on a Module and on all of its parts.
+
+    Args:
+        module: Any Module, patched or not.
+
+    Returns:
+        The same Module, which is changed in place.
+
+    Raises:
+        TypeError: If `module` is not a Module.
+
+    Example:
+        >>> model = tritongrad.patch(torch.nn.PairwiseDistance())
+        >>> with tritongrad.record() as calls:
+        ...     distances = tritongrad.unpatch(model)(torch.ones(2, 3), torch.zeros(2, 3))
+        >>> len(calls)
+        0
+    """
     for part in _checked("unpatch", module).modules():
         _remove_entries(vars(part), part)
     recomputation.carry_into_waiting(enabled)

@@ -79,7 +79,23 @@ def _checked(mapping: Sequence[int]) -> Mapping:
 
 
 def to_mapping(placements: Sequence["Placement"], ndim: int) -> Mapping:
-    """The mapping of a tensor with `ndim` axes. `Partial` shards no axis, so it reads as `Replicate` does."""
+    """The mapping of a DTensor's placements. `Partial` shards no axis, so it reads as `Replicate` does.
+
+    Args:
+        placements: One for each dimension of the mesh.
+        ndim: How many axes the tensor has.
+
+    Returns:
+        For each axis, the mesh dimension that shards it, or -1.
+
+    Raises:
+        ValueError: If several mesh dimensions shard one axis, or a shard is strided.
+
+    Example:
+        >>> from torch.distributed.tensor import Replicate, Shard
+        >>> tritongrad.distributed.to_mapping([Replicate(), Shard(0)], 2)
+        (1, -1)
+    """
     from torch.distributed.tensor import Shard
 
     mapping = [-1] * ndim
@@ -98,7 +114,22 @@ def to_mapping(placements: Sequence["Placement"], ndim: int) -> Mapping:
 
 
 def to_placements(mapping: Sequence[int], mesh_ndim: int) -> tuple["Placement", ...]:
-    """A `Shard` or a `Replicate` for each dimension of the mesh."""
+    """The placements of a mapping.
+
+    Args:
+        mapping: For each axis of a tensor, the mesh dimension that shards it, or -1.
+        mesh_ndim: How many dimensions the mesh has.
+
+    Returns:
+        A `Shard` or a `Replicate` for each dimension of the mesh.
+
+    Raises:
+        ValueError: If the mapping repeats a mesh dimension, or names one that the mesh lacks.
+
+    Example:
+        >>> tritongrad.distributed.to_placements((1, -1), 2)
+        (Replicate(), Shard(dim=0))
+    """
     from torch.distributed.tensor import Replicate, Shard
 
     mapping = _checked(mapping)
@@ -118,14 +149,46 @@ def _axes(ndim: int, *without: int) -> Labels:
 
 
 def split_rule(ndim: int, dim: int, pieces: int) -> Rule:
-    """For `split`, `split_with_sizes`, `chunk` and `tensor_split` into `pieces` outputs: `dim` must be whole."""
+    """The rule of `split`, `split_with_sizes`, `chunk` and `tensor_split`: the axis that is cut must be whole.
+
+    Args:
+        ndim: How many axes the input has.
+        dim: The axis that is cut.
+        pieces: How many outputs there are.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+        ValueError: If `pieces` is negative.
+
+    Example:
+        >>> tritongrad.distributed.split_rule(2, 1, 2).infer_forward([0, 1]).outputs
+        ((0, -1), (0, -1))
+    """
     if pieces < 0:
         raise ValueError(f"pieces must not be negative, but got {pieces}")
     return Rule((_axes(ndim),), (_axes(ndim),) * pieces, frozenset({_wrapped(dim, ndim)}))
 
 
 def slice_rule(ndim: int, dim: int) -> Rule:
-    """For `slice` and `narrow`: `dim` must be whole."""
+    """The rule of `slice` and `narrow`: the axis that is cut must be whole.
+
+    Args:
+        ndim: How many axes the input has.
+        dim: The axis that is cut.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If a dim is out of range.
+
+    Example:
+        >>> tritongrad.distributed.slice_rule(2, 1).infer_forward([0, 1]).outputs
+        ((0, -1),)
+    """
     return split_rule(ndim, dim, 1)
 
 
@@ -135,12 +198,43 @@ def unbind_rule(ndim: int, dim: int, pieces: int) -> Rule:
 
 
 def select_rule(ndim: int, dim: int) -> Rule:
-    """For `select`: `dim` must be whole, and the output lacks it."""
+    """The rule of `select`: the axis that is removed must be whole.
+
+    Args:
+        ndim: How many axes the input has.
+        dim: The axis that is removed.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If a dim is out of range.
+
+    Example:
+        >>> tritongrad.distributed.select_rule(2, 0).infer_forward([0, 1]).outputs
+        ((1,),)
+    """
     return unbind_rule(ndim, dim, 1)
 
 
 def diagonal_rule(ndim: int, dim1: int = 0, dim2: int = 1) -> Rule:
-    """For `diagonal`: `dim1` and `dim2` must be whole, and so is the output's last axis."""
+    """The rule of `diagonal`: its two axes must be whole, and so is the output's last.
+
+    Args:
+        ndim: How many axes the input has.
+        dim1, dim2: The axes of the diagonal.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If a dim is out of range.
+        RuntimeError: If the two dims are the same.
+
+    Example:
+        >>> tritongrad.distributed.diagonal_rule(3, 1, 2).infer_forward([0, 1, -1]).outputs
+        ((0, -1),)
+    """
     dim1, dim2 = _wrapped(dim1, ndim), _wrapped(dim2, ndim)
     if dim1 == dim2:
         raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
@@ -192,12 +286,42 @@ def linear_scan_rule(shapes: Sequence[Sequence[int]], initial: Sequence[int] | N
 
 
 def cummax_rule(ndim: int, dim: int) -> Rule:
-    """For `cummax`, whose outputs are the values and the indices: `dim` must be whole."""
+    """The rule of `cummax`, whose outputs are the values and the indices: the scanned axis must be whole.
+
+    Args:
+        ndim: How many axes the input has.
+        dim: The axis that is scanned.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If a dim is out of range.
+
+    Example:
+        >>> tritongrad.distributed.cummax_rule(2, 1).infer_forward([0, 1]).outputs
+        ((0, -1), (0, -1))
+    """
     return broadcast_rule([(1,) * ndim], 2, dim)
 
 
 def cummin_rule(ndim: int, dim: int) -> Rule:
-    """For `cummin`, whose outputs are the values and the indices: `dim` must be whole."""
+    """The rule of `cummin`, whose outputs are the values and the indices: the scanned axis must be whole.
+
+    Args:
+        ndim: How many axes the input has.
+        dim: The axis that is scanned.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If a dim is out of range.
+
+    Example:
+        >>> tritongrad.distributed.cummin_rule(2, 1).infer_forward([0, 1]).outputs
+        ((0, -1), (0, -1))
+    """
     return broadcast_rule([(1,) * ndim], 2, dim)
 
 
@@ -216,9 +340,24 @@ def dist_rule(
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
 ) -> Rule:
-    """For `dist`. It takes shapes, since an operand cannot be sharded on an axis along which it is broadcast.
+    """The rule of `dist`.
 
     The operands may stay sharded on a reduced axis. The output is then replicated on that mesh dimension.
+
+    Args:
+        input_shape, other_shape: The operands' shapes. One cannot be sharded on an axis along which it is broadcast.
+        dim, keepdim: The arguments of `dist`.
+
+    Returns:
+        The op's `Rule`.
+
+    Raises:
+        IndexError: If a dim is out of range.
+        RuntimeError: If the shapes do not broadcast, or a dim is repeated.
+
+    Example:
+        >>> tritongrad.distributed.dist_rule((4, 6), (6,), dim=1).infer_forward([0, 1], [1]).outputs
+        ((0,),)
     """
     ndim = max(len(input_shape), len(other_shape))
     reduced = reduced_axes(ndim, dim)

@@ -14,7 +14,22 @@ from tritongrad.strided._registry import backend_for
 
 
 def fill(dst: Tensor, value: complex) -> Tensor:
-    """Set every element of the strided `dst` to `value`, and return `dst`."""
+    """Set every element of a tensor to one number.
+
+    Args:
+        dst: A tensor of any shape and strides.
+        value: The number.
+
+    Returns:
+        `dst`.
+
+    Raises:
+        RuntimeError: If `dst` is sparse or nested, or overlaps itself.
+
+    Example:
+        >>> tritongrad.strided.fill(torch.empty(3), 2)
+        tensor([2., 2., 2.])
+    """
     _check_destination("fill", dst)
     if not isinstance(value, Number):
         raise TypeError(f"fill(): the value must be a number, not {type(value).__name__}")
@@ -24,7 +39,24 @@ def fill(dst: Tensor, value: complex) -> Tensor:
 
 
 def strided_copy(dst: Tensor, src: Tensor, accumulate: bool = False) -> Tensor:
-    """Copy `src` into `dst`, or add it if `accumulate`, and return `dst`. Nothing is broadcast or converted."""
+    """Copy one tensor into another, or add it. Nothing is broadcast or converted.
+
+    Args:
+        dst: A tensor of any shape and strides.
+        src: A tensor of the same shape, dtype and device. It may overlap `dst`.
+        accumulate: Whether to add `src` to `dst`.
+
+    Returns:
+        `dst`.
+
+    Raises:
+        RuntimeError: If the two differ in shape, dtype or device, if one is sparse or nested, or if `dst` overlaps
+            itself.
+
+    Example:
+        >>> tritongrad.strided.strided_copy(torch.ones(2), torch.tensor([4.0, 5.0]), accumulate=True)
+        tensor([5., 6.])
+    """
     _check_destination("strided_copy", dst)
     _check_strided("strided_copy", src)
     for what in ("shape", "dtype", "device"):
@@ -40,7 +72,21 @@ def strided_copy(dst: Tensor, src: Tensor, accumulate: bool = False) -> Tensor:
 
 
 def contiguous(src: Tensor) -> Tensor:
-    """`src` if it is row-major, else a row-major copy. Differentiable."""
+    """A tensor with the same values in row-major order. It is differentiable.
+
+    Args:
+        src: A tensor of any shape and strides.
+
+    Returns:
+        `src` if it is row-major already, and otherwise a copy.
+
+    Raises:
+        RuntimeError: If `src` is sparse or nested.
+
+    Example:
+        >>> tritongrad.strided.contiguous(torch.ones(2, 3).T).stride()
+        (2, 1)
+    """
     _check_strided("contiguous", src)
     if src.is_contiguous() or not _for_backend(src):
         return src.contiguous()

@@ -12,9 +12,23 @@ _registered: dict[str, Backend] = {}
 
 
 def register_backend(device_type: str, backend: Backend | None) -> Backend | None:
-    """Serve devices of this type ("cpu", "cuda", "xpu", ...) with `backend`. None restores the default.
+    """Use your own kernels for the gradients of views on one type of device, in the whole process.
 
-    Returns the backend that was registered before, if any.
+    Args:
+        device_type: A type with no index, such as "cpu", "cuda" or "xpu".
+        backend: An instance of a subclass of `Backend`, or None to restore the default.
+
+    Returns:
+        The backend that was registered before, or None.
+
+    Raises:
+        TypeError: If `backend` is neither a `Backend` nor None.
+        ValueError: If `device_type` has an index.
+
+    Example:
+        >>> earlier = tritongrad.strided.register_backend("cpu", None)
+        >>> tritongrad.strided.register_backend("cpu", earlier) is None
+        True
     """
     if backend is not None and not isinstance(backend, Backend):
         raise TypeError(f"register_backend() expects an instance of Backend, but got {backend!r}")

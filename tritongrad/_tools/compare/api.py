@@ -28,11 +28,31 @@ def compare(
     max_calls: int = 400,
     max_seconds: float = 30,
 ) -> report.Comparison:
-    """Time `loss().backward()` with and without tritongrad, and say what to patch. Print the result.
+    """Time a training step with and without tritongrad, and say which parts of the model to patch.
 
-    `model` is a Module, or the tensors that are trained. `loss` takes no arguments, and uses one batch. It is called at
-    most `max_calls` times. The first eight calls may compile, and no call starts more than `max_seconds` after them.
-    All the state that the model and the loss can reach is left as it was, random generators included.
+    Use the device, batch size and precision that you train with. All the state that the model and the loss can reach is
+    left as it was, gradients and random generators included.
+
+    Args:
+        model: A Module, or the tensors that are trained.
+        loss: A function of no arguments that returns the loss of one batch. `compare` calls `backward` on it.
+        max_calls: The most times that `loss` is called.
+        max_seconds: No call starts more than this long after the first eight, which may compile.
+
+    Returns:
+        A report, which prints as tables and a sentence of advice. Its `modules` are the names of the submodules to
+        patch, and `whole_step` is true if the loss should instead be computed inside `enabled()`. It also has
+        `speedup`, `gradient_error` and `advice`.
+
+    Raises:
+        TypeError, ValueError: If the arguments are not as described, or `loss` takes from an iterator.
+        RuntimeError: Inside `enabled()` or another profiler.
+
+    Example:
+        >>> model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+        >>> report = tritongrad.compare(model, lambda: model(x).square().mean())
+        >>> for name in report.modules:
+        ...     tritongrad.patch(model.get_submodule(name))
     """
     if not (max_calls >= FIRST_CALLS and max_seconds > 0):
         raise ValueError(f"compare() needs max_calls >= {FIRST_CALLS} and max_seconds > 0")

@@ -36,5 +36,27 @@ class Diagonal(View):
 
 @numpy_keywords
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """`torch.diagonal`: a view of a diagonal of `dim1` and `dim2`, which becomes the last dim."""
+    """A view of a diagonal of two dims, as `torch.diagonal`.
+
+    Forward is torch's own view. Backward gains when a large tensor has many views, which then share one gradient
+    buffer.
+
+    Args:
+        input: A tensor with two dims or more.
+        offset: Which diagonal: 0 is the main one, and a positive number is above it.
+        dim1: The dim of the diagonal's rows.
+        dim2: The dim of its columns.
+
+    Returns:
+        A view without `dim1` and `dim2`, and with the diagonal as its last dim.
+
+    Raises:
+        IndexError: If a dim is out of range.
+        RuntimeError: If the two dims are the same.
+
+    Example:
+        >>> x = torch.arange(6).reshape(2, 3)
+        >>> tritongrad.diagonal(x, 1)
+        tensor([1, 5])
+    """
     return route_view(Diagonal, (input, offset, dim1, dim2))

@@ -66,17 +66,65 @@ class SelectEmbedding(Embedding):
 
 
 def diagonal_backward(grad_output: Tensor, input_sizes: Sequence[int], offset: int, dim1: int, dim2: int) -> Tensor:
-    """A new tensor of `input_sizes` with `grad_output` on the diagonal and zeros elsewhere."""
+    """The gradient of `diagonal`, as `torch.ops.aten.diagonal_backward`, for use in a backward of your own.
+
+    Args:
+        grad_output: The gradient of the view, with the view's shape.
+        input_sizes: The shape of the tensor of which it was taken.
+        offset, dim1, dim2: The arguments of `diagonal`.
+
+    Returns:
+        A new tensor of `input_sizes`, with `grad_output` on the diagonal and zeros elsewhere.
+
+    Raises:
+        IndexError, RuntimeError: If the arguments make no view, or one of another shape.
+
+    Example:
+        >>> tritongrad.diagonal_backward(torch.tensor([1, 2]), [2, 3], 1, 0, 1).tolist()
+        [[0, 1, 0], [0, 0, 2]]
+    """
     return route(DiagonalEmbedding, (grad_output, input_sizes, offset, dim1, dim2))
 
 
 def slice_backward(
     grad_output: Tensor, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Tensor:
-    """A new tensor of `input_sizes` with `grad_output` at `start:end:step` of `dim` and zeros elsewhere."""
+    """The gradient of `slice`, as `torch.ops.aten.slice_backward`, for use in a backward of your own.
+
+    Args:
+        grad_output: The gradient of the view, with the view's shape.
+        input_sizes: The shape of the tensor of which it was taken.
+        dim, start, end, step: The arguments of `slice`.
+
+    Returns:
+        A new tensor of `input_sizes`, with `grad_output` at `start:end:step` of `dim` and zeros elsewhere.
+
+    Raises:
+        IndexError, RuntimeError: If the arguments make no view, or one of another shape.
+
+    Example:
+        >>> tritongrad.slice_backward(torch.tensor([1, 2]), [5], 0, 1, 5, 2)
+        tensor([0, 1, 0, 2, 0])
+    """
     return route(SliceEmbedding, (grad_output, input_sizes, dim, start, end, step))
 
 
 def select_backward(grad_output: Tensor, input_sizes: Sequence[int], dim: int, index: int) -> Tensor:
-    """A new tensor of `input_sizes` with `grad_output` at `index` of `dim` and zeros elsewhere."""
+    """The gradient of `select`, as `torch.ops.aten.select_backward`, for use in a backward of your own.
+
+    Args:
+        grad_output: The gradient of the view, with the view's shape.
+        input_sizes: The shape of the tensor of which it was taken.
+        dim, index: The arguments of `select`.
+
+    Returns:
+        A new tensor of `input_sizes`, with `grad_output` at `index` of `dim` and zeros elsewhere.
+
+    Raises:
+        IndexError, RuntimeError: If the arguments make no view, or one of another shape.
+
+    Example:
+        >>> tritongrad.select_backward(torch.tensor([1, 2]), [2, 3], 1, 0).tolist()
+        [[1, 0, 0], [2, 0, 0]]
+    """
     return route(SelectEmbedding, (grad_output, input_sizes, dim, index))

@@ -37,5 +37,23 @@ class Views(SeparateViews):
 
 
 def views(input: Tensor, *keys: Any) -> tuple[Tensor, ...]:
-    """`input[key]` for each key. The views may overlap, and backward builds one gradient for them all."""
+    """`input[key]` for each of several keys. The views may overlap, and backward builds one gradient for them all.
+
+    Args:
+        input: A tensor of any shape.
+        *keys: One key for each view, as for `index`.
+
+    Returns:
+        A tuple with one view for each key. They may be written in place.
+
+    Raises:
+        IndexError, ValueError: As `input[key]` does.
+
+    Example:
+        >>> x = torch.zeros(2, 3, requires_grad=True)
+        >>> row, right = tritongrad.views(x, 0, (..., slice(1, None)))
+        >>> (row.sum() + right.sum()).backward()
+        >>> x.grad.tolist()
+        [[1.0, 2.0, 2.0], [0.0, 1.0, 1.0]]
+    """
     return route_view(Views, (input, keys))

@@ -91,22 +91,107 @@ class Index(View):
 
 @numpy_keywords
 def slice(input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
-    """`torch.ops.aten.slice`: a view of `start:end:step` along `dim`."""
+    """A view of `start:end:step` along a dim, as `torch.ops.aten.slice`.
+
+    Forward is torch's own view. Backward gains when a large tensor has many views, which then share one gradient
+    buffer.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dim to cut.
+        start: The first position, or None for 0. As in a Python slice, it may be negative or lie past an end.
+        end: The position at which to stop, or None for the end.
+        step: The distance between the positions.
+
+    Returns:
+        A view with the shape of `input`, but for the number of positions along `dim`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+        RuntimeError: If `step` is not positive.
+
+    Example:
+        >>> x = torch.arange(6).reshape(2, 3)
+        >>> tritongrad.slice(x, 1, step=2).tolist()
+        [[0, 2], [3, 5]]
+    """
     return route_view(Slice, (input, dim, start, end, step))
 
 
 @numpy_keywords
 def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
-    """`torch.narrow`: a view of `length` positions from `start` along `dim`."""
+    """A view of `length` positions along a dim, as `torch.narrow`.
+
+    Forward is torch's own view. Backward gains when a large tensor has many views, which then share one gradient
+    buffer.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dim to cut.
+        start: The first position. A negative one counts from the end.
+        length: How many positions to keep.
+
+    Returns:
+        A view with the shape of `input`, but for `length` along `dim`.
+
+    Raises:
+        IndexError: If `dim` or `start` is out of range.
+        RuntimeError: If `length` is negative, or reaches past the end.
+
+    Example:
+        >>> x = torch.arange(6).reshape(2, 3)
+        >>> tritongrad.narrow(x, 1, 1, 2).tolist()
+        [[1, 2], [4, 5]]
+    """
     return route_view(Narrow, (input, dim, start, length))
 
 
 @numpy_keywords
 def select(input: Tensor, dim: int, index: int) -> Tensor:
-    """`torch.select`: a view of position `index` along `dim`, without that dim."""
+    """A view of one position along a dim, as `torch.select`.
+
+    Forward is torch's own view. Backward gains when a large tensor has many views, which then share one gradient
+    buffer.
+
+    Args:
+        input: A tensor of any shape.
+        dim: The dim to remove.
+        index: The position. A negative one counts from the end.
+
+    Returns:
+        A view with the shape of `input` without `dim`.
+
+    Raises:
+        IndexError: If `dim` or `index` is out of range.
+
+    Example:
+        >>> x = torch.arange(6).reshape(2, 3)
+        >>> tritongrad.select(x, 1, -1)
+        tensor([2, 5])
+    """
     return route_view(Select, (input, dim, index))
 
 
 def index(input: Tensor, key: Any) -> Tensor:
-    """`input[key]`. Integers, slices, None and Ellipsis make one autograd node; other keys go to torch."""
+    """`input[key]`, with one autograd node however many dims the key cuts.
+
+    Forward is torch's own view. Backward gains when a large tensor has many views, which then share one gradient
+    buffer.
+
+    Args:
+        input: A tensor of any shape.
+        key: Integers, slices, None and Ellipsis, alone or in a tuple. Any other key is left to torch.
+
+    Returns:
+        What `input[key]` gives.
+
+    Raises:
+        IndexError: If a position is out of range, or the key has too many parts.
+        ValueError: If a slice's step is not positive.
+
+    Example:
+        >>> x = torch.arange(6).reshape(2, 3)
+        >>> tritongrad.index(x, (1, slice(1, None)))
+        tensor([4, 5])
+    """
     return route_view(Index, (input, key))

@@ -185,33 +185,130 @@ class TensorSplit(SeparateViews):
 
 
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
-    """`torch.split`: views of pieces along `dim`, of one size or of the listed sizes."""
+    """Views of consecutive pieces along a dim, as `torch.split`.
+
+    As in torch, the pieces may not be written in place while they need a gradient. On a large tensor, backward writes
+    the whole gradient in one pass.
+
+    Args:
+        tensor: A tensor with one dim or more.
+        split_size_or_sections: The size of every piece but perhaps the last, or a list of all the sizes.
+        dim: The dim to cut.
+
+    Returns:
+        A tuple of views, each with the shape of the input but for its size along `dim`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+        RuntimeError: If a size is negative, or the listed sizes do not add up to that of `dim`.
+
+    Example:
+        >>> [piece.tolist() for piece in tritongrad.split(torch.arange(5), 2)]
+        [[0, 1], [2, 3], [4]]
+    """
     return route_view(Split, (tensor, split_size_or_sections, dim))
 
 
 @numpy_keywords
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Pieces:
-    """`torch.split_with_sizes`: views of pieces of the listed sizes along `dim`."""
+    """Views of pieces of the listed sizes along a dim, as `torch.split_with_sizes`.
+
+    As in torch, the pieces may not be written in place while they need a gradient. On a large tensor, backward writes
+    the whole gradient in one pass.
+
+    Args:
+        input: A tensor with one dim or more.
+        split_sizes: The size of each piece.
+        dim: The dim to cut.
+
+    Returns:
+        A tuple of views, each with the shape of the input but for its size along `dim`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+        RuntimeError: If a size is negative, or the sizes do not add up to that of `dim`.
+
+    Example:
+        >>> [piece.tolist() for piece in tritongrad.split_with_sizes(torch.arange(5), [1, 4])]
+        [[0], [1, 2, 3, 4]]
+    """
     return route_view(SplitWithSizes, (input, split_sizes, dim))
 
 
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
-    """`torch.chunk`: views of at most `chunks` equal pieces along `dim`."""
+    """Views of at most `chunks` pieces along a dim, all of one size but perhaps the last, as `torch.chunk`.
+
+    As in torch, the pieces may not be written in place while they need a gradient. On a large tensor, backward writes
+    the whole gradient in one pass.
+
+    Args:
+        input: A tensor with one dim or more.
+        chunks: The most pieces to make.
+        dim: The dim to cut.
+
+    Returns:
+        A tuple of views, each with the shape of the input but for its size along `dim`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+        RuntimeError: If `chunks` is not positive.
+
+    Example:
+        >>> [piece.tolist() for piece in tritongrad.chunk(torch.arange(5), 2)]
+        [[0, 1, 2], [3, 4]]
+    """
     return route_view(Chunk, (input, chunks, dim))
 
 
 @numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> Pieces:
-    """`torch.unbind`: a view of each position along `dim`, without that dim."""
+    """A view of each position along a dim, as `torch.unbind`.
+
+    As in torch, the pieces may not be written in place while they need a gradient. On a large tensor, backward writes
+    the whole gradient in one pass.
+
+    Args:
+        input: A tensor with one dim or more.
+        dim: The dim to remove.
+
+    Returns:
+        A tuple of views, each with the shape of `input` without `dim`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+
+    Example:
+        >>> x = torch.arange(6).reshape(2, 3)
+        >>> [piece.tolist() for piece in tritongrad.unbind(x, 1)]
+        [[0, 3], [1, 4], [2, 5]]
+    """
     return route_view(Unbind, (input, dim))
 
 
 @numpy_keywords
 def tensor_split(input: Tensor, indices_or_sections: Any = None, dim: int = 0, **named: Any) -> Pieces:
-    """`torch.tensor_split`: views of that many near-equal pieces, or of the pieces between the listed indices.
+    """Views of near-equal pieces along a dim, or of those between the listed positions, as `torch.tensor_split`.
 
-    As in torch, the second argument also answers to `sections`, `indices` and `tensor_indices_or_sections`.
+    The pieces may be written in place. Those of a large tensor share one gradient buffer.
+
+    Args:
+        input: A tensor with one dim or more.
+        indices_or_sections: The number of pieces, or a list of the positions at which to cut.
+        dim: The dim to cut.
+        **named: As in torch, the second argument also answers to `sections`, `indices` and
+            `tensor_indices_or_sections`.
+
+    Returns:
+        A tuple of views, each with the shape of the input but for its size along `dim`.
+
+    Raises:
+        IndexError: If `dim` is out of range.
+        RuntimeError: If the number of pieces is not positive.
+
+    Example:
+        >>> [piece.tolist() for piece in tritongrad.tensor_split(torch.arange(5), [1, 3])]
+        [[0], [1, 2], [3, 4]]
     """
     for name, value in named.items():
         if name not in ("sections", "indices", "tensor_indices_or_sections") or indices_or_sections is not None:
