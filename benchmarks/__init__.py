@@ -1,1 +1,1 @@
-"""Speed and memory of tritongrad beside its peers. See `python -m benchmarks --help` and docs/benchmarking.md."""
+"""Speed and memory beside the peers. See `python -m benchmarks --help` and docs/internals/benchmarking.md."""

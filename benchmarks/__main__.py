@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import changing, report, results, startup
+from benchmarks import changing, pages, report, results, startup
 from benchmarks.case import TABLES
 from benchmarks.checking import OURS
 from benchmarks.runner import Runner
@@ -52,9 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     first_calls.add_argument("--op", nargs="+", choices=startup.CALLS, default=list(startup.CALLS))
     lengths = commands.add_parser("changing", parents=[measuring], help="steps with a new length each time")
     lengths.add_argument("--name", type=re.compile, default="", help="only cases that match this regular expression")
-    write = commands.add_parser("report", help="rewrite the tables and the chart in docs/ from the results")
+    write = commands.add_parser("report", help="rewrite the pages' tables and the chart from the results")
     write.add_argument("--results", type=Path, default=results.COMMITTED)
-    write.add_argument("--docs", type=Path, default=report.DOCS)
+    write.add_argument("--root", type=Path, default=pages.ROOT, help="the checkout whose pages are rewritten")
     return parser
 
 
@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 if a result of ours is wrong or missing. Being slower is no failure."""
     args = _parser().parse_args(argv)
     if args.command == "report":
-        report.write_docs(results.read(args.results), args.docs)
+        pages.write_all(results.read(args.results), args.root)
     elif args.command == "startup":
         rows = startup.measure_startup(args.op, _device(args.toy), args.toy, args.workers)
         if args.out:

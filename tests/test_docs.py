@@ -1,16 +1,17 @@
-"""The examples in the README and in docs/ run, their links resolve, and the reference is complete.
+"""The examples in the README and in docs/ run, their links resolve, and the index is complete.
 
 A page's Python blocks run in order and share their names. A block that starts with `>>>` is a doctest. One word after
 the opening "```python" changes that:
 
-    gpu        runs only where there is a GPU
-    torchrun   runs on two ranks, and must print the lines of the console block after it
-    fragment   is only parsed
+    gpu            runs only where there is a GPU
+    transformers   runs only where that library is installed
+    torchrun       runs on two ranks, and must print the lines of the console block after it
+    fragment       is only parsed
 """
 
 import ast
 import doctest
-import inspect
+import importlib.util
 import re
 import sys
 from typing import NamedTuple
@@ -22,10 +23,10 @@ from support import ROOT, run_python
 import tritongrad
 
 README, API = ROOT / "README.md", ROOT / "docs/api.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("benchmarks/**/*.md")])
 FENCE = re.compile(r"^( *)```(\w*) *(.*?)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 class Block(NamedTuple):
@@ -60,12 +61,13 @@ def _run(block, page, names):
 def test_examples_run(page):
     # The README's examples get pasted as they stand, so they bring their own imports.
     names = {"__name__": "__main__"} | ({} if page == README else {"torch": torch, "tritongrad": tritongrad})
+    runs = {"": True, "gpu": torch.cuda.is_available(), "transformers": importlib.util.find_spec("transformers")}
     with tritongrad.routing("auto"):
         for block in blocks(page):
             if block.language != "python":
                 continue
-            assert block.marker in ("", "gpu", "torchrun", "fragment"), f"{page.name}:{block.line}"
-            if not block.marker or (block.marker == "gpu" and torch.cuda.is_available()):
+            assert block.marker in (*runs, "torchrun", "fragment"), f"{page.name}:{block.line}"
+            if runs.get(block.marker):
                 _run(block, page, names)
             elif not block.code.startswith(">>>"):
                 ast.parse(block.code)
@@ -109,24 +111,6 @@ def test_relative_links_resolve(page):
 @pytest.mark.parametrize(
     "module", [tritongrad, tritongrad.nn, tritongrad.strided, tritongrad.distributed], ids=lambda each: each.__name__
 )
-def test_the_reference_names_every_export(module):
+def test_the_index_names_every_export(module):
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]*)`", prose(API)))))
     assert not set(module.__all__) - words
-
-
-def _signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    return str(bare).replace("'", '"')
-
-
-def test_the_reference_has_the_real_signatures():
-    calls = {f"nn.{name}": getattr(tritongrad.nn, name) for name in tritongrad.nn.__all__}
-    for name in tritongrad.__all__:
-        export = getattr(tritongrad, name)
-        if hasattr(export, "apply"):
-            calls[f"{name}.apply"] = export.apply
-        elif callable(export) and export is not tritongrad.Calls:  # a list has no signature of its own
-            calls[name] = export
-    text = prose(API)
-    assert not [call for name, each in calls.items() if (call := f"`{name}{_signature(each)}`") not in text]

@@ -1,4 +1,4 @@
-"""patch() under Hugging Face's Trainer, accelerate, peft and Lightning, as docs/switch.md shows it."""
+"""patch() under Hugging Face's Trainer, accelerate, peft and Lightning, as docs/models.md shows it."""
 
 import copy
 import inspect

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tritongrad
-from benchmarks import changing, report, results, timing
+from benchmarks import changing, pages, report, results, timing
 from benchmarks.__main__ import main
 from benchmarks.case import MIB, near_one
 from benchmarks.checking import check
@@ -26,7 +26,6 @@ CASES = {case.name: case for case in table_cases()}
 TOYS = {case.name: case for case in table_cases(toy=True)}
 # One of every kind that the sweep draws.
 SWEPT = sweep_cases(22, toy=True)
-PAGE = report.DOCS / "benchmarks.md"
 QUICK = ("--toy", "--seconds", "0", "--workers", "1")
 CUMPROD = "cumprod 8192x8192 last dim"
 
@@ -91,10 +90,12 @@ def test_a_run_replaces_only_its_own_rows_and_they_reach_the_page(out: Path, cap
     if torch.cuda.is_available():
         assert all(float(row[column]) > 0 for column in ("gpu_us", "floor_us", "ours_peak_bytes"))
 
-    page = Path(shutil.copy(PAGE, out.parent))
-    main(["report", "--results", str(out), "--docs", str(out.parent)])
-    assert "toy sizes" in page.read_text()
-    assert page.with_name("speedup.png").read_bytes().startswith(b"\x89PNG")
+    for page in pages.PAGES:
+        (out.parent / page).parent.mkdir(parents=True)
+        shutil.copy(pages.ROOT / page, out.parent / page)
+    main(["report", "--results", str(out), "--root", str(out.parent)])
+    assert "toy sizes" in (out.parent / "docs/benchmarks.md").read_text()
+    assert (out.parent / pages.CHART).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_sweep_adds_rows_under_its_seed(in_process, out: Path) -> None:
@@ -327,7 +328,8 @@ def test_every_committed_row_is_a_case_that_can_be_measured_again() -> None:
     assert not [row["name"] for row in rows if "toy" in row["caveat"]]
 
 
-def test_the_page_agrees_with_the_committed_results() -> None:
-    page, rows = PAGE.read_text(), results.read(results.COMMITTED)
-    assert report.filled_in(page, rows) == page, "run `python -m benchmarks report`"
-    assert not [row["name"] for row in rows if row["name"] in CASES and f"| {row['name']} " not in page]
+def test_the_pages_agree_with_the_committed_results() -> None:
+    rows, (summary, full) = results.read(results.COMMITTED), ((pages.ROOT / page).read_text() for page in pages.PAGES)
+    assert all(pages.filled_in(page, rows) == page for page in (summary, full)), "run `python -m benchmarks report`"
+    assert not [row["name"] for row in rows if row["name"] in CASES and f"| {row['name']} " not in full]
+    assert set(pages.FEATURED) <= set(CASES)

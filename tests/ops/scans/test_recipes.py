@@ -1,4 +1,4 @@
-"""The layers that docs/recurrences.md builds from the scans, against their definitions in float64."""
+"""The layers that docs/scans.md builds from the scans, against their definitions in float64."""
 
 import re
 from math import inf
@@ -14,7 +14,7 @@ from benchmarks.examples import lru
 
 def recipe(name):
     """A function, as the page has it."""
-    (source,) = re.findall(rf"```python\n(def {name}\(.*?)```", (ROOT / "docs/recurrences.md").read_text(), re.DOTALL)
+    (source,) = re.findall(rf"```python\n(def {name}\(.*?)```", (ROOT / "docs/scans.md").read_text(), re.DOTALL)
     exec(source, names := {"torch": torch, "tritongrad": tritongrad})
     return names[name]
 
