@@ -62,7 +62,7 @@ def scattered(sample):
 class Record:
     name: str
     function: str | None
-    """The name of its Function and of its Module. A raw gradient has neither."""
+    """The name of its Function and of its Module. A raw gradient has neither, and an op with no gradient no Function."""
     family: str
     reference: Callable
     samples: list[Sample]
@@ -81,7 +81,7 @@ class Record:
     @property
     def in_torch(self):
         """Whether torch has the op, with errors and edge cases for ours to agree with."""
-        return self.name != "views" and self.family not in ("recurrence", "selective", "neighbours")
+        return self.name != "views" and self.family not in ("recurrence", "selective", "neighbours", "sampling")
 
     @property
     def op(self):
@@ -245,6 +245,16 @@ def nearest(x, y, k, p=2.0, *, squared=False):
         matrix = torch.linalg.vector_norm(d, p, -1)
     indices = matrix.sort(stable=True).indices[..., :k].contiguous()
     return Neighbours(matrix.gather(-1, indices), indices)
+
+
+def farthest(x, k, *, start=0):
+    """farthest_points from the whole matrix of distances."""
+    matrix = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
+    chosen = torch.full((*x.shape[:-2], 1), start, device=x.device)
+    for _ in range(k - 1):
+        gaps = matrix.take_along_dim(chosen[..., None], -2).amin(-2).scatter(-1, chosen, -1)
+        chosen = torch.cat([chosen, gaps.argmax(-1, keepdim=True)], -1)
+    return chosen
 
 
 def _views(x, *keys):
@@ -631,6 +641,15 @@ RECORDS = [
         ],
         real=lambda n: S([(6, n // 8), (n, n // 8)], 3),
         call=(2,),
+    ),
+    Record(
+        "farthest_points",
+        None,
+        "sampling",
+        farthest,
+        [S((5, 3), 3, reaches="farthest"), S((2, 24, 4), 5, start=1), S((2, 1, 9, 11), k=9)],
+        [S((5,), 2), S((5, 3), 2.0)],
+        real=lambda n: S((2, n, 3), 4),
     ),
     Record(
         "diagonal_backward",

@@ -38,7 +38,7 @@ def floating(outputs):
 
 
 def test_every_public_op_has_a_record():
-    controls = {"distributed", "enabled", "nn", "record", "routing", "strided"}
+    controls = {"compat", "distributed", "enabled", "nn", "record", "routing", "strided"}
     controls |= {"patch", "unpatch", "compare", "Call", "Calls"}
     covered = {name for record in RECORDS for name in (record.name, record.function) if name}
     assert covered | {"chamfer"} == set(tritongrad.__all__) - controls
@@ -200,7 +200,7 @@ def test_incoming_gradients_that_are_more_than_their_memory(record, kind, rig):
         assert_accurate(grad.clone(), expected)
 
 
-_REAL_ONLY = "cummax", "cummin", "selective_scan", "cdist", "pdist", "knn", "cummaxmin_backward"
+_REAL_ONLY = "cummax", "cummin", "selective_scan", "cdist", "pdist", "knn", "farthest_points", "cummaxmin_backward"
 
 
 @once([record for record in RECORDS if record.name not in _REAL_ONLY])
@@ -253,11 +253,11 @@ _UNCOVERED = {
 def test_what_no_kernel_covers_goes_to_torch(record, kind, rig):
     sample, operands = first(record, rig)
     operands = [_UNCOVERED[kind](x.detach()).requires_grad_(x.requires_grad) for x in operands]
-    if (kind == "sparse" and not record.in_torch) or (kind, record.family) == ("complex", "selective"):
+    if (kind == "sparse" and not record.in_torch) or (kind == "complex" and record.family in ("selective", "sampling")):
         assert issubclass(outcome(sample, record.op, operands), RuntimeError)
     else:
         assert_same_outcome(record, sample, operands)
-    assert not rig.work
+    assert bool(rig.work) == (record.family == "recurrence" and kind in ("complex", "negated"))  # which it does cover
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool], ids=name_of)

@@ -302,10 +302,10 @@ def test_only_the_doubtful_stretches_take_the_loops_way(path, dim, rig):
 @pytest.mark.parametrize("mode", ["auto", "never", "vmap"])
 def test_long_lines_that_grow_or_hold_an_infinity(mode, device):
     def scan(gate, b):
-        if mode == "vmap":
-            return torch.func.vmap(lambda b: linear_scan(gate, b, 0))(b[None].to(device))[0].cpu()
         # The interpreter would take a minute over so many single steps.
-        with tritongrad.routing(mode if device.type == "cuda" else "never"):
+        with tritongrad.routing("auto" if device.type == "cuda" and mode != "never" else "never"):
+            if mode == "vmap":
+                return torch.func.vmap(lambda b: linear_scan(gate, b, 0))(b[None].to(device))[0].cpu()
             return linear_scan(gate, b.to(device), 0).cpu()
 
     assert scan(1.1, _line(2000, 0, _1000=1e-10))[-1].item() == pytest.approx(2.245e31, rel=1e-3)
@@ -399,7 +399,8 @@ def test_second_derivatives_run_the_kernels(gate, rig):
     assert torch.autograd.gradgradcheck(scan, operands, fast_mode=True)
 
 
-def test_complex_gates_and_every_kind_of_derivative():
+@tritongrad.routing("never")
+def test_the_reference_takes_complex_gates_and_every_kind_of_derivative():
     operands = [torch.randn(shape, dtype=torch.complex128, requires_grad=True) for shape in ((3,), (2, 7, 3), (2, 3))]
     resets = torch.rand(2, 7, 1) < 0.3
 

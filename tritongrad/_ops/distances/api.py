@@ -103,7 +103,9 @@ class Norm(Function):
     @classmethod
     def backward_in_torch(cls, problem: Problem, grad: Tensor, *saved: Tensor) -> list[Tensor]:
         a, b = problem.as_saved(*saved[:2])
-        if problem.pairs and not torch.is_grad_enabled() and host_direct.suits(problem, a, b, grad):
+        # A saved-tensor hook may have rounded these, and then the norms are no longer those of the operands.
+        intact = problem.pairs and a.dtype == b.dtype == problem.dtype and saved[2].dtype == problem.real
+        if intact and not torch.is_grad_enabled() and host_direct.suits(problem, a, b, grad):
             return host_direct.gradients(problem, grad, a, b, saved[2])
         return list(compress(blocks.gradients(problem, grad, a, b), problem.wanted))
 
