@@ -62,7 +62,7 @@ def scattered(sample):
 class Record:
     name: str
     function: str | None
-    """The name of its Function and of its Module. A raw gradient has neither, and an op with no gradient no Function."""
+    """The name of its Function and of its Module, or None if it has no Function."""
     family: str
     reference: Callable
     samples: list[Sample]

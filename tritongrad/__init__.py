@@ -11,7 +11,8 @@
 
 An op that is named after one of torch's has its keywords, return type, aliasing and exception types. The kernels run
 on GPU tensors, and torch's ops do the same work elsewhere. `help(tritongrad.knn)` describes one op, with an example.
-`tritongrad.nn` has each as a Module, and `python -m tritongrad` checks them all on this machine.
+`tritongrad.nn` has each as a Module, and `python -m tritongrad` checks them all on this machine. Without a GPU,
+setting TRITON_INTERPRET=1 before Python starts runs the kernels, very slowly, in Triton's interpreter.
 
 The capitalised names here are the ops' autograd Functions. Their `apply` takes the op's arguments, and skips the size
 rules that send small views to torch.

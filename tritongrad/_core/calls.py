@@ -83,14 +83,15 @@ def record() -> Iterator[Calls]:
     Returns:
         A list with a `Call` for each call, which prints as a table. Each has its `op`, the `shapes` of its tensors, a
         `path` and the `reason` for it. The path is "triton" where the kernels ran, and "torch" where torch's ops did
-        the work, as they do on the CPU. The gradient of a view there has the path "portable".
+        the work, as they do on the CPU. The gradient of a view there has the path "portable". Small views are
+        left to torch on purpose, so look at the rows of the op that you care about.
 
     Example:
         >>> with tritongrad.record() as calls:
         ...     peaks = tritongrad.cummax(torch.randn(4, 8, requires_grad=True), 1)
         >>> calls[0].op, calls[0].shapes
         ('cummax', ((4, 8),))
-        >>> kernels_ran = all(call.path == "triton" for call in calls)
+        >>> kernels_ran = any(call.op == "cummax" and call.path == "triton" for call in calls)
     """
     with heard_by([calls := Calls()]):
         yield calls

@@ -58,8 +58,7 @@ class enabled(router.Switch):
                 "above a function, or `tritongrad.patch(module)` for a Module."
             )
 
-    # Compiled on its own, after a graph break, this frame would answer one `func` with the graph of another.
-    @dynamo.never_a_frame
+    @dynamo.never_a_frame  # compiled alone, after a graph break, it would answer one `func` with another's graph
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Every torch call comes by here, x.shape included, so a miss must stay one look-up.
         if func not in SPELLINGS:

@@ -284,6 +284,7 @@ def patch(module: _Module) -> _Module:
 
     Its `forward` then runs inside `enabled()`. So torch's scans, distances and views go to ours, and so do the loops
     over tokens in transformers' Mamba, FalconMamba, Jamba, Zamba and RecurrentGemma. Other Modules are not affected.
+    transformers may still warn that its own fast path is missing. The loop is replaced all the same.
 
     Every torch call in there costs about a microsecond more, so a model with nothing to gain gets slower. `compare`
     says which parts to patch, and `record` shows what ran.

@@ -259,7 +259,7 @@ def linear_scan(
             with or without `dim`. Default: zero.
         reverse: Whether to run from the end, so that `h[t] = a[t] * h[t + 1] + b[t]`.
         resets: A bool tensor that broadcasts to the result. Where it is set, `h[t] = b[t]`, and nothing earlier
-            counts, not even a NaN.
+            counts, not even a NaN. So it marks each sequence's first step, or with `reverse` its last.
         return_last_state: Whether to return the last state too, for the next call's `initial`. In such a call,
             `initial` does not widen the result.
 
@@ -281,5 +281,8 @@ def linear_scan(
         >>> h, state = tritongrad.linear_scan(1j, rewards, 0, return_last_state=True)  # a quarter turn at each step
         >>> state
         tensor(4.+1.j)
+        >>> starts = torch.tensor([[False, False, True, False]])  # batch x time, so it needs a dim for the channels
+        >>> tritongrad.linear_scan(1.0, torch.ones(1, 4, 2), 1, resets=starts[..., None])[..., 0]
+        tensor([[1., 2., 1., 2.]])
     """
     return route(LinearScan, _arguments(a, b, dim, initial, reverse, resets, return_last_state))
