@@ -540,6 +540,7 @@ def test_only_the_gradients_that_a_transform_asks_for_are_computed(device, monke
 
 
 def test_a_graph_is_freed_without_the_collector(device, quick, no_gc):
+    func.grad(torch.sum)(torch.ones(1))  # the first use imports Dynamo, which leaves the callers' frames in a cycle
     x = torch.rand(2, 3, device=device, requires_grad=True)
     result = func.vmap(lambda x: tg.cumprod(x, 0))(x)
     gradient = func.vmap(func.grad(lambda x: tg.cumprod(x, 0).sum()))(x)
