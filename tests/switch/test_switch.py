@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from public import CASES, SAVING, close, operands, scalar, step, tensors
+from support import thinned
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -370,10 +372,10 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("where", ["inside", "forward", "backward", "both"])
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
+CHECKPOINTS = list(itertools.product(FAMILIES, KINDS, SETTINGS, ["inside", "forward", "backward", "both"]))
+
+
+@pytest.mark.parametrize("family, kind, setting, where", thinned(CHECKPOINTS, len(CHECKPOINTS)))
 def test_checkpoint(family, kind, setting, where, device):
     ops, context = SETTINGS[setting]
 

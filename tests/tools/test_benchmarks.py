@@ -132,7 +132,7 @@ def test_a_model_is_timed_as_advised(in_process, out: Path, monkeypatch, capsys)
 def test_a_run_writes_nothing_unasked(in_process, out: Path, monkeypatch) -> None:
     before = out.read_bytes()
     monkeypatch.setattr(results, "COMMITTED", out)
-    assert main(["run", "--table", "cpu", *QUICK]) == 0
+    assert main(["run", "--table", "cpu", "--name", "select 16x200x", *QUICK]) == 0
     assert out.read_bytes() == before
 
 

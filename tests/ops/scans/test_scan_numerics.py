@@ -114,7 +114,10 @@ def test_a_later_inf_or_nan_leaves_the_sums_before_it_alone(wild, schedule, rig,
     assert schedule in reached(rig.work)
 
 
-@pytest.fixture(params=thinned(["tiles", "chunks"], 1) + ["look back"] + ["default", "create_graph", "recomputed"])
+WAYS = thinned(["tiles", "chunks"], 1) + ["look back"] + ["default", "create_graph", "recomputed"]
+
+
+@pytest.fixture(params=WAYS)
 def derive(request, rig, tune):
     """`derive(name, x, incoming)` gives the values and the gradient, by each way that there is to them."""
     tiles = {"tiles": SERIAL, "chunks": CUT, "look back": BACK}.get(request.param)
@@ -183,7 +186,12 @@ def _exactly(line, incoming):
     return rounded(products[1:]), rounded(gradient[::-1])
 
 
-@pytest.mark.parametrize("factor, count, dtype", [(20, 400, f32), (-20, 600, f32), (-1e30, 80, f64)], ids=name_of)
+@pytest.mark.parametrize(
+    "factor, count, dtype, derive",
+    thinned([(*line, way) for line in [(20, 400, f32), (-20, 600, f32), (-1e30, 80, f64)] for way in WAYS], 15),
+    ids=name_of,
+    indirect=["derive"],
+)
 def test_an_overflow_behind_two_zeros_does_not_reach_the_gradient(factor, count, dtype, derive):
     x = torch.tensor([2, 0, 0] + [factor] * count, dtype=dtype)
     values, grad = derive("cumprod", x, torch.ones(len(x)))
