@@ -56,7 +56,7 @@ def test_only_an_untested_release_warns_and_only_once(version, paths, advice):
 
 
 def test_the_docs_state_the_tested_releases_as_the_code_does():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     stated = [each for page in pages for each in re.findall(r"Triton (\d+\.\d+ to \d+\.\d+)", page.read_text())]
     assert stated == ["{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)]
 
