@@ -36,7 +36,7 @@ def test_public_names():
 
 def test_the_version_is_that_of_the_distribution():
     setup = (ROOT / "setup.cfg").read_text()
-    assert pkgutil.resolve_name(re.search(r"version = attr: (.*)", setup)[1]) == tritongrad.__version__ == "0.2.0"
+    assert pkgutil.resolve_name(re.search(r"version = attr: (.*)", setup)[1]) == tritongrad.__version__ == "0.3.0"
 
 
 def _imports(tree):

@@ -17,9 +17,15 @@ def load(name):
     return torch.load(Path(__file__).parent / f"data/{name}.pt", weights_only=False)
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def model(request):
     return load(f"model-{request.param}")
+
+
+@pytest.fixture(params=["0.2.0", "0.3.0"])
+def release(request):
+    """Those that have `patch`, `knn` and `compare`."""
+    return request.param
 
 
 def test_a_saved_model_trains_through_the_kernels(model, device, launches):
@@ -30,17 +36,23 @@ def test_a_saved_model_trains_through_the_kernels(model, device, launches):
             nearest = torch.cdist(x, y)
             close(module(x, y), nearest.amin(0).mean() + nearest.amin(1).mean())
             continue
+        if name == "farthest_points":  # nor has this
+            launches.clear()
+            with tritongrad.routing("always"):
+                chosen = module(torch.tensor([[0.0], [1.0], [5.0], [2.0]], device=device))
+            assert chosen.tolist() == [0, 2] and launches
+            continue
         case, (x, y) = cases[name], operands(device)
         for form in (module, lambda *inputs, case=case: model.applies[case.title](*inputs, *case.args)):
             launches.clear()
             with tritongrad.routing("always"):
-                found = step(lambda *inputs, form=form, case=case: form(*inputs[: case.operands]), x, y)
+                found = step(lambda *inputs, form=form, case=case: form(*case.given(*inputs)), x, y)
             close(found, step(case.torch, x, y))
             assert launches
 
 
 def test_every_public_name_that_it_holds_is_todays(model):
-    assert len(model.named) in (80, 93)
+    assert len(model.named) in (80, 93, 109)
     assert model.named == {name: pkgutil.resolve_name(name) for name in model.named}
 
 
@@ -53,8 +65,8 @@ def test_the_controls_that_it_holds_still_work(model):
     assert model.rule.infer_forward([0, 1]).outputs == ((0, -1),) * 2
 
 
-def test_saved_results_keep_their_fields():
-    model = load("model-0.2.0")
+def test_saved_results_keep_their_fields(release):
+    model = load(f"model-{release}")
     assert (model.neighbours.distances.tolist(), model.neighbours.indices.tolist()) == ([[1.0]], [[1]])
     assert model.layouts.outputs == ((0, -1),) * 2
     report = model.report
@@ -62,8 +74,13 @@ def test_saved_results_keep_their_fields():
     assert isinstance(report.modules, tuple) and isinstance(report.whole_step, bool)
 
 
-def test_a_saved_backend_serves_a_device():
-    backend, x = load("model-0.2.0").backend, torch.ones(2, 2, requires_grad=True)
+def test_a_saved_result_in_the_form_of_pytorch3d_keeps_its_fields():
+    found = load("model-0.3.0").pytorch3d
+    assert (found.dists.item(), found.idx.item(), found.knn.item()) == (4, 1, 2)
+
+
+def test_a_saved_backend_serves_a_device(release):
+    backend, x = load(f"model-{release}").backend, torch.ones(2, 2, requires_grad=True)
     earlier = strided.register_backend("cpu", backend)
     try:
         tritongrad.Diagonal.apply(x).sum().backward()
@@ -83,8 +100,8 @@ def run(function):
     ("name", "value"),
     [("ordinary", 6), ("nested", 6), ("training_step", 6), ("own_forward", 12), ("wrapped", 7), ("hook_removed", 6)],
 )
-def test_a_saved_module_is_still_patched(name, value):
-    module = load("patched-0.2.0")[name]
+def test_a_saved_module_is_still_patched(release, name, value):
+    module = load(f"patched-{release}")[name]
     assert run(module) == run(module.forward) == run(copy.deepcopy(module)) == (value, True)
     assert name != "training_step" or run(module.training_step) == (value, True)
     assert run(tritongrad.unpatch(module)) == (value, False)
@@ -92,14 +109,14 @@ def test_a_saved_module_is_still_patched(name, value):
     assert run(tritongrad.patch(module)) == (value, True)
 
 
-def test_a_saved_method_and_a_patch_that_was_undone():
-    saved = load("patched-0.2.0")
+def test_a_saved_method_and_a_patch_that_was_undone(release):
+    saved = load(f"patched-{release}")
     assert (run(saved["method"]), run(saved["unpatched"])) == ((6, True), (7, False))
 
 
 @pytest.mark.parametrize("name", ["ordinary", "nested", "training_step", "hook_removed"])
-def test_a_saved_module_is_copied_and_freed_like_a_new_one(name, no_gc):
-    module = load("patched-0.2.0")[name]
+def test_a_saved_module_is_copied_and_freed_like_a_new_one(release, name, no_gc):
+    module = load(f"patched-{release}")[name]
     other, alive = copy.copy(module), weakref.ref(module)
     del module
     assert (alive(), run(other)) == (None, (6, True))

@@ -12,6 +12,7 @@ from saved_classes import Copies, Sums, Task, doubled, plus_one
 
 import tritongrad
 from tritongrad import distributed, nn, patch, strided, unpatch
+from tritongrad.compat import pyg, pytorch3d
 
 model = torch.nn.ModuleDict(
     {
@@ -35,13 +36,15 @@ model = torch.nn.ModuleDict(
         "cdist": nn.CDist(2.0),
         "pdist": nn.PDist(2.0),
         "linear_scan": nn.LinearScan(1),
+        "selective_scan": nn.SelectiveScan(),
         "knn": nn.KNN(2),
         "chamfer": nn.Chamfer(),
+        "farthest_points": nn.FarthestPoints(2),
     }
 )
 model.named = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (tritongrad, distributed, nn, strided)
+    for module in (tritongrad, distributed, nn, strided, pyg, pytorch3d)
     for name in module.__all__
     if callable(getattr(module, name))
 }
@@ -54,6 +57,7 @@ with model.routing:
     model.switch, model.rule = tritongrad.enabled(), distributed.split_rule(2, 1, 2)
 model.layouts, model.backend = model.rule.infer_forward([0, 1]), Copies()
 model.neighbours = tritongrad.knn(torch.zeros(1, 1), torch.tensor([[3.0], [1.0]]), 1)
+model.pytorch3d = pytorch3d.knn_points(torch.zeros(1, 1, 1), torch.tensor([[[3.0], [2.0]]]), return_nn=True)
 sums = Sums()
 model.report = tritongrad.compare(sums, lambda: sums(torch.ones(2, 3)).sum())
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tritongrad
-from benchmarks import changing, pages, report, results, timing
+from benchmarks import adapters, changing, pages, report, results, timing
 from benchmarks.__main__ import main
 from benchmarks.case import MIB, near_one
 from benchmarks.checking import check
@@ -127,6 +127,19 @@ def test_a_model_is_timed_as_advised(in_process, out: Path, monkeypatch, capsys)
     assert (
         row["library"].startswith("transformers ") and "2.00 | patch MambaMixer; see knn |" in capsys.readouterr().out
     )
+
+
+def test_a_patched_model_is_timed_beside_the_swap_by_hand(device) -> None:
+    pytest.importorskip("transformers")
+    name = "RecurrentGemma, 3 layers, 16x512"
+    ways, scanned = adapters.providers(name, device.type, toy=True, kernel=None), {}
+    for way, provider in ways.items():
+        with provider.scope(), tritongrad.record() as calls:
+            provider.step()
+        scanned[way] = "linear_scan" in [call.op for call in calls]
+    assert scanned == {"patch": True, "stock": False, "by hand": True}
+    rows = adapters.rows(name, ways, device.type, turns=1)
+    assert [row[1] for row in rows] == list(ways) and rows[0][3] == "1.00"
 
 
 def test_a_run_writes_nothing_unasked(in_process, out: Path, monkeypatch) -> None:

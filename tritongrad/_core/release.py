@@ -7,7 +7,7 @@ from typing import Any
 
 from tritongrad._torch import dynamo
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 """The kernels are tested with these and every release between."""
