@@ -546,6 +546,7 @@ def test_a_graph_is_freed_without_the_collector(device, quick, no_gc):
     gradient = func.vmap(func.grad(lambda x: tg.cumprod(x, 0).sum()))(x)
     alive = [weakref.ref(each.untyped_storage()) for each in (result, gradient)]
     del result, gradient
+    x.sum().backward()  # autograd's thread for a GPU lets go of one pass's gradients a moment after that pass returns
     assert [each() for each in alive] == [None, None]
 
 
