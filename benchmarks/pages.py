@@ -24,6 +24,7 @@ FEATURED = [
     "logcumsumexp 8192x8192 last dim",
     "knn a million in a cube, k=1, forward",
     "knn a million in a cube, k=16, forward",
+    "farthest_points 2048 of each of 16x8192",
     "point clouds 16x4096x3 with chamfer",
     "knn 32768x64, k=16",
     "cdist 8192x128",
@@ -58,7 +59,7 @@ def _featured(rows: Sequence[Row]) -> str:
     for row in [by_name[name] for name in FEATURED if name in by_name]:
         line, peer = case_line(row, "Case"), report.HEADINGS[report.fastest_peer(row)]
         lines.append({"Case": row["name"], "Ours": line["Ours"], "Fastest peer": peer, "Its time": line[peer]})
-        lines[-1] |= {heading: line[heading] for heading in ("Lead", "Eager", "MiB", "Eager MiB")}
+        lines[-1] |= {heading: line[heading] for heading in ("Lead", "GPU", "Eager", "MiB", "Eager MiB")}
     return markdown(lines)
 
 
