@@ -62,8 +62,12 @@ def test_every_case_runs_our_code_and_is_right(case, device) -> None:
         pytest.importorskip(case.name.split()[0])
     names = ["always", *(peer for peer in case.peers if peer in ("eager", "rewritten"))]
     checked = check(Workload(case, "cpu" if case.table == "cpu" else device.type), names)
-    assert not [result for result in checked.values() if result["status"] != "ok" or "message" in result]
-    if case.table == "models":  # some are there because they gain nothing
+    assert not [result for result in checked.values() if result["status"] != "ok"]
+    # From an outlier all rows tie in fp32, and topk may order them in another way than the gradient's reference does.
+    tied = case.op == "knn" and "outliers" in case.name
+    assert not [name for name, result in checked.items() if "message" in result and not (tied and name == "eager")]
+    # Some models are there because they gain nothing, and beside a GPU the CPU has no interpreter.
+    if case.table == "models" or (case.table == "cpu" and device.type != "cpu"):
         assert checked["always"]["path"]
         return
     assert case.op == "contiguous" or checked["always"]["path"] not in ("", "torch")
