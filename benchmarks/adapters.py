@@ -95,7 +95,7 @@ def main() -> None:
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
     for name in MODELS:
         ways = providers(name, device, device == "cpu", kernel)
-        gc.collect()  # the last model is in a cycle, and its weights would count towards this one's peak
+        gc.collect()  # the previous model is in a cycle, and would count towards this one's peak
         table += rows(name, {way: ways[way] for way in ways if options.stock or way != "stock"}, device, options.turns)
     print(format_table(("model", "step", "ms", "over patch", "peak GiB"), table))
 

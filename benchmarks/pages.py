@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.case import MIB, TABLES
+from benchmarks.per_sample import CONTROL
 from benchmarks.report import case_line, grouped, lead, markdown, op_of, ratio_in, rounded, value_in
 from benchmarks.results import Row
 
@@ -36,7 +37,8 @@ _FASTER, _SLOWER = "#2a7ab0", "#d1662b"
 
 def _with_leads(rows: Sequence[Row]) -> dict[str, list[Row]]:
     """Under the title of each table, its cases that have a peer, from the worst to the best."""
-    tables = grouped(sorted((row for row in rows if lead(row) > 0 and not row["seed"]), key=lead), lambda x: x["table"])
+    named = [row for row in rows if lead(row) > 0 and not row["seed"] and not row["name"].endswith(CONTROL)]
+    tables = grouped(sorted(named, key=lead), lambda row: row["table"])
     return {title: tables[table] for table, title in TABLES.items() if table in tables}
 
 
@@ -105,7 +107,7 @@ def _draw_chart(rows: Sequence[Row], path: Path) -> None:
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
     devices = " and ".join(sorted({row["device"] for own in tables.values() for row in own}))
-    figure.suptitle(f"Speed beside the fastest peer's, with a dot for each case\n{devices}", fontsize=11)
+    figure.suptitle(f"Speed beside the fastest peer's, with a dot for each named case\n{devices}", fontsize=11)
     figure.savefig(path, dpi=110)
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 import tritongrad
 from benchmarks.case import Case, Forward, Pick, Shape, tensor_case
 
+CONTROL = "as one batched call"
+
 
 def _mapped(op: Forward) -> Forward:
     """The last input weighs the results."""
@@ -36,7 +38,7 @@ def _cases(op: str, name: str, shapes: list[Shape], ours: Forward, eager: Forwar
     case = tensor_case(f"vmap(grad) of {op} {name}", op, shapes, _mapped(ours), _mapped(eager), **fields)
     mapped = replace(case, inputs=lambda device: tuple(x.detach() for x in case.inputs(device)))
     yield mapped
-    yield replace(mapped, name=f"{op} {name} as one batched call", ours=_batched(ours), eager=_batched(eager))
+    yield replace(mapped, name=f"{op} {name} {CONTROL}", ours=_batched(ours), eager=_batched(eager))
 
 
 def per_sample(pick: Pick) -> Iterator[Case]:

@@ -546,7 +546,7 @@ def test_a_graph_is_freed_without_the_collector(device, quick, no_gc):
     gradient = func.vmap(func.grad(lambda x: tg.cumprod(x, 0).sum()))(x)
     alive = [weakref.ref(each.untyped_storage()) for each in (result, gradient)]
     del result, gradient
-    x.sum().backward()  # autograd's thread for a GPU lets go of one pass's gradients a moment after that pass returns
+    x.sum().backward()  # another pass makes autograd's GPU thread let go of the previous one's gradients
     assert [each() for each in alive] == [None, None]
 
 

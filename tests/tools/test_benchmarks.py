@@ -140,7 +140,7 @@ def test_a_patched_model_is_timed_beside_the_swap_by_hand(device) -> None:
     for way, provider in ways.items():
         with provider.scope(), tritongrad.record() as calls:
             provider.step()
-        scanned[way] = "linear_scan" in [call.op for call in calls]
+        scanned[way] = any(call.op == "linear_scan" and "own code runs" not in call.reason for call in calls)
     assert scanned == {"patch": True, "stock": False, "by hand": True}
     rows = adapters.rows(name, ways, device.type, turns=1)
     assert [row[1] for row in rows] == list(ways) and rows[0][3] == "1.00"
