@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from public import CASES, close, operands, step
+from public import CASE, close, operands, step
 
 import tritongrad
 from tritongrad import strided
@@ -29,7 +29,6 @@ def release(request):
 
 
 def test_a_saved_model_trains_through_the_kernels(model, device, launches):
-    cases = {case.name: case for case in CASES}
     for name, module in model.items():
         if name == "chamfer":  # it has no Function
             x, y = operands(device)
@@ -42,7 +41,7 @@ def test_a_saved_model_trains_through_the_kernels(model, device, launches):
                 chosen = module(torch.tensor([[0.0], [1.0], [5.0], [2.0]], device=device))
             assert chosen.tolist() == [0, 2] and launches
             continue
-        case, (x, y) = cases[name], operands(device)
+        case, (x, y) = CASE[name], operands(device)
         for form in (module, lambda *inputs, case=case: model.applies[case.title](*inputs, *case.args)):
             launches.clear()
             with tritongrad.routing("always"):

@@ -20,6 +20,7 @@ from benchmarks.single import measure
 from benchmarks.sweep import sweep_cases
 from benchmarks.worker import Commands, Suite
 from benchmarks.workload import Workload, as_sequence, leaves
+from tritongrad._switch.adapters.binding import REPLACED
 from tritongrad._tools import timing as timing_loop
 
 CASES = {case.name: case for case in table_cases()}
@@ -136,12 +137,12 @@ def test_a_model_is_timed_as_advised(in_process, out: Path, monkeypatch, capsys)
 def test_a_patched_model_is_timed_beside_the_swap_by_hand(device) -> None:
     pytest.importorskip("transformers")
     name = "RecurrentGemma, 3 layers, 16x512"
-    ways, scanned = adapters.providers(name, device.type, toy=True, kernel=None), {}
+    ways, replaced = adapters.providers(name, device.type, toy=True, kernel=None), {}
     for way, provider in ways.items():
         with provider.scope(), tritongrad.record() as calls:
             provider.step()
-        scanned[way] = any(call.op == "linear_scan" and "own code runs" not in call.reason for call in calls)
-    assert scanned == {"patch": True, "stock": False, "by hand": True}
+        replaced[way] = {call.reason.startswith(REPLACED) for call in calls if call.op == "linear_scan"}
+    assert replaced == {"patch": {True}, "stock": set(), "by hand": {False}}
     rows = adapters.rows(name, ways, device.type, turns=1)
     assert [row[1] for row in rows] == list(ways) and rows[0][3] == "1.00"
 
